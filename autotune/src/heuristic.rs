@@ -1,0 +1,68 @@
+//! A good plan from the device's properties alone.
+
+use turboquant_core::Workload;
+use turboquant_kernels::{AttentionPlan, KernelError, Kernels, MAX_SPLITS, Routine};
+
+/// The plan of the fastest routine that the device and format allow.
+///
+/// # Errors
+/// If not even the portable routine fits the device.
+pub fn default_plan(kernels: &Kernels, workload: Workload) -> Result<AttentionPlan, KernelError> {
+    default_plan_of(kernels, Routine::RegisterMma, workload)
+        .or_else(|_| default_plan_of(kernels, Routine::Portable, workload))
+}
+
+/// The plan of one routine.
+///
+/// # Errors
+/// If the routine cannot serve this device or format.
+pub fn default_plan_of(
+    kernels: &Kernels,
+    routine: Routine,
+    workload: Workload,
+) -> Result<AttentionPlan, KernelError> {
+    let mut refusal = None;
+    for plan in tilings(kernels, routine, workload) {
+        match kernels.check_plan(plan) {
+            Ok(()) => return Ok(AttentionPlan { splits: splits(kernels, plan, workload), ..plan }),
+            Err(error) => refusal = Some(error),
+        }
+    }
+    Err(refusal.expect("every routine has a tiling"))
+}
+
+/// The preferred tiling, and then ones that ask less of the device.
+fn tilings(kernels: &Kernels, routine: Routine, workload: Workload) -> Vec<AttentionPlan> {
+    let layout = kernels.layout();
+    let rows = workload.queries.rows();
+    let plan = |rows, units, tile_tokens: usize, table_copies| {
+        let tile_tokens = tile_tokens.min(layout.page_tokens());
+        AttentionPlan { routine, rows, units, tile_tokens, table_copies, splits: 1 }
+    };
+    if routine == Routine::RegisterMma {
+        // A lane's registers hold its share of a tile and of each row's sums.
+        let is_wide = layout.values().padded_dim > 128;
+        let rows = if rows > 8 && !is_wide { 16 } else { 8 };
+        let tile_tokens = if layout.token_bytes() > 160 { 16 } else { 32 };
+        vec![plan(rows, 256, tile_tokens, 32), plan(8, 128, tile_tokens, 16)]
+    } else {
+        // A processor has no banks, so copies of the table would only crowd its cache.
+        let copies = if kernels.capabilities().is_software { 1 } else { 8 };
+        vec![plan(if rows > 4 { 8 } else { 4 }, 128, 128, copies), plan(4, 128, 128, 1)]
+    }
+}
+
+/// Enough splits to fill the device once, but none so short that setting it up is most of its work.
+fn splits(kernels: &Kernels, plan: AttentionPlan, workload: Workload) -> usize {
+    let (cubes_per_compute_unit, shortest) = match plan.routine {
+        Routine::RegisterMma => {
+            (if plan.rows > 8 { 1 } else { 2 }, plan.tile_tokens * plan.units / 32)
+        }
+        _ => (8, plan.tile_tokens),
+    };
+    let cubes = workload.sequences
+        * kernels.layout().kv_heads()
+        * workload.queries.rows().div_ceil(plan.rows);
+    let to_fill = kernels.capabilities().compute_units * cubes_per_compute_unit / cubes.max(1);
+    to_fill.min(workload.context / shortest).clamp(1, MAX_SPLITS)
+}

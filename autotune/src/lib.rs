@@ -1,0 +1,5 @@
+//! Chooses how to launch the TurboQuant kernels on a device.
+
+mod heuristic;
+
+pub use heuristic::{default_plan, default_plan_of};

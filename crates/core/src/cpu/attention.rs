@@ -1,0 +1,262 @@
+//! Attention over the codes, a tile at a time, and then over the exact tokens.
+
+use super::simd::{self, ROWS};
+use super::{Buffers, Chunk, Engine, Originals, widen_into};
+use crate::codebook::unpack_bf16;
+use crate::{Element, QueryShape, Side};
+use pulp::{Arch, Simd, WithSimd};
+use rayon::prelude::*;
+use std::ops::Range;
+
+/// Tokens decoded at a time. They stay in the first-level cache, and never span two pages.
+const TILE: usize = 32;
+/// Query rows that share the decoding of a tile.
+const ROWS_PER_TASK: usize = 64;
+/// Tokens per task. It is fixed so that the result does not depend on the number of threads.
+const TOKENS_PER_TASK: usize = 2048;
+
+/// The queries of every sequence.
+#[derive(Clone, Copy, Debug)]
+pub struct Queries<'a, E> {
+    /// `[sequences, kv_heads × group, tokens, key_dim]`.
+    pub data: &'a [E],
+    /// Their number, and what they see.
+    pub shape: QueryShape,
+    /// The factor on each logit.
+    pub scale: f32,
+}
+
+/// Up to [`ROWS_PER_TASK`] query rows of one stream, followed by zero rows up to whole [`ROWS`].
+struct RowBlock {
+    stream: usize,
+    /// Scaled queries in the model's basis, for offsets and exact keys.
+    plain: Vec<f32>,
+    rotated: Vec<f32>,
+    visible: Vec<usize>,
+}
+
+/// A softmax in progress, for each row of a block.
+struct Partial {
+    max: Vec<f32>,
+    total: Vec<f32>,
+    sums: Vec<f32>,
+}
+
+impl Partial {
+    fn new(rows: usize, dim: usize) -> Self {
+        Self { max: vec![f32::MIN; rows], total: vec![0.0; rows], sums: vec![0.0; rows * dim] }
+    }
+
+    #[inline(always)]
+    fn sums_of(&mut self, row: usize) -> &mut [f32] {
+        let dim = self.sums.len() / self.max.len();
+        &mut self.sums[row * dim..][..dim]
+    }
+
+    /// Makes a row's reference at least `logit`.
+    #[inline(always)]
+    fn raise(&mut self, row: usize, logit: f32) {
+        if logit > self.max[row] {
+            let factor = simd::exp(self.max[row] - logit);
+            self.max[row] = logit;
+            self.total[row] *= factor;
+            self.sums_of(row).iter_mut().for_each(|sum| *sum *= factor);
+        }
+    }
+
+    /// Adds to a row the weighted `values` of tokens whose weights sum to `total × e^logit`.
+    fn add(&mut self, row: usize, logit: f32, total: f32, values: &[f32]) {
+        self.raise(row, logit);
+        let weight = simd::exp(logit - self.max[row]);
+        self.total[row] += weight * total;
+        for (sum, value) in self.sums_of(row).iter_mut().zip(values) {
+            *sum += weight * value;
+        }
+    }
+}
+
+impl Engine {
+    /// `chunk` is coded but not yet committed.
+    pub(super) fn attention<E: Element>(
+        &self,
+        cache: &Buffers<E>,
+        chunk: Chunk<E>,
+        queries: Queries<E>,
+    ) -> Vec<E> {
+        let originals = Originals::of(&self.layout, cache, chunk);
+        let (shape, dim) = (queries.shape, self.values.part.dim);
+        let blocks_per_stream = shape.rows().div_ceil(ROWS_PER_TASK);
+        let rows_of = |task: usize| {
+            let first = task % blocks_per_stream * ROWS_PER_TASK;
+            first..shape.rows().min(first + ROWS_PER_TASK)
+        };
+        let results: Vec<Partial> = (0..cache.lengths.len() * blocks_per_stream)
+            .into_par_iter()
+            .map(|task| {
+                let stream = task / blocks_per_stream;
+                let length = cache.lengths[stream] as usize + chunk.tokens;
+                let block = self.row_block(queries, stream, rows_of(task), length);
+                let mut partial = self.attend_codes(cache, &block);
+                self.attend_exact(&originals, &block, &mut partial);
+                partial
+            })
+            .collect();
+
+        let mut output = vec![E::zeroed(); cache.lengths.len() * shape.rows() * dim];
+        for (task, mut partial) in results.into_iter().enumerate() {
+            for (index, row) in rows_of(task).enumerate() {
+                let start = tensor_row(shape, task / blocks_per_stream, row) * dim;
+                let total = partial.total[index];
+                let factor = if total == 0.0 { 0.0 } else { 1.0 / total };
+                for (to, sum) in output[start..][..dim].iter_mut().zip(partial.sums_of(index)) {
+                    *to = E::narrow(*sum * factor);
+                }
+            }
+        }
+        output
+    }
+
+    fn row_block<E: Element>(
+        &self,
+        queries: Queries<E>,
+        stream: usize,
+        rows: Range<usize>,
+        length: usize,
+    ) -> RowBlock {
+        let (shape, part) = (queries.shape, self.keys.part);
+        let mut plain = vec![0.0; rows.len().next_multiple_of(ROWS) * part.padded_dim];
+        let mut visible = vec![0; rows.len().next_multiple_of(ROWS)];
+        for (index, row) in rows.enumerate() {
+            let query = &queries.data[tensor_row(shape, stream, row) * part.dim..][..part.dim];
+            widen_into(query, &mut plain[index * part.padded_dim..][..part.padded_dim]);
+            visible[index] = shape.visible(row / shape.group, length);
+        }
+        plain.iter_mut().for_each(|value| *value *= queries.scale);
+        let mut rotated = plain.clone();
+        rotated.chunks_exact_mut(part.padded_dim).for_each(|query| self.keys.rotate(query));
+        RowBlock { stream, plain, rotated, visible }
+    }
+
+    /// The result is in the model's basis.
+    fn attend_codes<E: Element>(&self, cache: &Buffers<E>, block: &RowBlock) -> Partial {
+        let (rows, dim) = (block.visible.len(), self.values.part.padded_dim);
+        let most_visible = block.visible.iter().copied().max().unwrap_or(0);
+        let coded = self.layout.format().coded_positions(most_visible);
+        let pass =
+            |positions| Arch::new().dispatch(CodePass { engine: self, cache, block, positions });
+        let mut merged = if rows == ROWS_PER_TASK || coded.end <= TOKENS_PER_TASK {
+            pass(coded)
+        } else {
+            let parts: Vec<Partial> = (0..coded.end.div_ceil(TOKENS_PER_TASK))
+                .into_par_iter()
+                .map(|split| split * TOKENS_PER_TASK)
+                .map(|start| pass(start.max(coded.start)..coded.end.min(start + TOKENS_PER_TASK)))
+                .collect();
+            let mut merged = Partial::new(rows, dim);
+            for part in parts {
+                for (row, sums) in part.sums.chunks_exact(dim).enumerate() {
+                    merged.add(row, part.max[row], part.total[row], sums);
+                }
+            }
+            merged
+        };
+        merged.sums.chunks_exact_mut(dim).for_each(|sums| self.values.unrotate(sums));
+        merged
+    }
+
+    fn attend_exact<E: Element>(
+        &self,
+        originals: &Originals<E>,
+        block: &RowBlock,
+        partial: &mut Partial,
+    ) {
+        let mut key = vec![0.0; self.keys.part.padded_dim];
+        let mut value = vec![0.0; self.values.part.padded_dim];
+        for (row, query) in block.plain.chunks_exact(key.len()).enumerate() {
+            for position in self.layout.format().exact_positions(block.visible[row]) {
+                widen_into(originals.get(Side::Keys, block.stream, position), &mut key);
+                widen_into(originals.get(Side::Values, block.stream, position), &mut value);
+                partial.add(row, simd::dot(query, &key), 1.0, &value);
+            }
+        }
+    }
+}
+
+/// Where a stream's query row lies in a `[sequences, heads, tokens]` tensor.
+fn tensor_row(shape: QueryShape, stream: usize, row: usize) -> usize {
+    (stream * shape.group + row % shape.group) * shape.tokens + row / shape.group
+}
+
+/// One block of rows over a range of coded positions.
+struct CodePass<'a, E> {
+    engine: &'a Engine,
+    cache: &'a Buffers<'a, E>,
+    block: &'a RowBlock,
+    positions: Range<usize>,
+}
+
+impl<E> WithSimd for CodePass<'_, E> {
+    type Output = Partial;
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) -> Partial {
+        let Self { engine, cache, block, positions } = self;
+        let layout = &engine.layout;
+        let (key_dim, value_dim) = (layout.keys().padded_dim, layout.values().padded_dim);
+        let rows = block.visible.len();
+        let mut partial = Partial::new(rows, value_dim);
+        let (mut keys, mut values) = (vec![0.0; TILE * key_dim], vec![0.0; TILE * value_dim]);
+        let mut offset = vec![0.0; key_dim];
+        let mut offset_logits = vec![[0.0; ROWS]; rows / ROWS];
+
+        let mut start = positions.start;
+        while start < positions.end {
+            let tokens = (TILE - start % TILE).min(positions.end - start);
+            let words = engine.block(cache, block.stream, start);
+            let first_row = start % layout.page_tokens();
+            if first_row == 0 || start == positions.start {
+                let stored = &words[layout.offset_start()..][..layout.offset_words()];
+                for (pair, &word) in offset.as_chunks_mut::<2>().0.iter_mut().zip(stored) {
+                    *pair = unpack_bf16(word);
+                }
+                for (logits, queries) in
+                    offset_logits.iter_mut().zip(block.plain.chunks(ROWS * key_dim))
+                {
+                    *logits = simd::dots(simd, queries, &offset);
+                }
+            }
+            let scales = &words[layout.scales_start() + first_row..][..tokens];
+            engine.keys.decode(words, first_row, &mut keys[..tokens * key_dim]);
+            engine.values.decode(words, first_row, &mut values[..tokens * value_dim]);
+
+            for (group, queries) in block.rotated.chunks_exact(ROWS * key_dim).enumerate() {
+                let mut weights = [[f32::NEG_INFINITY; TILE]; ROWS];
+                for (token, (key, &scale)) in keys.chunks_exact(key_dim).zip(scales).enumerate() {
+                    let dots = simd::dots(simd, queries, key);
+                    for row in 0..ROWS {
+                        weights[row][token] =
+                            dots[row] * engine.keys.scale(scale) + offset_logits[group][row];
+                    }
+                }
+                for (index, logits) in weights.iter_mut().enumerate() {
+                    let row = group * ROWS + index;
+                    let end = layout.format().coded_positions(block.visible[row]).end;
+                    let seen = end.saturating_sub(start).min(tokens);
+                    logits[seen..].fill(f32::NEG_INFINITY);
+                    partial.raise(row, simd::max(simd, logits));
+                    for logit in logits.iter_mut() {
+                        *logit = simd::exp(*logit - partial.max[row]);
+                    }
+                    partial.total[row] += simd::sum(simd, logits);
+                    for (weight, &scale) in logits[..seen].iter_mut().zip(scales) {
+                        *weight *= engine.values.scale(scale);
+                    }
+                }
+                let sums = &mut partial.sums[group * ROWS * value_dim..][..ROWS * value_dim];
+                simd::accumulate(simd, &weights, &values[..tokens * value_dim], sums);
+            }
+            start += tokens;
+        }
+        partial
+    }
+}

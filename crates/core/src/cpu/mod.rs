@@ -1,0 +1,145 @@
+//! The cache on the host: threaded and vectorized, over the same bytes as the GPU kernels.
+
+mod attention;
+mod codec;
+mod dequantize;
+mod simd;
+mod store;
+
+use crate::{Element, Layout, PageTable, Side};
+use codec::VectorCodec;
+
+/// Stores and attends for caches of one layout.
+///
+/// Tensors are contiguous `[sequences, heads, tokens, dim]`. The caller has checked shapes and
+/// capacity: a slice of the wrong length panics.
+#[derive(Debug)]
+pub struct Engine {
+    layout: Layout,
+    keys: VectorCodec,
+    values: VectorCodec,
+}
+
+/// A cache's memory, as [`Layout`] describes it.
+#[derive(Debug)]
+pub struct Buffers<'a, E> {
+    /// The page pool.
+    pub pool: &'a mut [u32],
+    /// The exact tokens.
+    pub exact: &'a mut [E],
+    /// Tokens stored, `[sequences, kv_heads]`.
+    pub lengths: &'a mut [u32],
+    /// Each sequence's pages.
+    pub table: &'a PageTable,
+}
+
+/// New tokens for every sequence.
+#[derive(Clone, Copy, Debug)]
+pub struct Chunk<'a, E> {
+    /// Their keys.
+    pub keys: &'a [E],
+    /// Their values.
+    pub values: &'a [E],
+    /// Tokens per sequence.
+    pub tokens: usize,
+}
+
+impl<E> Chunk<'_, E> {
+    const EMPTY: Self = Self { keys: &[], values: &[], tokens: 0 };
+}
+
+impl Engine {
+    /// Prepares the rotations and tables of `layout`.
+    pub fn new(layout: Layout) -> Self {
+        let codec = |side| VectorCodec::new(&layout, side);
+        Self { layout, keys: codec(Side::Keys), values: codec(Side::Values) }
+    }
+
+    /// Adds `chunk` to the end of every sequence.
+    pub fn append<E: Element>(&self, cache: &mut Buffers<E>, chunk: Chunk<E>) {
+        self.encode(cache, chunk);
+        self.commit(cache, chunk);
+    }
+
+    /// Appends `chunk`, and returns the attention output of `queries` over the result.
+    pub fn forward<E: Element>(
+        &self,
+        cache: &mut Buffers<E>,
+        chunk: Chunk<E>,
+        queries: Queries<E>,
+    ) -> Vec<E> {
+        // A long chunk overwrites the ring, which its first queries still read.
+        self.encode(cache, chunk);
+        let output = self.attention(cache, chunk, queries);
+        self.commit(cache, chunk);
+        output
+    }
+
+    /// The attention output of `queries` over the tokens stored.
+    pub fn attend<E: Element>(&self, cache: &Buffers<E>, queries: Queries<E>) -> Vec<E> {
+        self.attention(cache, Chunk::EMPTY, queries)
+    }
+
+    fn codec(&self, side: Side) -> &VectorCodec {
+        match side {
+            Side::Keys => &self.keys,
+            Side::Values => &self.values,
+        }
+    }
+
+    /// The index in the pool of the block that holds `position` of a stream.
+    fn block_index(&self, table: &PageTable, stream: usize, position: usize) -> usize {
+        let heads = self.layout.kv_heads();
+        let page = table.row(stream / heads)[position / self.layout.page_tokens()];
+        page as usize * heads + stream % heads
+    }
+
+    fn block<'a, E>(&self, cache: &'a Buffers<E>, stream: usize, position: usize) -> &'a [u32] {
+        let words = self.layout.block_words();
+        &cache.pool[self.block_index(cache.table, stream, position) * words..][..words]
+    }
+}
+
+pub use attention::Queries;
+
+/// The unquantized tokens in reach of a step: those kept exact, and the chunk after them. A stream
+/// is one head of one sequence, numbered `sequence × kv_heads + head`.
+struct Originals<'a, E> {
+    layout: &'a Layout,
+    exact: &'a [E],
+    lengths: &'a [u32],
+    chunk: Chunk<'a, E>,
+}
+
+impl<'a, E> Originals<'a, E> {
+    fn of(layout: &'a Layout, cache: &'a Buffers<E>, chunk: Chunk<'a, E>) -> Self {
+        Self { layout, exact: cache.exact, lengths: cache.lengths, chunk }
+    }
+
+    fn get(&self, side: Side, stream: usize, position: usize) -> &'a [E] {
+        let part = self.layout.side(side);
+        match position.checked_sub(self.lengths[stream] as usize) {
+            Some(token) => {
+                let data = match side {
+                    Side::Keys => self.chunk.keys,
+                    Side::Values => self.chunk.values,
+                };
+                &data[(stream * self.chunk.tokens + token) * part.dim..][..part.dim]
+            }
+            None => {
+                let slot = self.layout.format().exact_slot(position) * self.layout.slot_elements();
+                let start = stream * self.layout.exact_elements_per_head() + slot;
+                &self.exact[start + part.exact_start..][..part.dim]
+            }
+        }
+    }
+}
+
+/// Fills `padded` with `vector`, then zeros.
+fn widen_into<E: Element>(vector: &[E], padded: &mut [f32]) {
+    let (head, padding) = padded.split_at_mut(vector.len());
+    for (to, from) in head.iter_mut().zip(vector) {
+        *to = from.widen();
+    }
+    padding.fill(0.0);
+}

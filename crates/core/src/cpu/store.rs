@@ -1,0 +1,116 @@
+//! Appending: code the tokens that leave the window, then keep the new ones exact.
+
+use super::{Buffers, Chunk, Engine, Originals, widen_into};
+use crate::codebook::unpack_bf16;
+use crate::{Element, Format, Side};
+use half::bf16;
+use rayon::prelude::*;
+use std::ops::Range;
+
+/// Under this many tokens, handing blocks to other threads costs more than coding them.
+const TOKENS_PER_TASK: usize = 64;
+
+/// Positions of one stream that lie in one page.
+struct Span {
+    block: usize,
+    stream: usize,
+    positions: Range<usize>,
+}
+
+impl Engine {
+    /// Codes the tokens that `chunk` pushes out of the window.
+    pub(super) fn encode<E: Element>(&self, cache: &mut Buffers<E>, chunk: Chunk<E>) {
+        let (format, page_tokens) = (self.layout.format(), self.layout.page_tokens());
+        let mut spans = Vec::new();
+        for (stream, &length) in cache.lengths.iter().enumerate() {
+            let mut start = format.coded_positions(length as usize).end;
+            let end = format.coded_positions(length as usize + chunk.tokens).end;
+            while start < end {
+                let stop = end.min((start + 1).next_multiple_of(page_tokens));
+                let block = self.block_index(cache.table, stream, start);
+                spans.push(Span { block, stream, positions: start..stop });
+                start = stop;
+            }
+        }
+
+        // In the pool's order, each span can take its own block from what is left.
+        spans.sort_unstable_by_key(|span| span.block);
+        let mut blocks = cache.pool.chunks_exact_mut(self.layout.block_words());
+        let mut next_block = 0;
+        let work: Vec<(&Span, &mut [u32])> = spans
+            .iter()
+            .map(|span| {
+                let block = blocks.nth(span.block - next_block).expect("the page is in the pool");
+                next_block = span.block + 1;
+                (span, block)
+            })
+            .collect();
+
+        let layout = &self.layout;
+        let originals = Originals { layout, exact: cache.exact, lengths: cache.lengths, chunk };
+        work.into_par_iter()
+            .with_min_len(TOKENS_PER_TASK.div_ceil(chunk.tokens.max(1)))
+            .for_each(|(span, block)| self.encode_span(&originals, span, block));
+    }
+
+    fn encode_span<E: Element>(&self, originals: &Originals<E>, span: &Span, block: &mut [u32]) {
+        let layout = &self.layout;
+        let start = span.positions.start;
+        let opens_page =
+            start.is_multiple_of(layout.page_tokens()) || start == layout.format().sink_tokens();
+        let offset_words = &mut block[layout.offset_start()..][..layout.offset_words()];
+        if opens_page && !offset_words.is_empty() {
+            write_offset(originals, span.stream, start, offset_words);
+        }
+        let offset: Vec<f32> = offset_words.iter().copied().flat_map(unpack_bf16).collect();
+
+        let mut key = vec![0.0; layout.keys().padded_dim];
+        let mut value = vec![0.0; layout.values().padded_dim];
+        for position in span.positions.clone() {
+            let row = position % layout.page_tokens();
+            widen_into(originals.get(Side::Keys, span.stream, position), &mut key);
+            widen_into(originals.get(Side::Values, span.stream, position), &mut value);
+            for (channel, offset) in key.iter_mut().zip(&offset) {
+                *channel -= offset;
+            }
+            block[layout.scales_start() + row] =
+                self.keys.encode(&mut key, block, row) | self.values.encode(&mut value, block, row);
+        }
+    }
+
+    /// Keeps the ends of `chunk` exact, and counts it.
+    pub(super) fn commit<E: Element>(&self, cache: &mut Buffers<E>, chunk: Chunk<E>) {
+        let (layout, format) = (&self.layout, self.layout.format());
+        let streams = cache.exact.chunks_exact_mut(layout.exact_elements_per_head());
+        for (stream, (exact, length)) in streams.zip(cache.lengths.iter_mut()).enumerate() {
+            let (start, end) = (*length as usize, *length as usize + chunk.tokens);
+            let ring_start = end.saturating_sub(format.ring_tokens()).max(start);
+            for position in (start..format.sink_tokens().min(end)).chain(ring_start..end) {
+                let slot = &mut exact[format.exact_slot(position) * layout.slot_elements()..];
+                let token = stream * chunk.tokens + position - start;
+                for (part, data) in [(layout.keys(), chunk.keys), (layout.values(), chunk.values)] {
+                    slot[part.exact_start..][..part.dim]
+                        .copy_from_slice(&data[token * part.dim..][..part.dim]);
+                }
+            }
+            *length = end as u32;
+        }
+    }
+}
+
+fn write_offset<E: Element>(
+    originals: &Originals<E>,
+    stream: usize,
+    start: usize,
+    words: &mut [u32],
+) {
+    let mut sums = vec![0.0; 2 * words.len()];
+    for position in start..start + Format::OFFSET_TOKENS {
+        for (sum, channel) in sums.iter_mut().zip(originals.get(Side::Keys, stream, position)) {
+            *sum += channel.widen();
+        }
+    }
+    for (mean, sum) in bytemuck::cast_slice_mut::<u32, bf16>(words).iter_mut().zip(sums) {
+        *mean = bf16::from_f32(sum / Format::OFFSET_TOKENS as f32);
+    }
+}

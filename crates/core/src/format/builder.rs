@@ -1,0 +1,95 @@
+//! The one way to a format with other settings, from code or from a file.
+
+use super::{Codec, Format, FormatError};
+use serde::Deserialize;
+
+/// With 16 more for the offset, these still fit in the smallest page.
+const MAX_SINK_TOKENS: usize = 16;
+/// The merge kernel keeps a logit per exact token in shared memory.
+const MAX_WINDOW_TOKENS: usize = 256;
+
+/// Changes the settings of a [`Format`]. Start with [`Format::to_builder`].
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[must_use]
+pub struct FormatBuilder {
+    keys: Codec,
+    values: Codec,
+    seed: u64,
+    page_tokens: usize,
+    sink_tokens: usize,
+    window_tokens: usize,
+    key_offsets: bool,
+}
+
+impl FormatBuilder {
+    /// The seed of the rotation's signs. The default is 0.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Tokens in a page: a power of two from 32 to 1,024. The default is 128.
+    pub fn page_tokens(self, page_tokens: usize) -> Self {
+        Self { page_tokens, ..self }
+    }
+
+    /// How many first tokens stay exact, up to 16. The default is 4.
+    pub fn sink_tokens(self, sink_tokens: usize) -> Self {
+        Self { sink_tokens, ..self }
+    }
+
+    /// How many of the latest tokens are read exactly, up to 256. The default is 16.
+    pub fn window_tokens(self, window_tokens: usize) -> Self {
+        Self { window_tokens, ..self }
+    }
+
+    /// Whether keys are coded relative to an offset per page. The default is yes.
+    pub fn key_offsets(self, key_offsets: bool) -> Self {
+        Self { key_offsets, ..self }
+    }
+
+    /// The format.
+    ///
+    /// # Errors
+    /// If a setting is out of range, or the window is too short to compute key offsets from.
+    pub fn build(self) -> Result<Format, FormatError> {
+        let Self { keys, values, seed, page_tokens, sink_tokens, window_tokens, key_offsets } =
+            self;
+        let format =
+            Format { keys, values, seed, page_tokens, sink_tokens, window_tokens, key_offsets };
+        if !page_tokens.is_power_of_two() || !(32..=1024).contains(&page_tokens) {
+            Err(FormatError::PageTokens { given: page_tokens })
+        } else if sink_tokens > MAX_SINK_TOKENS {
+            Err(FormatError::SinkTokens { given: sink_tokens, max: MAX_SINK_TOKENS })
+        } else if window_tokens > MAX_WINDOW_TOKENS {
+            Err(FormatError::WindowTokens { given: window_tokens, max: MAX_WINDOW_TOKENS })
+        } else if format.has_key_offsets() && window_tokens < Format::OFFSET_TOKENS {
+            let min = Format::OFFSET_TOKENS;
+            Err(FormatError::WindowTooShortForOffsets { given: window_tokens, min })
+        } else {
+            Ok(format)
+        }
+    }
+}
+
+impl Default for FormatBuilder {
+    fn default() -> Self {
+        Format::default().into()
+    }
+}
+
+impl From<Format> for FormatBuilder {
+    fn from(format: Format) -> Self {
+        let Format { keys, values, seed, page_tokens, sink_tokens, window_tokens, key_offsets } =
+            format;
+        Self { keys, values, seed, page_tokens, sink_tokens, window_tokens, key_offsets }
+    }
+}
+
+impl TryFrom<FormatBuilder> for Format {
+    type Error = FormatError;
+
+    fn try_from(builder: FormatBuilder) -> Result<Self, FormatError> {
+        builder.build()
+    }
+}

@@ -1,0 +1,163 @@
+//! What a cache stores, apart from the shape of the model.
+
+mod builder;
+mod codec;
+mod name;
+mod preset;
+
+pub use builder::FormatBuilder;
+pub use codec::{Codec, PairWidth};
+pub use preset::Preset;
+
+use serde::{Deserialize, Serialize};
+use std::ops::Range;
+
+/// A cache format: two codecs, and the rules for pages and exact tokens.
+///
+/// ```
+/// use turboquant_core::Format;
+///
+/// let format: Format = "k3.5v2.5".parse()?;
+/// assert_eq!(format.keys().bits(), 3.5);
+///
+/// let small_pages = format.to_builder().page_tokens(32).build()?;
+/// assert_eq!(small_pages.page_tokens(), 32);
+/// # Ok::<(), turboquant_core::FormatError>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "FormatBuilder")]
+pub struct Format {
+    keys: Codec,
+    values: Codec,
+    seed: u64,
+    page_tokens: usize,
+    sink_tokens: usize,
+    window_tokens: usize,
+    key_offsets: bool,
+}
+
+impl Format {
+    /// A page's key offset is the mean of this many keys.
+    pub const OFFSET_TOKENS: usize = 16;
+
+    /// Tokens kept exact beyond the window, so that this many can be taken back without loss.
+    pub const SPARE_TOKENS: usize = 16;
+
+    /// The two codecs, with every other setting at its default.
+    pub const fn new(keys: Codec, values: Codec) -> Self {
+        Self {
+            keys,
+            values,
+            seed: 0,
+            page_tokens: 128,
+            sink_tokens: 4,
+            window_tokens: 16,
+            key_offsets: true,
+        }
+    }
+
+    /// A builder that starts from this format.
+    pub fn to_builder(self) -> FormatBuilder {
+        self.into()
+    }
+
+    /// The coding of keys.
+    pub const fn keys(&self) -> Codec {
+        self.keys
+    }
+
+    /// The coding of values.
+    pub const fn values(&self) -> Codec {
+        self.values
+    }
+
+    /// The seed of the rotation's signs.
+    pub const fn seed(&self) -> u64 {
+        self.seed
+    }
+
+    /// Tokens in a page.
+    pub const fn page_tokens(&self) -> usize {
+        self.page_tokens
+    }
+
+    /// How many tokens at the start of a sequence stay exact.
+    pub const fn sink_tokens(&self) -> usize {
+        self.sink_tokens
+    }
+
+    /// How many of the latest tokens a query reads exactly.
+    pub const fn window_tokens(&self) -> usize {
+        self.window_tokens
+    }
+
+    /// Whether keys are coded relative to an offset per page. Unquantized keys never are.
+    pub const fn has_key_offsets(&self) -> bool {
+        self.key_offsets && !matches!(self.keys, Codec::Float16)
+    }
+
+    /// The positions that a query reads through their codes when it sees `visible` tokens. A
+    /// sequence of that length has coded exactly these.
+    pub fn coded_positions(&self, visible: usize) -> Range<usize> {
+        self.sink_tokens..visible.saturating_sub(self.window_tokens).max(self.sink_tokens)
+    }
+
+    /// The positions that a query reads exactly when it sees `visible` tokens.
+    pub fn exact_positions(&self, visible: usize) -> impl Iterator<Item = usize> + use<> {
+        (0..self.sink_tokens.min(visible)).chain(self.coded_positions(visible).end..visible)
+    }
+
+    /// How many of the latest tokens are kept exact.
+    pub const fn ring_tokens(&self) -> usize {
+        self.window_tokens + Self::SPARE_TOKENS
+    }
+
+    /// Exact tokens kept per sequence and head: the sinks, then the ring.
+    pub const fn exact_slots(&self) -> usize {
+        self.sink_tokens + self.ring_tokens()
+    }
+
+    /// The slot in which the token at `position` is kept exact.
+    pub const fn exact_slot(&self, position: usize) -> usize {
+        if position < self.sink_tokens {
+            position
+        } else {
+            self.sink_tokens + position % self.ring_tokens()
+        }
+    }
+}
+
+impl Default for Format {
+    /// `k4v4`.
+    fn default() -> Self {
+        Self::new(Codec::Pairs(PairWidth::Four), Codec::Pairs(PairWidth::Four))
+    }
+}
+
+/// Why a format was refused.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message documents its variant and fields")]
+pub enum FormatError {
+    #[error(
+        "unknown format `{name}`; did you mean `{nearest}`? A format is k<bits>v<bits>, with 2, \
+         2.5, 3, 3.5, 4, 8 or 16 bits"
+    )]
+    UnknownName { name: String, nearest: String },
+    #[error(
+        "unknown codec `{name}`: expected pairs2, pairs2.5, pairs3, pairs3.5, pairs4, int8 or \
+         float16"
+    )]
+    UnknownCodec { name: String },
+    #[error("a page holds a power of two from 32 to 1024 tokens, not {given}")]
+    PageTokens { given: usize },
+    #[error("at most {max} first tokens can stay exact, not {given}")]
+    SinkTokens { given: usize, max: usize },
+    #[error("the exact window holds at most {max} tokens, not {given}")]
+    WindowTokens { given: usize, max: usize },
+    #[error(
+        "key offsets need an exact window of at least {min} tokens, not {given}; widen the window \
+         or turn the offsets off"
+    )]
+    WindowTooShortForOffsets { given: usize, min: usize },
+}

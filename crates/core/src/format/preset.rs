@@ -1,0 +1,33 @@
+//! The named formats of `configs/formats.toml`.
+
+use super::Format;
+use serde::Deserialize;
+use std::sync::LazyLock;
+
+/// A format with a name.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Preset {
+    /// What `--format` and [`str::parse`] take.
+    pub name: String,
+    /// When to choose it.
+    pub summary: String,
+    /// The format itself.
+    pub format: Format,
+}
+
+impl Preset {
+    /// Every preset, the default first.
+    pub fn all() -> &'static [Self] {
+        #[derive(Deserialize)]
+        struct File {
+            preset: Vec<Preset>,
+        }
+        static PRESETS: LazyLock<File> = LazyLock::new(|| {
+            toml::from_str(include_str!(env!("TURBOQUANT_PRESETS")))
+                .expect("the embedded presets are valid")
+        });
+        &PRESETS.preset
+    }
+}

@@ -1,0 +1,26 @@
+//! The TurboQuant KV cache format, with no GPU code and no burn.
+//!
+//! A [`Format`] says how vectors are coded, a [`Layout`] says where their bytes go, and a
+//! [`PageTable`] says which pages a sequence owns. [`cpu`] stores and attends over those bytes on
+//! the host, and [`verify`] checks any implementation against an f64 oracle.
+//!
+//! Model code wants the `burn-turboquant` crate instead.
+
+pub mod codebook;
+pub mod cpu;
+mod element;
+mod format;
+mod layout;
+mod pages;
+mod random;
+mod rotation;
+mod step;
+pub mod verify;
+
+pub use element::{Element, Precision};
+pub use format::{Codec, Format, FormatBuilder, FormatError, PairWidth, Preset};
+pub use layout::{HeadShape, Layout, MAX_HEAD_DIM, ShapeError, Side, SideLayout};
+pub use pages::{PageError, PageTable};
+pub use random::SplitMix64;
+pub use rotation::{Rotation, SEGMENT};
+pub use step::{Masking, QueryShape, Workload};

@@ -1,0 +1,73 @@
+//! Which pages of a pool each sequence owns.
+
+use crate::SplitMix64;
+
+/// Page ids, `[sequences, pages_per_sequence]`. Every id is inside the pool and is used once, which
+/// is what lets kernels follow them unchecked.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PageTable {
+    ids: Vec<u32>,
+    sequences: usize,
+}
+
+/// Why a page table could not be made.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message documents its variant and fields")]
+pub enum PageError {
+    #[error("a page table needs at least one sequence and one page")]
+    Empty,
+    #[error("{sequences} sequences of {pages} pages are more than 32-bit page ids can number")]
+    TooManyPages { sequences: usize, pages: usize },
+}
+
+impl PageTable {
+    /// Deals pages out to the sequences in turn. A longer table then starts with the same pages, so
+    /// a pool grows by adding to its end.
+    ///
+    /// # Errors
+    /// If there are no pages, or more than `u32` can number.
+    pub fn interleaved(sequences: usize, pages_per_sequence: usize) -> Result<Self, PageError> {
+        match sequences.checked_mul(pages_per_sequence).map(u32::try_from) {
+            Some(Ok(0)) => Err(PageError::Empty),
+            Some(Ok(pages)) => {
+                let row = |sequence| (sequence as u32..pages).step_by(sequences);
+                Ok(Self { ids: (0..sequences).flat_map(row).collect(), sequences })
+            }
+            _ => Err(PageError::TooManyPages { sequences, pages: pages_per_sequence }),
+        }
+    }
+
+    /// The same pages in random order, as in a pool that has served for a while.
+    #[must_use]
+    pub fn shuffled(mut self, seed: u64) -> Self {
+        SplitMix64::new(seed).shuffle(&mut self.ids);
+        self
+    }
+
+    /// Sequences in the table.
+    pub fn sequences(&self) -> usize {
+        self.sequences
+    }
+
+    /// Pages that each sequence owns.
+    pub fn pages_per_sequence(&self) -> usize {
+        self.ids.len() / self.sequences
+    }
+
+    /// Pages in the pool.
+    pub fn pool_pages(&self) -> usize {
+        self.ids.len()
+    }
+
+    /// One sequence's pages, in the order of its tokens.
+    pub fn row(&self, sequence: usize) -> &[u32] {
+        let pages = self.pages_per_sequence();
+        &self.ids[sequence * pages..][..pages]
+    }
+
+    /// All rows, as a device stores them.
+    pub fn ids(&self) -> &[u32] {
+        &self.ids
+    }
+}

@@ -1,0 +1,256 @@
+//! Running one conformance case on one implementation.
+
+use super::{HostTensor, Mismatch, Oracle, Tolerance, compare_vectors};
+use crate::{Format, HeadShape, Layout, Masking, PageTable, Precision, QueryShape, Side};
+use std::error::Error;
+
+/// Why a case did not pass.
+pub type Failure = Box<dyn Error + Send + Sync>;
+
+/// The cache that a case needs.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Setup {
+    /// Its layout.
+    pub layout: Layout,
+    /// Its pages.
+    pub table: PageTable,
+    /// The type of every tensor.
+    pub precision: Precision,
+    /// A number of splits to force, where the implementation has the choice.
+    pub splits: Option<usize>,
+}
+
+impl Setup {
+    /// One that leaves the splits to the implementation.
+    pub fn new(layout: Layout, table: PageTable, precision: Precision) -> Self {
+        Self { layout, table, precision, splits: None }
+    }
+}
+
+/// An implementation of the cache.
+pub trait Subject {
+    /// An empty cache whose pool and exact tokens are all `0xFF`, which is NaN in every float type.
+    fn open(&self, setup: &Setup) -> Result<Box<dyn Cache>, Failure>;
+
+    /// What its attention is held to when tensors are f32.
+    fn tolerance(&self) -> Tolerance;
+}
+
+/// A cache under test.
+pub trait Cache {
+    /// Adds tokens.
+    fn append(&mut self, keys: &HostTensor, values: &HostTensor) -> Result<(), Failure>;
+
+    /// Adds tokens, and attends causally with their queries.
+    fn forward(
+        &mut self,
+        queries: &HostTensor,
+        keys: &HostTensor,
+        values: &HostTensor,
+        scale: f32,
+    ) -> Result<HostTensor, Failure>;
+
+    /// Attends with queries that see every token.
+    fn attend(&mut self, queries: &HostTensor, scale: f32) -> Result<HostTensor, Failure>;
+
+    /// A dense copy of one side.
+    fn dequantize(&mut self, side: Side, length: usize) -> Result<HostTensor, Failure>;
+
+    /// The words of its pool.
+    fn pool(&mut self) -> Result<Vec<u32>, Failure>;
+}
+
+/// One call, and its number of tokens.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Step {
+    Append(usize),
+    Forward(usize),
+    Attend(usize),
+}
+
+impl Step {
+    fn added(self) -> usize {
+        match self {
+            Self::Append(tokens) | Self::Forward(tokens) => tokens,
+            Self::Attend(_) => 0,
+        }
+    }
+}
+
+/// Turns a standard normal element into the one that a case wants.
+pub(super) type Shaping = fn([usize; 4], f32) -> f32;
+
+/// A sequence of calls on seeded data. Every result, and every stored code, must match the oracle.
+#[derive(Clone, Debug)]
+pub struct Case {
+    pub(super) name: String,
+    pub(super) format: Format,
+    pub(super) shape: HeadShape,
+    pub(super) group: usize,
+    pub(super) sequences: usize,
+    pub(super) precision: Precision,
+    pub(super) splits: Option<usize>,
+    pub(super) steps: Vec<Step>,
+    pub(super) queries: Shaping,
+    pub(super) keys: Shaping,
+    pub(super) values: Shaping,
+    /// A sequence that is given NaN, and whose own results do not count.
+    pub(super) spoiled: Option<usize>,
+}
+
+/// An attention call's queries and result.
+struct Attended {
+    step: usize,
+    queries: HostTensor,
+    output: HostTensor,
+    masking: Masking,
+    length: usize,
+}
+
+impl Case {
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The cache that it needs.
+    pub fn setup(&self) -> Setup {
+        let layout = Layout::new(self.format, self.shape).expect("cases have valid shapes");
+        let table = PageTable::interleaved(self.sequences, layout.pages_for(self.length()));
+        let table = table.expect("cases have tokens").shuffled(1);
+        Setup { layout, table, precision: self.precision, splits: self.splits }
+    }
+
+    fn length(&self) -> usize {
+        self.steps.iter().map(|step| step.added()).sum()
+    }
+
+    fn data(
+        &self,
+        heads: usize,
+        tokens: usize,
+        dim: usize,
+        shaping: Shaping,
+        seed: u64,
+    ) -> HostTensor {
+        HostTensor::normal([self.sequences, heads, tokens, dim], seed)
+            .map(shaping)
+            .rounded(self.precision)
+    }
+
+    /// Runs it, and returns the largest relative error of any attention output.
+    pub fn run(&self, subject: &dyn Subject) -> Result<f64, Failure> {
+        let (setup, total) = (self.setup(), self.length());
+        let HeadShape { kv_heads, key_dim, value_dim } = self.shape;
+        let keys = self.data(kv_heads, total, key_dim, self.keys, 1);
+        let values = self.data(kv_heads, total, value_dim, self.values, 2);
+        let scale = 1.0 / (key_dim as f32).sqrt();
+
+        let mut cache = subject.open(&setup)?;
+        let (mut attended, mut length) = (Vec::new(), 0);
+        for (step, &call) in self.steps.iter().enumerate() {
+            let new = length..length + call.added();
+            length = new.end;
+            let queries = |tokens| {
+                self.data(kv_heads * self.group, tokens, key_dim, self.queries, 3 + step as u64)
+            };
+            let (keys, values) = (keys.tokens(new.clone()), values.tokens(new));
+            match call {
+                Step::Append(_) => cache.append(&keys, &values)?,
+                Step::Forward(tokens) => {
+                    let queries = queries(tokens);
+                    let output = cache.forward(&queries, &keys, &values, scale)?;
+                    attended.push(Attended {
+                        step,
+                        queries,
+                        output,
+                        masking: Masking::Causal,
+                        length,
+                    });
+                }
+                Step::Attend(tokens) => {
+                    let queries = queries(tokens);
+                    let output = cache.attend(&queries, scale)?;
+                    attended.push(Attended {
+                        step,
+                        queries,
+                        output,
+                        masking: Masking::Full,
+                        length,
+                    });
+                }
+            }
+        }
+        let dense = [cache.dequantize(Side::Keys, total)?, cache.dequantize(Side::Values, total)?];
+        let pool = cache.pool()?;
+
+        let mut whole = subject.open(&setup)?;
+        whole.append(&keys, &values)?;
+        if let Some(word) =
+            whole.pool()?.iter().zip(&pool).position(|(whole, stepped)| whole != stepped)
+        {
+            return Err(Mismatch(format!(
+                "word {word} of the pool depends on how tokens were chunked"
+            ))
+            .into());
+        }
+
+        // Stored bytes never change, so the final pool serves for every step.
+        let rounding =
+            if self.precision == Precision::F32 { Tolerance::Single } else { Tolerance::Half };
+        let bound = rounding.max(subject.tolerance()).bound();
+        let oracle = Oracle::new(self.format, self.shape);
+        let originals = [&keys, &values];
+        let mut worst = 0f64;
+        for sequence in (0..self.sequences).filter(|&sequence| Some(sequence) != self.spoiled) {
+            for head in 0..kv_heads {
+                let place = |what: String| {
+                    move |mismatch: Mismatch| {
+                        mismatch.at(format!("sequence {sequence}, KV head {head}, {what}"))
+                    }
+                };
+                let original =
+                    move |side, position| originals[side as usize].vector(sequence, head, position);
+                let stored =
+                    oracle.read_head(&pool, setup.table.row(sequence), head, total, original);
+                stored.check_stored().map_err(place("store".into()))?;
+
+                for (side, dense) in Side::BOTH.into_iter().zip(&dense) {
+                    for position in 0..total {
+                        let expected = stored.vector(side, position, total);
+                        compare_vectors(
+                            dense.vector(sequence, head, position),
+                            &expected,
+                            rounding.bound(),
+                        )
+                        .map_err(place(format!("dequantized {side:?} at {position}")))?;
+                    }
+                }
+                for Attended { step, queries, output, masking, length } in &attended {
+                    let shape = QueryShape {
+                        group: self.group,
+                        tokens: queries.dims()[2],
+                        masking: *masking,
+                    };
+                    for row in 0..shape.rows() {
+                        let (query_head, token) =
+                            (head * self.group + row % self.group, row / self.group);
+                        let query = queries.vector(sequence, query_head, token);
+                        let expected = stored.attend(query, shape.visible(token, *length), scale);
+                        let error = compare_vectors(
+                            output.vector(sequence, query_head, token),
+                            &expected,
+                            bound,
+                        )
+                        .map_err(place(format!(
+                            "step {step}, query head {query_head}, token {token}"
+                        )))?;
+                        worst = worst.max(error);
+                    }
+                }
+            }
+        }
+        Ok(worst)
+    }
+}

@@ -1,0 +1,187 @@
+//! The conformance cases. Most are a kind of fault that quantized caches are known for.
+
+use super::Case;
+use super::case::Step::{Append, Attend, Forward};
+use crate::{Codec, Format, HeadShape, Precision};
+
+fn format(name: &str) -> Format {
+    name.parse().expect("cases name real formats")
+}
+
+/// A prompt, a decode step, a few queries at once across a page edge, and a long chunk on top.
+fn case(name: impl Into<String>) -> Case {
+    let unchanged = |_, value| value;
+    Case {
+        name: name.into(),
+        format: Format::default(),
+        shape: HeadShape::new(2, 64),
+        group: 3,
+        sequences: 2,
+        precision: Precision::F32,
+        splits: None,
+        steps: vec![
+            Forward(40),
+            Append(101),
+            Forward(1),
+            Forward(4),
+            Attend(2),
+            Append(110),
+            Forward(21),
+        ],
+        queries: unchanged,
+        keys: unchanged,
+        values: unchanged,
+        spoiled: None,
+    }
+}
+
+impl Case {
+    /// Every case.
+    pub fn all() -> Vec<Self> {
+        [widths(), shapes(), settings(), numbers(), lengths()].concat()
+    }
+
+    /// Every key width with every value width: 49 cases, each of which a GPU compiles anew.
+    pub fn every_format() -> Vec<Self> {
+        let formats = Codec::by_width()
+            .flat_map(|keys| Codec::by_width().map(move |values| Format::new(keys, values)));
+        formats.map(|format| Case { format, ..case(format!("format/{format}")) }).collect()
+    }
+}
+
+/// Each width on each side, at a width of head whose rows end in the middle of a word too.
+fn widths() -> Vec<Case> {
+    let formats = [
+        ("k4v4", 64),
+        ("k4v4", 128),
+        ("k2v2.5", 96),
+        ("k2.5v2", 128),
+        ("k3v3", 128),
+        ("k3.5v8", 96),
+        ("k8v3.5", 128),
+        ("k16v16", 64),
+    ];
+    let width = |(name, dim)| Case {
+        format: format(name),
+        shape: HeadShape::new(2, dim),
+        ..case(format!("width/{name}_dim{dim}"))
+    };
+    formats.map(width).to_vec()
+}
+
+fn shapes() -> Vec<Case> {
+    let short = |name: String| Case {
+        sequences: 1,
+        steps: vec![Append(130), Forward(18), Forward(1)],
+        ..case(name)
+    };
+    let dims =
+        [(2, 2), (80, 80), (256, 256), (192, 128), (576, 512)].map(|(key_dim, value_dim)| Case {
+            shape: HeadShape { kv_heads: 1, key_dim, value_dim },
+            ..short(format!("shape/keys{key_dim}_values{value_dim}"))
+        });
+    let heads = [(7, 2), (24, 2), (71, 1), (1, 8)].map(|(group, kv_heads)| Case {
+        shape: HeadShape::new(kv_heads, 64),
+        group,
+        ..short(format!("shape/heads{}_over{kv_heads}", group * kv_heads))
+    });
+    [&dims[..], &heads[..]].concat()
+}
+
+fn settings() -> Vec<Case> {
+    let builder = Format::default().to_builder();
+    let settings = [
+        ("small_pages_and_another_seed", builder.page_tokens(32).seed(7).sink_tokens(16)),
+        ("large_pages_and_a_wide_window", builder.page_tokens(256).window_tokens(100)),
+        ("nothing_exact", builder.sink_tokens(0).window_tokens(0).key_offsets(false)),
+    ];
+    let setting = |(name, builder): (_, crate::FormatBuilder)| Case {
+        format: builder.build().expect("cases have valid settings"),
+        ..case(format!("setting/{name}"))
+    };
+    settings.map(setting).to_vec()
+}
+
+fn numbers() -> Vec<Case> {
+    let wide = HeadShape::new(2, 128);
+    let outlier = |[_, _, token, channel]: [usize; 4], value| {
+        if token % 50 == 7 && channel == 3 { -125_000.0 } else { value }
+    };
+    let special = |[_, _, token, channel]: [usize; 4], _| match token % 3 {
+        0 => 0.0,
+        1 => 2.5,
+        _ => f32::from(channel == token % 64),
+    };
+    vec![
+        Case { precision: Precision::Bf16, shape: wide, group: 4, ..case("number/bf16") },
+        Case {
+            precision: Precision::Bf16,
+            shape: wide,
+            values: outlier,
+            ..case("number/bf16_outliers")
+        },
+        Case { precision: Precision::F16, ..case("number/f16") },
+        Case {
+            precision: Precision::F16,
+            keys: |_, _| 6000.0,
+            queries: |_, value| value / 64.0,
+            ..case("number/f16_keys_all_6000")
+        },
+        Case { values: outlier, ..case("number/outliers") },
+        Case { format: format("k16v16"), values: outlier, ..case("number/outliers_unquantized") },
+        Case { keys: |_, _| 1e-8, values: |_, _| 1e-8, ..case("number/tiny") },
+        Case { keys: |_, _| 0.0, values: |_, _| 0.0, ..case("number/zeros") },
+        Case { keys: special, values: special, ..case("number/zero_constant_and_one_hot") },
+        Case {
+            keys: |[.., channel], value| if channel >= 60 { value + 300.0 } else { value },
+            ..case("number/key_bias_of_600")
+        },
+        Case {
+            keys: |[_, _, token, _], value| value + token as f32 / 16.0,
+            queries: |_, value| value / 4.0 + 1.0,
+            ..case("number/rising_logits")
+        },
+        Case {
+            keys: |[sequence, ..], value| if sequence == 0 { f32::NAN } else { value },
+            values: |[sequence, ..], value| if sequence == 0 { f32::INFINITY } else { value },
+            spoiled: Some(0),
+            ..case("number/nan_in_one_sequence")
+        },
+    ]
+}
+
+fn lengths() -> Vec<Case> {
+    let growing =
+        vec![Attend(1), Append(1), Attend(1), Append(16), Attend(1), Append(183), Attend(1)];
+    vec![
+        Case { steps: growing, splits: Some(32), ..case("length/0_1_17_200_in_32_splits") },
+        Case { steps: vec![Forward(1); 150], sequences: 1, ..case("length/token_by_token") },
+        Case {
+            steps: vec![Forward(16), Forward(17), Forward(16), Forward(33), Forward(218)],
+            ..case("length/chunks_around_the_ring")
+        },
+        Case {
+            steps: vec![Append(4200), Forward(1)],
+            splits: Some(1),
+            sequences: 1,
+            ..case("length/4200_in_one_split")
+        },
+        Case {
+            steps: vec![Append(4200), Forward(3)],
+            splits: Some(256),
+            sequences: 1,
+            ..case("length/4200_in_256_splits")
+        },
+        // One logit of 0, and 131,071 of -14 that together have 9.8% of the weight.
+        Case {
+            shape: HeadShape::new(1, 32),
+            group: 1,
+            sequences: 1,
+            steps: vec![Append(131_072), Attend(1)],
+            queries: |[.., channel], _| if channel == 0 { 32f32.sqrt() } else { 0.0 },
+            keys: |[_, _, token, channel], _| if channel == 0 && token != 50 { -14.0 } else { 0.0 },
+            values: |[_, _, token, channel], _| f32::from(channel == usize::from(token == 50)),
+            ..case("length/many_small_weights")
+        },
+    ]
+}

@@ -1,0 +1,16 @@
+//! Checking an implementation of the cache against an independent f64 oracle.
+//!
+//! The same [`Case`]s run on the CPU engine and on every GPU routine.
+
+mod case;
+mod cases;
+mod compare;
+mod host;
+mod oracle;
+mod tensor;
+
+pub use case::{Cache, Case, Failure, Setup, Subject};
+pub use compare::{Mismatch, Tolerance, compare_vectors, relative_error};
+pub use host::CpuSubject;
+pub use oracle::{Oracle, StoredHead};
+pub use tensor::HostTensor;

@@ -1,0 +1,6 @@
+//! Tests of the format and the CPU engine.
+
+mod codec;
+mod conformance;
+mod format;
+mod layout;

@@ -1,0 +1,86 @@
+//! A test harness that finds the machine's GPUs when it runs.
+//!
+//! Rust's own decides what is ignored when it compiles, so a test with no device to run on could
+//! only pass. Here it is reported as ignored, and where a device is required that is a failure.
+
+use libtest_mimic::{Arguments, Trial};
+use std::env;
+use std::process::ExitCode;
+use turboquant_kernels::Gpu;
+
+/// What a test returns. It may also panic.
+pub type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
+
+/// The tests of one binary.
+pub struct Suite {
+    gpus: Vec<Gpu>,
+    trials: Vec<Trial>,
+}
+
+impl Default for Suite {
+    /// Opens every GPU, or only the one that `TURBOQUANT_TEST_DEVICE` names.
+    fn default() -> Self {
+        let gpus = match env::var("TURBOQUANT_TEST_DEVICE") {
+            Ok(name) => vec![
+                Gpu::named(&name).unwrap_or_else(|error| panic!("TURBOQUANT_TEST_DEVICE: {error}")),
+            ],
+            Err(_) => Gpu::all().collect(),
+        };
+        Self { gpus, trials: Vec::new() }
+    }
+}
+
+impl Suite {
+    /// The GPUs under test.
+    pub fn gpus(&self) -> Vec<Gpu> {
+        self.gpus.clone()
+    }
+
+    /// Adds a test.
+    pub fn test(
+        &mut self,
+        name: impl Into<String>,
+        test: impl FnOnce() -> Outcome + Send + 'static,
+    ) {
+        self.trials.push(Trial::test(name, || Ok(test()?)));
+    }
+
+    /// Adds a test that this machine cannot run. It fails if it is run all the same.
+    pub fn ignore(&mut self, name: impl Into<String>, reason: impl ToString) {
+        let reason = reason.to_string();
+        self.trials.push(Trial::test(name, || Err(reason.into())).with_ignored_flag(true));
+    }
+
+    /// Adds a test for each GPU, or an ignored one if there is none.
+    pub fn on_each_gpu(
+        &mut self,
+        name: &str,
+        test: impl Fn(&Gpu) -> Outcome + Clone + Send + 'static,
+    ) {
+        if self.gpus.is_empty() {
+            self.ignore(format!("gpu::{name}"), "no GPU or software adapter was found");
+        }
+        for gpu in self.gpus() {
+            let test = test.clone();
+            self.test(format!("{}::{name}", gpu.label()), move || test(&gpu));
+        }
+    }
+
+    /// Runs the tests. In CI, or with `TURBOQUANT_REQUIRE_GPU` set, finding no GPU is a failure.
+    pub fn run(mut self) -> ExitCode {
+        let is_set =
+            |name| env::var(name).is_ok_and(|value| !matches!(&*value, "" | "0" | "false"));
+        if self.gpus.is_empty() && (is_set("CI") || is_set("TURBOQUANT_REQUIRE_GPU")) {
+            self.test("an_adapter_is_present", || Gpu::named("wgpu").map(drop).map_err(Into::into));
+        }
+        libtest_mimic::run(&Arguments::from_args(), self.trials).exit_code()
+    }
+}
+
+/// Calls a method of a [`Suite`] with each function, under the function's name.
+#[macro_export]
+macro_rules! register {
+    ($suite:ident.$method:ident: $($test:ident),+ $(,)?) => {
+        $($suite.$method(stringify!($test), $test);)+
+    };
+}

@@ -1,0 +1,129 @@
+//! Launching a decode routine and the merge.
+
+use super::merge::{self, MergeBlueprint};
+use super::plan::{AttentionPlan, Blueprint, Routine};
+use super::work::{CallLaunch, partial_floats};
+use super::{mma, portable};
+use crate::host::tensor::{element_type, whole};
+use crate::{Chunk, DeviceCache, DeviceTensor, KernelError, Kernels, Queries};
+use cubecl::prelude::*;
+use turboquant_core::{Masking, QueryShape};
+
+/// An attention call that has passed every check.
+pub(crate) struct Attention {
+    plan: AttentionPlan,
+    blueprint: Blueprint,
+    shape: QueryShape,
+    scratch_bytes: usize,
+}
+
+impl Kernels {
+    pub(crate) fn prepare_attention(
+        &self,
+        sequences: usize,
+        shape: QueryShape,
+        plan: AttentionPlan,
+    ) -> Result<Attention, KernelError> {
+        let blueprint = plan.blueprint(self.spec, &self.capabilities)?;
+        let heads = self.spec.layout.kv_heads();
+        let scratch =
+            [sequences, heads, shape.group, shape.tokens, plan.splits, partial_floats(self.spec)];
+        let scratch_bytes = self.buffer_bytes("attention's scratch", &scratch, 4)?;
+        Ok(Attention { plan, blueprint, shape, scratch_bytes })
+    }
+
+    /// `queries`, `pending` and the contiguous `output` have been checked against `cache`. A pending
+    /// chunk is coded, but not yet committed.
+    pub(crate) fn launch_attention(
+        &self,
+        cache: &DeviceCache,
+        queries: &Queries,
+        pending: Option<&Chunk>,
+        attention: &Attention,
+        output: &DeviceTensor,
+    ) {
+        let Attention { plan, blueprint, shape, scratch_bytes } = *attention;
+        let (handles, precision) = (cache.handles(), cache.precision());
+        let partials = self.client.empty(scratch_bytes);
+        let call = || {
+            CallLaunch::new(
+                cache.streams(),
+                shape.group,
+                shape.tokens,
+                usize::from(shape.masking == Masking::Causal),
+                pending.map_or(0, Chunk::tokens),
+                cache.capacity(),
+                plan.splits,
+                queries.scale,
+            )
+        };
+
+        let [key_run, value_run] = plan.runs(self.spec);
+        // The routines take the same arguments, but as types of their own.
+        macro_rules! launch {
+            ($($kernel:ident)::+, $cube_dim:expr) => {
+                $($kernel)::+::launch_unchecked(
+                    &self.client,
+                    self.grid(cache.streams() * shape.rows().div_ceil(plan.rows) * plan.splits),
+                    $cube_dim,
+                    key_run.vector_words(),
+                    value_run.vector_words(),
+                    queries.tensor.argument(1),
+                    whole(&handles.pool, 4),
+                    whole(&handles.pool, 4),
+                    whole(&handles.pool, 4),
+                    whole(&self.constants, 4),
+                    cache.pages_argument(),
+                    whole(&handles.lengths, 4),
+                    whole(&partials, 4),
+                    call(),
+                    blueprint,
+                    element_type(precision),
+                )
+            };
+        }
+        let (units, lanes) = (plan.units as u32, mma::LANES as u32);
+        // SAFETY: the queries' strides stay inside their buffer, and rows are clamped to the call's.
+        // Pages are clamped to the sequence's, whose ids are inside the pool, and a tile lies in one
+        // page. `partials` has a place for each stream, row and split.
+        unsafe {
+            match plan.routine {
+                Routine::Portable => launch!(portable::decode_portable, CubeDim::new_1d(units)),
+                Routine::RegisterMma => {
+                    launch!(mma::decode_mma, CubeDim::new_2d(lanes, units / lanes))
+                }
+            }
+        }
+
+        // With no chunk the queries stand in for it, and are never read as one.
+        let (keys, values) = pending
+            .map_or((&queries.tensor, &queries.tensor), |chunk| (&chunk.keys, &chunk.values));
+        let width = self.vector_width(precision, &[&queries.tensor, keys]);
+        // SAFETY: a row reads only positions that it sees. Each has an exact slot if it is stored,
+        // and is in the pending chunk otherwise. `output` has a vector for each row.
+        unsafe {
+            merge::merge::launch_unchecked(
+                &self.client,
+                self.grid(cache.streams() * shape.rows()),
+                CubeDim::new_1d(merge::UNITS as u32),
+                width,
+                queries.tensor.argument(width),
+                keys.argument(width),
+                values.argument(1),
+                whole(&handles.exact, precision.bytes()),
+                whole(&handles.exact, precision.bytes()),
+                whole(&self.constants, 4),
+                whole(&handles.lengths, 4),
+                whole(&partials, 4),
+                whole(output.handle(), precision.bytes()),
+                call(),
+                MergeBlueprint {
+                    spec: self.spec,
+                    reads_chunk: pending.is_some(),
+                    unrolled: blueprint.unrolled,
+                },
+                element_type(precision),
+            );
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! The decode routine for tensor cores with the `m16n8k16` fragment layout.
+//!
+//! Codes go from global memory into registers, through the pair table, and straight into the
+//! operands of a matrix product: no decoded value is ever stored. Each plane walks its own span of
+//! tokens with no barrier, and the planes are merged once at the end.
+//!
+//! A lane is `(row, column) = (lane / 4, lane % 4)` of a fragment, and the products are
+//!
+//! ```text
+//! scores [query, token]   = queries [query, channel] × keys    [channel, token]
+//! output [channel, query] = values  [channel, token] × weights [token, query]
+//! ```
+//!
+//! A lane's scores are exactly the weights that it must supply, so nothing moves between the two.
+//! The order of channels, and of tokens, within a product is free. It is chosen so that each lane
+//! loads one contiguous run of a row of codes, and the queries are permuted to match.
+
+mod epilogue;
+mod offsets;
+mod products;
+mod softmax;
+mod tile;
+
+use super::plan::Blueprint;
+use super::queries::SharedQueries;
+use super::work::{Call, Work, share};
+use crate::common::codes::Run;
+use crate::common::decoder::{Decoder, fill_tables};
+use crate::common::spec::Spec;
+use crate::common::tokens::{Pages, Strided, block_start};
+use cubecl::ir::FastMath;
+use cubecl::prelude::*;
+use half::bf16;
+use offsets::Offsets;
+use softmax::Softmax;
+use tile::Tile;
+
+pub(super) const LANES: usize = 32;
+/// Query rows in half a fragment of queries, and in a whole fragment of weights.
+pub(super) const BLOCK_ROWS: usize = 8;
+
+/// One register of an operand.
+type Operand = Vector<bf16, Const<2>>;
+/// Two neighbouring results of a product.
+type Results = Vector<f32, Const<2>>;
+
+/// The four lanes of a fragment row share a key.
+pub(super) fn key_run(spec: Spec) -> Run {
+    Run::new(spec.keys.part, spec.keys.part.padded_dim / 2 / 4)
+}
+
+/// The eight lanes of a fragment column share a value.
+pub(super) fn value_run(spec: Spec) -> Run {
+    Run::new(spec.values.part, spec.values.part.padded_dim / 2 / 8)
+}
+
+/// The pair tables' memory is reused to merge the planes.
+fn scratch_words(blueprint: Blueprint) -> usize {
+    Decoder::shared_words(blueprint.spec, blueprint.table_copies)
+        .max(epilogue::scratch_words(blueprint))
+}
+
+pub(super) fn shared_bytes(blueprint: Blueprint) -> usize {
+    super::queries::shared_bytes(blueprint.spec, blueprint.rows)
+        + 4 * (scratch_words(blueprint) + epilogue::stats_floats(blueprint))
+}
+
+#[cube]
+fn fragment_row() -> usize {
+    UNIT_POS_X as usize / 4
+}
+
+#[cube]
+fn fragment_column() -> usize {
+    UNIT_POS_X as usize % 4
+}
+
+#[cube(launch_unchecked, fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
+pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
+    queries: &Strided<E, Const<1>>,
+    key_codes: &[Vector<u32, K>],
+    value_codes: &[Vector<u32, V>],
+    pool: &[u32],
+    constants: &[u32],
+    pages: &Pages,
+    lengths: &[u32],
+    partials: &mut [f32],
+    call: &Call,
+    #[comptime] blueprint: Blueprint,
+    #[define(E)] _element: ElemType,
+) {
+    let spec = comptime!(blueprint.spec);
+    let layout = comptime!(spec.layout);
+    let page_tokens = comptime!(layout.page_tokens());
+    let rows = comptime!(blueprint.rows);
+    let units = comptime!(blueprint.units);
+    let planes = comptime!(units / LANES);
+    let tokens = comptime!(blueprint.tile_tokens);
+
+    let work = Work::of_cube(call, lengths, rows, layout);
+    let stream = work.stream;
+    let end = work.coded_end(call, comptime!(rows - 1), layout);
+    let part = work.split * planes + UNIT_POS_Y as usize;
+    let span = share(end, part, call.splits * planes, tokens, layout);
+
+    // The first tile is on its way while the tables and queries are prepared. An empty span loads
+    // a tile that it never uses.
+    let mut tile = Tile::new(blueprint);
+    let mut offsets = Offsets::new(blueprint);
+    let first_block = block_start(pages.id(stream, span.start, layout), stream, layout);
+    let mut next_page = pages.id(stream, span.start + tokens, layout);
+    tile.load_keys(key_codes, pool, first_block, span.start % page_tokens);
+    offsets.load(pool, first_block);
+    tile.load_values(value_codes, first_block, span.start % page_tokens);
+
+    let mut scratch = Shared::<[u32]>::new_slice(comptime!(scratch_words(blueprint)));
+    fill_tables(constants, &mut scratch, spec, comptime!(blueprint.table_copies), units);
+    let queries = SharedQueries::load(queries, constants, call, &work, spec, rows, units);
+    let query_operands = products::query_operands(&queries.rotated, blueprint);
+    let mut softmax = Softmax::new(call, &work, blueprint);
+
+    // A side's registers are refilled as soon as its product has read them. So the loads of one
+    // side are in flight during the work on the other, with no second set of registers.
+    for start in range_stepped(span.start, span.stop, tokens) {
+        if start == span.start || start % page_tokens == 0 {
+            offsets.update_logits(&queries.plain);
+        }
+        let mut scores = products::scores(&tile, &query_operands, &scratch, blueprint);
+        let scales = tile.scales_by_score(start, end);
+
+        let has_next = start + tokens < span.stop;
+        let next_block = block_start(next_page, stream, layout);
+        let next_row = (start + tokens) % page_tokens;
+        if has_next {
+            tile.load_keys(key_codes, pool, next_block, next_row);
+            next_page = pages.id(stream, start + 2 * tokens, layout);
+            if next_row == 0 {
+                offsets.load(pool, next_block);
+            }
+        }
+
+        let weights = softmax.weigh(&mut scores, &scales, &offsets.logits, start);
+        products::add_values(&tile, &weights, &scratch, &mut softmax.sums, blueprint);
+        if has_next {
+            tile.load_values(value_codes, next_block, next_row);
+        }
+    }
+
+    epilogue::write_partials(partials, call, &work, &mut scratch, &softmax, blueprint);
+}

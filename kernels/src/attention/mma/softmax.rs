@@ -1,0 +1,140 @@
+//! A plane's running softmax.
+
+use super::products::operand;
+use super::tile::token_of_score;
+use super::{BLOCK_ROWS, Operand, Results, fragment_column, fragment_row, value_run};
+use crate::attention::plan::Blueprint;
+use crate::attention::work::{Call, Work};
+use crate::attention::{MASKED, NO_LOGIT};
+use crate::common::bits::{high_bf16, low_bf16};
+use cubecl::prelude::*;
+
+/// How far a logit may pass its row's reference before the reference is raised. bf16 weights have
+/// the range for it, and it makes rescaling the sums rare.
+const HEADROOM: f32 = 8.0;
+
+/// All but `sums` are for the lane's fragment row in each block.
+#[derive(CubeType)]
+pub(super) struct Softmax {
+    pub reference: Array<f32>,
+    /// Of this lane's tokens only.
+    pub totals: Array<f32>,
+    /// As `products::add_values` lays them out.
+    pub sums: Array<Results>,
+    ends: Array<usize>,
+    /// Every row reads every coded position before this one.
+    common_end: usize,
+    #[cube(comptime)]
+    blueprint: Blueprint,
+}
+
+#[cube]
+impl Softmax {
+    pub fn new(call: &Call, work: &Work, #[comptime] blueprint: Blueprint) -> Softmax {
+        let layout = comptime!(blueprint.spec.layout);
+        let blocks = comptime!(blueprint.rows / BLOCK_ROWS);
+        let channels = comptime!(2 * value_run(blueprint.spec).pairs);
+        let mut reference = Array::<f32>::new(blocks);
+        let mut totals = Array::<f32>::new(blocks);
+        let mut ends = Array::<usize>::new(blocks);
+        let mut sums = Array::<Results>::new(comptime!(blocks * channels));
+        #[unroll]
+        for block in 0..blocks {
+            reference[block] = NO_LOGIT;
+            totals[block] = 0.0f32;
+            ends[block] = work.coded_end(call, block * BLOCK_ROWS + fragment_row(), layout);
+            #[unroll]
+            for channel in 0..channels {
+                sums[block * channels + channel] = Results::new(0.0f32);
+            }
+        }
+        let common_end = work.coded_end(call, 0usize, layout);
+        Softmax { reference, totals, sums, ends, common_end, blueprint }
+    }
+
+    /// Turns the scores of the tile at `start` into the B operands of its output: each token's
+    /// weight times its value's scale.
+    pub fn weigh(
+        &mut self,
+        scores: &mut Array<f32>,
+        scales: &Array<u32>,
+        offset_logits: &Array<f32>,
+        start: usize,
+    ) -> Array<Operand> {
+        let tokens = comptime!(self.blueprint.tile_tokens);
+        let sinks = comptime!(self.blueprint.spec.format().sink_tokens());
+        let blocks = comptime!(self.blueprint.rows / BLOCK_ROWS);
+        let count = comptime!(tokens / 4);
+
+        #[unroll]
+        for index in 0..comptime!(blocks * count) {
+            scores[index] =
+                scores[index] * low_bf16(scales[index % count]) + offset_logits[index / count];
+        }
+        if start < sinks || start + tokens > self.common_end {
+            #[unroll]
+            for index in 0..comptime!(blocks * count) {
+                let position = start + token_of_score(comptime!(index % count));
+                let is_seen = position >= sinks && position < self.ends[index / count];
+                scores[index] = select(is_seen, scores[index], MASKED);
+            }
+        }
+
+        let mut weights = Array::<Operand>::new(comptime!(blocks * count / 2));
+        #[unroll]
+        for block in 0..blocks {
+            let first = comptime!(block * count);
+            let mut largest = scores[first];
+            #[unroll]
+            for index in 1..count {
+                largest = max(largest, scores[first + index]);
+            }
+            if plane_any(largest > self.reference[block] + HEADROOM) {
+                self.raise(largest, block);
+            }
+            #[unroll]
+            for pair in 0..comptime!(count / 2) {
+                let low = (scores[first + 2 * pair] - self.reference[block]).exp();
+                let high = (scores[first + 2 * pair + 1] - self.reference[block]).exp();
+                self.totals[block] += low + high;
+                weights[first / 2 + pair] = operand(
+                    low * high_bf16(scales[2 * pair]),
+                    high * high_bf16(scales[2 * pair + 1]),
+                );
+            }
+        }
+        weights
+    }
+
+    fn raise(&mut self, largest: f32, #[comptime] block: usize) {
+        let channels = comptime!(2 * value_run(self.blueprint.spec).pairs);
+        let mut raised = max(self.reference[block], largest);
+        raised = max(raised, plane_shuffle_xor(raised, 1u32));
+        raised = max(raised, plane_shuffle_xor(raised, 2u32));
+        let factor = (self.reference[block] - raised).exp();
+        self.reference[block] = raised;
+        self.totals[block] *= factor;
+        let factors = by_column(factor);
+        #[unroll]
+        for channel in 0..channels {
+            self.sums[block * channels + channel] *= factors;
+        }
+    }
+}
+
+/// The sum over the four lanes of a fragment row.
+#[cube]
+pub(super) fn row_sum(value: f32) -> f32 {
+    let half = value + plane_shuffle_xor(value, 1u32);
+    half + plane_shuffle_xor(half, 2u32)
+}
+
+/// Queries are the rows of the scores but the columns of the sums. From a value for each fragment
+/// row, this gives those of the two queries in the lane's sums.
+#[cube]
+pub(super) fn by_column(value: f32) -> Results {
+    let mut pair = Results::empty();
+    pair.insert(0usize, plane_shuffle(value, 8 * fragment_column() as u32));
+    pair.insert(1usize, plane_shuffle(value, 8 * fragment_column() as u32 + 4));
+    pair
+}

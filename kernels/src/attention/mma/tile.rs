@@ -1,0 +1,104 @@
+//! A tile's codes and scales, in the registers of a plane.
+//!
+//! Tokens go in groups of eight, one for each column of a scores fragment. Column `2c + e` is token
+//! `4e + c` of its group, so the lanes of fragment column `c` get the scores of tokens `c` and
+//! `4 + c`, and each load of values covers four neighbouring rows.
+
+use super::{LANES, fragment_column, fragment_row, key_run, value_run};
+use crate::attention::plan::Blueprint;
+use crate::common::codes::{load_run, row_start, take_run};
+use cubecl::prelude::*;
+
+/// The token of a tile behind a lane's `index`th score, which is also its `index`th value.
+#[cube]
+pub(super) fn token_of_score(#[comptime] index: usize) -> usize {
+    4 * index + fragment_column()
+}
+
+#[derive(CubeType)]
+pub(super) struct Tile {
+    keys: Array<u32>,
+    values: Array<u32>,
+    /// A token to a lane: one register, where holding each score's own would take eight.
+    scales: Array<u32>,
+    #[cube(comptime)]
+    blueprint: Blueprint,
+}
+
+#[cube]
+impl Tile {
+    pub fn new(#[comptime] blueprint: Blueprint) -> Tile {
+        let tokens = comptime!(blueprint.tile_tokens);
+        Tile {
+            keys: Array::new(comptime!(tokens / 8 * key_run(blueprint.spec).words())),
+            values: Array::new(comptime!(tokens / 4 * value_run(blueprint.spec).words())),
+            scales: Array::new(comptime!(tokens.div_ceil(LANES))),
+            blueprint,
+        }
+    }
+
+    /// Starts loading the keys and scales of the tile at `first_row` of a block.
+    pub fn load_keys<K: Size>(
+        &mut self,
+        codes: &[Vector<u32, K>],
+        pool: &[u32],
+        block: usize,
+        first_row: usize,
+    ) {
+        let spec = comptime!(self.blueprint.spec);
+        let tokens = comptime!(self.blueprint.tile_tokens);
+        let run = comptime!(key_run(spec));
+        let token = first_row + fragment_row() % 2 * 4 + fragment_row() / 2;
+        #[unroll]
+        for group in 0..comptime!(tokens / 8) {
+            let row = row_start(block, token + 8 * group, run);
+            load_run(codes, row, fragment_column(), &mut self.keys, group, run);
+        }
+        let first_scale = block + comptime!(spec.layout.scales_start()) + first_row;
+        #[unroll]
+        for word in 0..comptime!(tokens.div_ceil(LANES)) {
+            self.scales[word] = pool[first_scale + word * LANES + UNIT_POS_X as usize % tokens];
+        }
+    }
+
+    /// Starts loading its values.
+    pub fn load_values<V: Size>(
+        &mut self,
+        codes: &[Vector<u32, V>],
+        block: usize,
+        first_row: usize,
+    ) {
+        let run = comptime!(value_run(self.blueprint.spec));
+        #[unroll]
+        for index in 0..comptime!(self.blueprint.tile_tokens / 4) {
+            let row = row_start(block, first_row + token_of_score(index), run);
+            load_run(codes, row, fragment_row(), &mut self.values, index, run);
+        }
+    }
+
+    /// This lane's run of its key in a group of tokens.
+    pub fn key(&self, #[comptime] group: usize) -> Array<u32> {
+        take_run(&self.keys, fragment_column(), group, comptime!(key_run(self.blueprint.spec)))
+    }
+
+    /// This lane's run of its `index`th value.
+    pub fn value(&self, #[comptime] index: usize) -> Array<u32> {
+        take_run(&self.values, fragment_row(), index, comptime!(value_run(self.blueprint.spec)))
+    }
+
+    /// The scale word of each of this lane's scores. It is zero for a token that is not coded, whose
+    /// word may be anything, NaN included.
+    pub fn scales_by_score(&self, start: usize, end: usize) -> Array<u32> {
+        let tokens = comptime!(self.blueprint.tile_tokens);
+        let sinks = comptime!(self.blueprint.spec.format().sink_tokens());
+        let mut by_score = Array::<u32>::new(comptime!(tokens / 4));
+        #[unroll]
+        for index in 0..comptime!(tokens / 4) {
+            let word = comptime!(4 * index / LANES);
+            let position = start + word * LANES + UNIT_POS_X as usize;
+            let own = select(position >= sinks && position < end, self.scales[word], 0u32);
+            by_score[index] = plane_shuffle(own, (token_of_score(index) % LANES) as u32);
+        }
+        by_score
+    }
+}

@@ -1,0 +1,19 @@
+//! Attention in two launches.
+//!
+//! A decode routine reads the codes. Each of its cubes takes one stream, a block of query rows and
+//! a split of the tokens, and leaves a partial softmax for each row. The merge then adds the splits
+//! and the exact tokens by log-sum-exp, and rotates the result back.
+
+pub(crate) mod launch;
+mod merge;
+mod mma;
+pub(crate) mod plan;
+mod portable;
+mod queries;
+mod work;
+
+/// The reference of a softmax that has seen nothing. It is finite, so that the difference of two
+/// is not NaN, and because WGSL has no infinity.
+const NO_LOGIT: f32 = -1.0e30;
+/// The logit of a token that a row must not see. It has no weight even against [`NO_LOGIT`].
+const MASKED: f32 = -2.0e30;

@@ -1,0 +1,143 @@
+//! The choices that a launch of attention leaves open, and which of them a device can run.
+
+use super::{mma, portable};
+use crate::common::codes::Run;
+use crate::common::spec::{Coding, Spec};
+use crate::{Capabilities, KernelError};
+use std::fmt;
+
+/// The most parts that a sequence's tokens are split into.
+pub const MAX_SPLITS: usize = 256;
+
+/// The widest head whose sums and queries fit in the registers of [`Routine::RegisterMma`].
+const MAX_MMA_DIM: usize = 256;
+
+/// A way to read the codes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Routine {
+    /// f32 arithmetic and shared memory: any GPU, any format.
+    Portable,
+    /// bf16 tensor cores fed from registers: NVIDIA from Ampere on, at 2 to 8 bits and head dims up
+    /// to 256.
+    RegisterMma,
+}
+
+impl fmt::Display for Routine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Portable => "portable",
+            Self::RegisterMma => "register-mma",
+        })
+    }
+}
+
+/// How to launch attention. Every plan that `Kernels::check_plan` accepts is right at every length;
+/// they differ in speed, and in rounding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AttentionPlan {
+    /// The way to read the codes.
+    pub routine: Routine,
+    /// Query rows that share a cube's pass over the codes: 4 or 8 if portable, else 8 or 16.
+    pub rows: usize,
+    /// Units in a cube.
+    pub units: usize,
+    /// Tokens in one step of a cube if portable, else of a plane.
+    pub tile_tokens: usize,
+    /// Copies of the pair table in shared memory. More copies mean fewer bank conflicts.
+    pub table_copies: usize,
+    /// Cubes that share the tokens of one sequence and head.
+    pub splits: usize,
+}
+
+impl fmt::Display for AttentionPlan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { routine, rows, units, tile_tokens, table_copies, splits } = self;
+        write!(
+            f,
+            "{routine} rows={rows} units={units} tile={tile_tokens} copies={table_copies} splits={splits}"
+        )
+    }
+}
+
+/// The part of a plan that changes the generated code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Blueprint {
+    pub spec: Spec,
+    pub rows: usize,
+    pub units: usize,
+    pub tile_tokens: usize,
+    pub table_copies: usize,
+    /// Whether the portable routine unrolls its loops over a vector, which lets their loads overlap.
+    pub unrolled: bool,
+}
+
+impl AttentionPlan {
+    /// The runs in which the routine reads keys and values.
+    pub(super) fn runs(&self, spec: Spec) -> [Run; 2] {
+        match self.routine {
+            Routine::Portable => [portable::key_run(spec), portable::value_run(spec)],
+            Routine::RegisterMma => [mma::key_run(spec), mma::value_run(spec)],
+        }
+    }
+
+    pub(crate) fn blueprint(
+        &self,
+        spec: Spec,
+        device: &Capabilities,
+    ) -> Result<Blueprint, KernelError> {
+        let Self { routine, rows, units, tile_tokens, table_copies, splits } = *self;
+        let require = |holds: bool, needs| {
+            if holds { Ok(()) } else { Err(KernelError::Plan { plan: *self, needs }) }
+        };
+        let widest = spec.keys.part.padded_dim.max(spec.values.part.padded_dim);
+        require((1..=MAX_SPLITS).contains(&splits), "1 to 256 splits")?;
+        require(
+            table_copies.is_power_of_two() && table_copies <= 32,
+            "1, 2, 4, 8, 16 or 32 table copies",
+        )?;
+        require(
+            units.is_power_of_two() && (32..=device.max_units).contains(&units),
+            "a power of two of units, from 32 to the device's limit",
+        )?;
+        require(
+            tile_tokens.is_power_of_two()
+                && (16..=spec.layout.page_tokens()).contains(&tile_tokens),
+            "a tile of a power of two of tokens, from 16 to a page",
+        )?;
+        // Unrolling only costs compile time on a processor, and too much of it for a wide head.
+        let unrolled = !device.is_software && widest <= 256;
+        let blueprint = Blueprint { spec, rows, units, tile_tokens, table_copies, unrolled };
+        let shared_bytes = match routine {
+            Routine::Portable => {
+                require(matches!(rows, 4 | 8), "4 or 8 rows")?;
+                require(tile_tokens <= units, "a unit for each token of a tile")?;
+                require(
+                    portable::value_units(spec) <= units,
+                    "a unit for every 8 channels of a value",
+                )?;
+                portable::shared_bytes(blueprint)
+            }
+            Routine::RegisterMma => {
+                require(device.register_mma, "bf16 m16n8k16 tensor cores")?;
+                require(matches!(rows, 8 | 16), "8 or 16 rows")?;
+                require(tile_tokens <= 64, "a tile of at most 64 tokens")?;
+                require(widest <= MAX_MMA_DIM, "a head dim of at most 256")?;
+                require(
+                    spec.keys.coding != Coding::Float16 && spec.values.coding != Coding::Float16,
+                    "quantized keys and values",
+                )?;
+                mma::shared_bytes(blueprint)
+            }
+        };
+        require(
+            rows * spec.keys.part.segments() <= units,
+            "a unit for every 32 channels of each row",
+        )?;
+        if shared_bytes > device.shared_bytes {
+            let available = device.shared_bytes;
+            return Err(KernelError::SharedMemory { plan: *self, needed: shared_bytes, available });
+        }
+        Ok(blueprint)
+    }
+}

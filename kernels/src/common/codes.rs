@@ -1,0 +1,123 @@
+//! Reading runs of pair codes out of a token's row, at any width.
+
+use cubecl::prelude::*;
+use turboquant_core::SideLayout;
+
+/// A row cut into equal runs of pairs, each of which one unit loads into its registers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Run {
+    pub pairs: usize,
+    pub code_bits: usize,
+    pub row_words: usize,
+    pub codes_start: usize,
+}
+
+impl Run {
+    pub fn new(part: SideLayout, pairs: usize) -> Self {
+        let SideLayout { row_words, codes_start, .. } = part;
+        Self { pairs, code_bits: part.codec.code_bits(), row_words, codes_start }
+    }
+
+    pub fn bits(&self) -> usize {
+        self.pairs * self.code_bits
+    }
+
+    pub fn is_aligned(&self) -> bool {
+        self.bits().is_multiple_of(32)
+    }
+
+    /// Words that cover a run wherever it starts. The last may lie past the end of the row; the
+    /// scales follow the codes, so it is still in the block.
+    pub fn words(&self) -> usize {
+        let latest_start = 32 - (1 << self.bits().trailing_zeros().min(5));
+        (latest_start + self.bits()).div_ceil(32)
+    }
+
+    /// Words in the widest load that every run is aligned to.
+    pub fn vector_words(&self) -> usize {
+        if self.is_aligned() {
+            1 << (self.words() | self.row_words).trailing_zeros().min(2)
+        } else {
+            1
+        }
+    }
+}
+
+/// Starts loading run `index` of the row at word `row_start` into place `at` of `words`. Nothing
+/// here needs the result, so the load stays in flight until [`take_run`].
+#[cube]
+pub(crate) fn load_run<N: Size>(
+    pool: &[Vector<u32, N>],
+    row_start: usize,
+    index: usize,
+    words: &mut Array<u32>,
+    #[comptime] at: usize,
+    #[comptime] run: Run,
+) {
+    let width = comptime!(run.vector_words());
+    let first = (row_start + index * comptime!(run.bits()) / 32) / width;
+    #[unroll]
+    for load in 0..comptime!(run.words() / width) {
+        let loaded = pool[first + load];
+        #[unroll]
+        for word in 0..width {
+            words[comptime!(at * run.words() + load * width + word)] = loaded.extract(word);
+        }
+    }
+}
+
+/// The run in place `at` of `words`, shifted to start at bit 0.
+#[cube]
+pub(crate) fn take_run(
+    words: &Array<u32>,
+    index: usize,
+    #[comptime] at: usize,
+    #[comptime] run: Run,
+) -> Array<u32> {
+    let shift = (index * comptime!(run.bits()) % 32) as u32;
+    let mut taken = Array::<u32>::new(comptime!(run.bits().div_ceil(32)));
+    #[unroll]
+    for word in 0..comptime!(run.bits().div_ceil(32)) {
+        let source = comptime!(at * run.words() + word);
+        if comptime!(run.is_aligned()) {
+            taken[word] = words[source];
+        } else if comptime!(word + 1 < run.words()) {
+            // Two shifts, since one of 32 is undefined. Compilers make it one funnel shift.
+            taken[word] = (words[source] >> shift) | ((words[source + 1] << 1) << (31 - shift));
+        } else {
+            taken[word] = words[source] >> shift;
+        }
+    }
+    taken
+}
+
+/// Loads and takes a run at once.
+#[cube]
+pub(crate) fn read_run<N: Size>(
+    pool: &[Vector<u32, N>],
+    row_start: usize,
+    index: usize,
+    #[comptime] run: Run,
+) -> Array<u32> {
+    let mut words = Array::<u32>::new(comptime!(run.words()));
+    load_run(pool, row_start, index, &mut words, 0usize, run);
+    take_run(&words, index, 0usize, run)
+}
+
+/// The word at which token `row` of the block at word `block` starts.
+#[cube]
+pub(crate) fn row_start(block: usize, row: usize, #[comptime] run: Run) -> usize {
+    block + comptime!(run.codes_start) + row * comptime!(run.row_words)
+}
+
+/// The code of one pair of a taken run.
+#[cube]
+pub(crate) fn code_of(taken: &Array<u32>, #[comptime] pair: usize, #[comptime] bits: usize) -> u32 {
+    let word = comptime!(pair * bits / 32);
+    let shift = comptime!((pair * bits % 32) as u32);
+    let mut code = taken[word] >> shift;
+    if comptime!(shift as usize + bits > 32) {
+        code |= taken[word + 1] << comptime!(32 - shift);
+    }
+    code & comptime!(u32::MAX >> (32 - bits))
+}

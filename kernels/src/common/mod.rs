@@ -1,0 +1,25 @@
+//! The device code that several kernels share.
+
+pub(crate) mod bits;
+pub(crate) mod codes;
+pub(crate) mod decoder;
+pub(crate) mod rotation;
+pub(crate) mod spec;
+pub(crate) mod tokens;
+
+use cubecl::prelude::*;
+
+/// Four floats: the widest access to shared memory.
+pub(crate) type Quad = Vector<f32, Const<4>>;
+
+/// The index of this cube in a grid made by `Kernels::grid`. The grid may have a few too many.
+#[cube]
+pub(crate) fn cube_index() -> usize {
+    (CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X) as usize
+}
+
+/// `left - right`, or zero.
+#[cube]
+pub(crate) fn excess(left: usize, right: usize) -> usize {
+    max(left, right) - right
+}

@@ -1,0 +1,123 @@
+//! A layout as kernels know it at compile time, and the constant tables that go with it.
+
+use crate::KernelError;
+use turboquant_core::codebook::Codebook;
+use turboquant_core::{Codec, Format, Layout, Rotation, Side, SideLayout};
+
+/// The codecs that the kernels implement.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Coding {
+    Table(PairTable),
+    Int8,
+    Float16,
+}
+
+/// Words of the constants at which a [`Codebook`]'s parts start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct PairTable {
+    pub points: usize,
+    pub points_start: usize,
+    /// The grid, four cells to a word, and then the entries.
+    pub encoder_start: usize,
+    pub encoder_words: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct SideSpec {
+    pub part: SideLayout,
+    pub coding: Coding,
+    /// Word of the constants at which the rotation starts: its signs, then its mix.
+    pub rotation_start: usize,
+}
+
+impl SideSpec {
+    pub fn table(&self) -> Option<PairTable> {
+        match self.coding {
+            Coding::Table(table) => Some(table),
+            Coding::Int8 | Coding::Float16 => None,
+        }
+    }
+
+    /// [`Quad`](super::Quad)s in a padded vector.
+    pub fn quads(&self) -> usize {
+        self.part.padded_dim / 4
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Spec {
+    pub layout: Layout,
+    pub keys: SideSpec,
+    pub values: SideSpec,
+}
+
+impl Spec {
+    /// The spec, and the words of its constants.
+    pub fn new(layout: Layout) -> Result<(Self, Vec<u32>), KernelError> {
+        let mut words = Vec::new();
+        let keys = push_side(&mut words, &layout, Side::Keys, None)?;
+        let values = push_side(&mut words, &layout, Side::Values, Some(keys))?;
+        Ok((Self { layout, keys, values }, words))
+    }
+
+    pub fn format(&self) -> Format {
+        self.layout.format()
+    }
+
+    pub fn side(&self, side: Side) -> SideSpec {
+        match side {
+            Side::Keys => self.keys,
+            Side::Values => self.values,
+        }
+    }
+
+    /// Where `side`'s table starts when each distinct table takes `size` of one array.
+    pub fn table_start(&self, side: Side, size: impl Fn(PairTable) -> usize) -> usize {
+        if side == Side::Values && self.values.coding != self.keys.coding {
+            self.keys.table().map_or(0, size)
+        } else {
+            0
+        }
+    }
+
+    /// The length of that array.
+    pub fn tables_size(&self, size: impl Fn(PairTable) -> usize) -> usize {
+        self.table_start(Side::Values, &size) + self.values.table().map_or(0, size)
+    }
+}
+
+fn push_side(
+    words: &mut Vec<u32>,
+    layout: &Layout,
+    side: Side,
+    earlier: Option<SideSpec>,
+) -> Result<SideSpec, KernelError> {
+    let part = layout.side(side);
+    let rotation_start = words.len();
+    let rotation = Rotation::new(layout.format().seed(), side, part.segments());
+    words.extend(rotation.signs());
+    words.extend(rotation.mix().as_flattened().iter().map(|weight| weight.to_bits()));
+
+    let coding = match (part.codec, earlier) {
+        (codec, Some(earlier)) if earlier.part.codec == codec => earlier.coding,
+        (Codec::Pairs(width), _) => Coding::Table(push_table(words, Codebook::of(width))),
+        (Codec::Int8, _) => Coding::Int8,
+        (Codec::Float16, _) => Coding::Float16,
+        (codec, _) => return Err(KernelError::Codec { codec }),
+    };
+    Ok(SideSpec { part, coding, rotation_start })
+}
+
+fn push_table(words: &mut Vec<u32>, codebook: &Codebook) -> PairTable {
+    let points_start = words.len();
+    words.extend(codebook.words());
+    let encoder_start = words.len();
+    words.extend(codebook.grid().as_chunks().0.iter().copied().map(u32::from_le_bytes));
+    words.extend(codebook.entries());
+    PairTable {
+        points: codebook.words().len(),
+        points_start,
+        encoder_start,
+        encoder_words: words.len() - encoder_start,
+    }
+}

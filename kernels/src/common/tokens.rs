@@ -1,0 +1,110 @@
+//! Finding a token: in a caller's tensor, among the exact tokens, or in the pool.
+//!
+//! A stream is one head of one sequence, numbered `sequence × kv_heads + head`.
+
+use super::excess;
+use cubecl::prelude::*;
+use turboquant_core::{Layout, SideLayout};
+
+/// A caller's `[sequences, heads, tokens, dim]` tensor. Strides count vectors.
+#[derive(CubeLaunch, CubeType)]
+pub(crate) struct Strided<E: Float, N: Size> {
+    pub data: Box<[Vector<E, N>]>,
+    pub sequence_stride: usize,
+    pub head_stride: usize,
+    pub token_stride: usize,
+    pub channel_stride: usize,
+}
+
+#[cube]
+impl<E: Float, N: Size> Strided<E, N> {
+    /// The `column`th vector of a token.
+    pub fn read(&self, sequence: usize, head: usize, token: usize, column: usize) -> Vector<E, N> {
+        let row =
+            sequence * self.sequence_stride + head * self.head_stride + token * self.token_stride;
+        self.data[row + column * self.channel_stride]
+    }
+
+    /// The same, of keys or values.
+    pub fn read_stream(
+        &self,
+        stream: usize,
+        token: usize,
+        column: usize,
+        #[comptime] layout: Layout,
+    ) -> Vector<E, N> {
+        let heads = comptime!(layout.kv_heads());
+        self.read(stream / heads, stream % heads, token, column)
+    }
+}
+
+/// The element of the exact tokens at which one side of `position` starts.
+#[cube]
+pub(crate) fn exact_start(
+    stream: usize,
+    position: usize,
+    #[comptime] part: SideLayout,
+    #[comptime] layout: Layout,
+) -> usize {
+    let sinks = comptime!(layout.format().sink_tokens());
+    let ring_slot = sinks + position % comptime!(layout.format().ring_tokens());
+    stream * comptime!(layout.exact_elements_per_head())
+        + select(position < sinks, position, ring_slot) * comptime!(layout.slot_elements())
+        + comptime!(part.exact_start)
+}
+
+/// The `column`th vector of an unquantized token: an exact one below `stored`, else of the chunk.
+#[cube]
+pub(crate) fn read_original<E: Float, N: Size>(
+    exact: &[Vector<E, N>],
+    chunk: &Strided<E, N>,
+    stream: usize,
+    stored: usize,
+    position: usize,
+    column: usize,
+    #[comptime] part: SideLayout,
+    #[comptime] layout: Layout,
+) -> Vector<E, N> {
+    if position < stored {
+        exact[exact_start(stream, position, part, layout) / N::value() + column]
+    } else {
+        chunk.read_stream(stream, position - stored, column, layout)
+    }
+}
+
+/// The end of the positions coded when `visible` tokens are; they start after the sinks.
+#[cube]
+pub(crate) fn coded_end(visible: usize, #[comptime] layout: Layout) -> usize {
+    let sinks = comptime!(layout.format().sink_tokens());
+    max(excess(visible, comptime!(layout.format().window_tokens())), sinks)
+}
+
+/// Each sequence's pages.
+#[derive(CubeLaunch, CubeType)]
+pub(crate) struct Pages {
+    pub ids: Box<[u32]>,
+    pub per_sequence: usize,
+}
+
+#[cube]
+impl Pages {
+    /// The id of the page that holds `position` of a stream. Past its last page, that one's.
+    pub fn id(&self, stream: usize, position: usize, #[comptime] layout: Layout) -> usize {
+        let page = min(position / comptime!(layout.page_tokens()), self.per_sequence - 1);
+        self.ids[stream / comptime!(layout.kv_heads()) * self.per_sequence + page] as usize
+    }
+}
+
+/// `stored + added` if that many tokens fit, else `stored`. A replayed graph runs no host check,
+/// so this is what keeps a step too many inside the pool.
+#[cube]
+pub(crate) fn length_after(stored: usize, added: usize, capacity: usize) -> usize {
+    select(added <= capacity - stored, stored + added, stored)
+}
+
+/// The word of the pool at which a stream's block of page `id` starts.
+#[cube]
+pub(crate) fn block_start(id: usize, stream: usize, #[comptime] layout: Layout) -> usize {
+    let heads = comptime!(layout.kv_heads());
+    (id * heads + stream % heads) * comptime!(layout.block_words())
+}

@@ -1,0 +1,127 @@
+//! A dense copy of one side of the cache, for inspection. Attention never makes one.
+
+use crate::common::bits::low_bf16;
+use crate::common::codes::{Run, code_of, read_run, row_start};
+use crate::common::decoder::{Decoder, decode_pair, fill_tables};
+use crate::common::rotation::{Rotator, SEGMENT_QUADS};
+use crate::common::spec::Spec;
+use crate::common::tokens::{Pages, block_start, coded_end, exact_start};
+use crate::common::{Quad, cube_index};
+use crate::host::tensor::{element_type, whole};
+use crate::{DeviceCache, DeviceTensor, Kernels};
+use cubecl::prelude::*;
+use turboquant_core::{SEGMENT, Side};
+
+const UNITS: usize = 64;
+
+/// A unit decodes one segment of `output`, which is `[streams, length, dim]`.
+#[cube(launch_unchecked)]
+fn dequantize<E: Float, N: Size>(
+    codes: &[Vector<u32, N>],
+    pool: &[u32],
+    exact: &[E],
+    constants: &[u32],
+    pages: &Pages,
+    output: &mut [E],
+    streams: usize,
+    length: usize,
+    #[comptime] spec: Spec,
+    #[comptime] side: Side,
+    #[define(E)] _element: ElemType,
+) {
+    let layout = comptime!(spec.layout);
+    let part = comptime!(layout.side(side));
+    let run = comptime!(Run::new(part, SEGMENT / 2));
+    let decoder = comptime!(Decoder::new(spec, side, 1));
+    let segments = comptime!(part.segments());
+    let unit = UNIT_POS as usize;
+    let segment = unit % segments;
+    let vector = cube_index() * comptime!(UNITS / segments) + unit / segments;
+    let active = unit / segments < comptime!(UNITS / segments) && vector < streams * length;
+    let stream = vector / length;
+    let position = vector % length;
+    let row = position % comptime!(layout.page_tokens());
+    let is_coded = active
+        && position >= comptime!(layout.format().sink_tokens())
+        && position < coded_end(length, layout);
+
+    let mut tables = Shared::<[u32]>::new_slice(comptime!(Decoder::shared_words(spec, 1)));
+    let mut exchange = Shared::<[Quad]>::new_slice(comptime!(SEGMENT_QUADS * UNITS));
+    let rotator = Rotator::new(constants, segment, comptime!(spec.side(side)), UNITS);
+    fill_tables(constants, &mut tables, spec, 1usize, UNITS);
+    sync_cube();
+
+    let mut channels = Array::<f32>::new(SEGMENT);
+    let mut block = 0usize.runtime();
+    if is_coded {
+        block = block_start(pages.id(stream, position, layout), stream, layout);
+        let taken = read_run(codes, row_start(block, row, run), segment, run);
+        let scales = pool[block + comptime!(layout.scales_start()) + row];
+        let scale = low_bf16(scales >> comptime!(part.scale_shift));
+        #[unroll]
+        for pair in 0..comptime!(run.pairs) {
+            let (x, y) =
+                decode_pair(&tables, code_of(&taken, pair, comptime!(run.code_bits)), decoder);
+            channels[2 * pair] = x * scale;
+            channels[2 * pair + 1] = y * scale;
+        }
+        if comptime!(part.codec.is_rotated()) {
+            rotator.start_inverse(&channels, &mut exchange);
+        }
+    }
+    sync_cube();
+    if is_coded {
+        if comptime!(part.codec.is_rotated()) {
+            rotator.finish_inverse(&mut channels, &exchange);
+        }
+    }
+    // Through the exchange once more, so that the rest can be a plain loop over channels.
+    sync_cube();
+    if is_coded {
+        rotator.start_inverse(&channels, &mut exchange);
+    }
+    let first = segment * SEGMENT;
+    for channel in first..select(active, min(first + SEGMENT, comptime!(part.dim)), first) {
+        output[vector * comptime!(part.dim) + channel] = if is_coded {
+            let mut value =
+                exchange[channel % SEGMENT / 4 * UNITS + unit].extract_dynamic(channel % 4);
+            if comptime!(side == Side::Keys && layout.format().has_key_offsets()) {
+                let means = pool[block + comptime!(layout.offset_start()) + channel / 2];
+                value += low_bf16(means >> (channel as u32 % 2 * 16));
+            }
+            E::cast_from(value)
+        } else {
+            exact[exact_start(stream, position, part, layout) + channel]
+        };
+    }
+}
+
+impl Kernels {
+    /// `output` is contiguous, of the cache's sequences and heads, and no longer than its capacity.
+    pub(crate) fn launch_dequantize(&self, cache: &DeviceCache, side: Side, output: &DeviceTensor) {
+        let part = self.spec.layout.side(side);
+        let (length, bytes) = (output.dims()[2], cache.precision().bytes());
+        let handles = cache.handles();
+        // SAFETY: every position is within the capacity, so its page id is in the table and its
+        // block in the pool. Units write only channels of vectors that `output` has.
+        unsafe {
+            dequantize::launch_unchecked(
+                &self.client,
+                self.grid((cache.streams() * length).div_ceil(UNITS / part.segments())),
+                CubeDim::new_1d(UNITS as u32),
+                Run::new(part, SEGMENT / 2).vector_words(),
+                whole(&handles.pool, 4),
+                whole(&handles.pool, 4),
+                whole(&handles.exact, bytes),
+                whole(&self.constants, 4),
+                cache.pages_argument(),
+                whole(output.handle(), bytes),
+                cache.streams(),
+                length,
+                self.spec,
+                side,
+                element_type(cache.precision()),
+            );
+        }
+    }
+}

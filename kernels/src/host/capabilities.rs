@@ -1,0 +1,83 @@
+//! What a device can do. Routines are chosen by these, never by the vendor's name.
+
+use cubecl::cmma::MatrixLayout;
+use cubecl::features::{MmaConfig, TypeUsage};
+use cubecl::prelude::*;
+use turboquant_core::Precision;
+
+use super::tensor::element_type;
+
+/// Assumed of a GPU whose runtime does not count its compute units.
+const UNKNOWN_COMPUTE_UNITS: usize = 64;
+
+/// The limits and features of a device that matter to the kernels.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// Streaming multiprocessors, or their equivalent. A guess where the runtime does not say.
+    pub compute_units: usize,
+    /// The most units in a plane.
+    pub plane_width: usize,
+    /// The most units in a cube.
+    pub max_units: usize,
+    /// The most shared memory of a cube.
+    pub shared_bytes: usize,
+    /// The largest buffer.
+    pub buffer_bytes: u64,
+    /// The float types that queries, keys and values can have.
+    pub precisions: Vec<Precision>,
+    /// Whether it has bf16 `m16n8k16` products with the layout that the register routine assumes.
+    pub register_mma: bool,
+    /// Whether it is a driver that runs kernels on the processor.
+    pub is_software: bool,
+}
+
+impl Capabilities {
+    /// Asks a device.
+    pub fn of(client: &Client) -> Self {
+        let properties = client.properties();
+        let hardware = &properties.hardware;
+        let is_software = is_software(&properties.identity.name);
+        let unknown = if is_software { 2 } else { UNKNOWN_COMPUTE_UNITS };
+        let is_supported = |precision: &Precision| {
+            let usage = properties.features.type_usage(element_type(*precision));
+            usage.contains(TypeUsage::Buffer) && usage.contains(TypeUsage::Conversion)
+        };
+        Self {
+            compute_units: hardware
+                .num_streaming_multiprocessors
+                .map_or(unknown, |count| count as usize),
+            plane_width: hardware.plane_size_max as usize,
+            max_units: hardware.max_units_per_cube as usize,
+            shared_bytes: hardware.max_shared_memory_size,
+            buffer_bytes: properties.memory.max_page_size,
+            precisions: [Precision::F32, Precision::F16, Precision::Bf16]
+                .into_iter()
+                .filter(is_supported)
+                .collect(),
+            register_mma: has_register_mma(client),
+            is_software,
+        }
+    }
+}
+
+/// CubeCL does not pass on the adapter's type, but each software driver names itself.
+fn is_software(name: &str) -> bool {
+    let name = name.to_lowercase();
+    ["llvmpipe", "lavapipe", "swiftshader", "basic render driver"]
+        .iter()
+        .any(|driver| name.contains(driver))
+}
+
+fn has_register_mma(client: &Client) -> bool {
+    let bf16 = element_type(Precision::Bf16);
+    let cd_type = element_type(Precision::F32);
+    let product = MmaConfig { a_type: bf16, b_type: bf16, cd_type, m: 16, n: 8, k: 16 };
+    let fragments = &client.target_properties().mma;
+    client.features().matmul.mma.contains(&product)
+        && fragments.const_plane_size == 32
+        && fragments.register_layout_a == MatrixLayout::RowMajor
+        && fragments.register_layout_b == MatrixLayout::ColMajor
+        && fragments.register_layout_acc == MatrixLayout::RowMajor
+        && fragments.register_duplication_a == 1
+}

@@ -1,0 +1,133 @@
+//! The kernels as a subject of the conformance cases.
+
+use crate::{
+    AttentionPlan, Chunk, DeviceCache, DeviceTensor, KernelError, Kernels, Queries, Routine,
+};
+use cubecl::bytes::Bytes;
+use cubecl::prelude::*;
+use turboquant_core::verify::{Cache, Failure, HostTensor, Setup, Subject, Tolerance};
+use turboquant_core::{Masking, QueryShape, Side, Workload};
+
+/// Chooses a plan of one routine.
+pub type Planner = fn(&Kernels, Routine, Workload) -> Result<AttentionPlan, KernelError>;
+
+/// One routine on one device.
+#[derive(Clone)]
+pub struct KernelSubject {
+    /// The device.
+    pub client: Client,
+    /// The routine.
+    pub routine: Routine,
+    /// Where its plans come from.
+    pub planner: Planner,
+}
+
+impl KernelSubject {
+    /// Whether the device and routine can run a case at all.
+    pub fn supports(&self, setup: &Setup) -> Result<(), KernelError> {
+        let kernels = Kernels::new(&self.client, setup.layout)?;
+        kernels.check_cache(
+            setup.table.sequences(),
+            setup.table.pages_per_sequence(),
+            setup.precision,
+        )?;
+        let queries = QueryShape { group: 1, tokens: 1, masking: Masking::Full };
+        (self.planner)(&kernels, self.routine, Workload { sequences: 1, context: 1, queries })
+            .map(drop)
+    }
+}
+
+impl Routine {
+    /// What its results are held to when tensors are f32.
+    pub fn tolerance(self) -> Tolerance {
+        match self {
+            Self::Portable => Tolerance::Single,
+            Self::RegisterMma => Tolerance::Half,
+        }
+    }
+}
+
+impl Subject for KernelSubject {
+    fn open(&self, setup: &Setup) -> Result<Box<dyn Cache>, Failure> {
+        let kernels = Kernels::new(&self.client, setup.layout)?;
+        let cache = DeviceCache::new(&kernels, &setup.table, setup.precision)?;
+        for handle in [&cache.handles().pool, &cache.handles().exact] {
+            self.client
+                .write(handle, Bytes::from_bytes_vec(vec![0xff; handle.size_in_used() as usize]));
+        }
+        Ok(Box::new(KernelCache { subject: self.clone(), kernels, cache, splits: setup.splits }))
+    }
+
+    fn tolerance(&self) -> Tolerance {
+        self.routine.tolerance()
+    }
+}
+
+struct KernelCache {
+    subject: KernelSubject,
+    kernels: Kernels,
+    cache: DeviceCache,
+    splits: Option<usize>,
+}
+
+impl KernelCache {
+    fn upload(&self, tensor: &HostTensor) -> Result<DeviceTensor, KernelError> {
+        DeviceTensor::upload(self.kernels.client(), tensor, self.cache.precision())
+    }
+
+    fn chunk(&self, keys: &HostTensor, values: &HostTensor) -> Result<Chunk, KernelError> {
+        Ok(Chunk { keys: self.upload(keys)?, values: self.upload(values)? })
+    }
+
+    fn prepare(
+        &self,
+        queries: &HostTensor,
+        masking: Masking,
+        scale: f32,
+    ) -> Result<(Queries, AttentionPlan), KernelError> {
+        let [sequences, heads, tokens, _] = queries.dims();
+        let shape = QueryShape { group: heads / self.kernels.layout().kv_heads(), tokens, masking };
+        let KernelSubject { routine, planner, .. } = self.subject;
+        let workload = Workload { sequences, context: self.cache.capacity(), queries: shape };
+        let plan = planner(&self.kernels, routine, workload)?;
+        let plan = AttentionPlan { splits: self.splits.unwrap_or(plan.splits), ..plan };
+        Ok((Queries { tensor: self.upload(queries)?, masking, scale }, plan))
+    }
+}
+
+impl Cache for KernelCache {
+    fn append(&mut self, keys: &HostTensor, values: &HostTensor) -> Result<(), Failure> {
+        let chunk = self.chunk(keys, values)?;
+        Ok(self.kernels.append(&mut self.cache, &chunk)?)
+    }
+
+    fn forward(
+        &mut self,
+        queries: &HostTensor,
+        keys: &HostTensor,
+        values: &HostTensor,
+        scale: f32,
+    ) -> Result<HostTensor, Failure> {
+        let (queries, plan) = self.prepare(queries, Masking::Causal, scale)?;
+        let chunk = self.chunk(keys, values)?;
+        Ok(self
+            .kernels
+            .forward(&mut self.cache, &chunk, &queries, plan)?
+            .download(self.kernels.client())?)
+    }
+
+    fn attend(&mut self, queries: &HostTensor, scale: f32) -> Result<HostTensor, Failure> {
+        let (queries, plan) = self.prepare(queries, Masking::Full, scale)?;
+        Ok(self.kernels.attend(&self.cache, &queries, plan)?.download(self.kernels.client())?)
+    }
+
+    fn dequantize(&mut self, side: Side, length: usize) -> Result<HostTensor, Failure> {
+        Ok(self.kernels.dequantize(&self.cache, side, length)?.download(self.kernels.client())?)
+    }
+
+    fn pool(&mut self) -> Result<Vec<u32>, Failure> {
+        Ok(bytemuck::pod_collect_to_vec(
+            &self.kernels.client().read_one(self.cache.handles().pool.clone())?,
+        ))
+    }
+}

@@ -1,0 +1,35 @@
+use crate::AttentionPlan;
+use turboquant_core::{Codec, Precision};
+
+/// Why a launch was refused. Nothing has run when one is returned.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message documents its variant and fields")]
+pub enum KernelError {
+    #[error("the GPU kernels do not implement the codec {codec}")]
+    Codec { codec: Codec },
+    #[error("the kernels need {needed} buffer bindings, and this device has {available}")]
+    Bindings { needed: usize, available: usize },
+    #[error("this device does not support {precision}")]
+    UnsupportedPrecision { precision: Precision },
+    #[error("the plan `{plan}` needs {needs}")]
+    Plan { plan: AttentionPlan, needs: &'static str },
+    #[error(
+        "the plan `{plan}` needs {needed} bytes of shared memory, and this device has {available}"
+    )]
+    SharedMemory { plan: AttentionPlan, needed: usize, available: usize },
+    #[error(
+        "{what} would take {needed} bytes, and the largest buffer on this device is {available}"
+    )]
+    TooLarge { what: &'static str, needed: u64, available: u64 },
+    #[error("expected {what} of shape {expected:?}, got {given:?}")]
+    Shape { what: &'static str, expected: [usize; 4], given: [usize; 4] },
+    #[error("expected {what} in {expected}, got {given}")]
+    Precision { what: &'static str, expected: Precision, given: Precision },
+    #[error(
+        "a tensor of shape {dims:?} and strides {strides:?} is empty, or reaches past its {bytes} bytes"
+    )]
+    Strides { dims: [usize; 4], strides: [usize; 4], bytes: u64 },
+    #[error("the cache was made for another layout")]
+    ForeignCache,
+}

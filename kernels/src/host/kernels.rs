@@ -1,0 +1,309 @@
+//! The operations on a cache: each checks its arguments, and then launches.
+
+use crate::common::spec::Spec;
+use crate::store::Phase;
+use crate::{AttentionPlan, Capabilities, DeviceCache, DeviceTensor, KernelError};
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+use turboquant_core::{Format, Layout, Masking, Precision, QueryShape, Side};
+
+/// Buffers of the merge, which has the most.
+const BINDINGS: usize = 9;
+/// The grid's limit on every axis under wgpu.
+const MAX_CUBES_PER_AXIS: usize = 65_535;
+
+/// New tokens for every sequence.
+#[derive(Clone, Debug)]
+pub struct Chunk {
+    /// `[sequences, kv_heads, tokens, key_dim]`.
+    pub keys: DeviceTensor,
+    /// `[sequences, kv_heads, tokens, value_dim]`.
+    pub values: DeviceTensor,
+}
+
+impl Chunk {
+    pub(crate) fn tokens(&self) -> usize {
+        self.keys.dims()[2]
+    }
+}
+
+/// The queries of every sequence.
+#[derive(Clone, Debug)]
+pub struct Queries {
+    /// `[sequences, kv_heads × group, tokens, key_dim]`.
+    pub tensor: DeviceTensor,
+    /// What they see.
+    pub masking: Masking,
+    /// The factor on each logit.
+    pub scale: f32,
+}
+
+/// The kernels of one layout on one device.
+///
+/// Lengths live on the device and nothing is read back, so a call can be captured in a graph and
+/// replayed as the sequences grow. The caller keeps count of them: a chunk that does not fit in
+/// [`DeviceCache::capacity`] is dropped whole.
+pub struct Kernels {
+    pub(crate) client: Client,
+    pub(crate) capabilities: Capabilities,
+    pub(crate) spec: Spec,
+    pub(crate) constants: Handle,
+}
+
+impl Kernels {
+    /// Uploads the tables of `layout`. Kernels compile when they are first used.
+    ///
+    /// # Errors
+    /// If the kernels lack one of the codecs, or the device has too few bindings.
+    pub fn new(client: &Client, layout: Layout) -> Result<Self, KernelError> {
+        let available = client.properties().hardware.max_bindings as usize;
+        if available < BINDINGS {
+            return Err(KernelError::Bindings { needed: BINDINGS, available });
+        }
+        let (spec, constants) = Spec::new(layout)?;
+        Ok(Self {
+            client: client.clone(),
+            capabilities: Capabilities::of(client),
+            spec,
+            constants: client.create_from_slice(bytemuck::cast_slice(&constants)),
+        })
+    }
+
+    /// The device's client.
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    /// What the device can do.
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    /// The layout of the caches that these kernels serve.
+    pub fn layout(&self) -> Layout {
+        self.spec.layout
+    }
+
+    /// Adds `chunk` to the end of every sequence.
+    pub fn append(&self, cache: &mut DeviceCache, chunk: &Chunk) -> Result<(), KernelError> {
+        self.check_chunk(cache, chunk)?;
+        self.store_around(cache, chunk, |_| ());
+        Ok(())
+    }
+
+    /// Appends `chunk`, and returns the attention output of `queries` over the result. A chunk of up
+    /// to 16 tokens takes three launches, and a longer one four.
+    pub fn forward(
+        &self,
+        cache: &mut DeviceCache,
+        chunk: &Chunk,
+        queries: &Queries,
+        plan: AttentionPlan,
+    ) -> Result<DeviceTensor, KernelError> {
+        self.check_chunk(cache, chunk)?;
+        let attention =
+            self.prepare_attention(cache.sequences(), self.check_queries(cache, queries)?, plan)?;
+        let output = self.attention_output(queries)?;
+        self.store_around(cache, chunk, |pending| {
+            self.launch_attention(cache, queries, pending, &attention, &output)
+        });
+        Ok(output)
+    }
+
+    /// The attention output of `queries` over the tokens stored. Causal queries must be those of
+    /// the last 17 tokens or fewer, since earlier ones' exact tokens are gone.
+    pub fn attend(
+        &self,
+        cache: &DeviceCache,
+        queries: &Queries,
+        plan: AttentionPlan,
+    ) -> Result<DeviceTensor, KernelError> {
+        let attention =
+            self.prepare_attention(cache.sequences(), self.check_queries(cache, queries)?, plan)?;
+        let output = self.attention_output(queries)?;
+        self.launch_attention(cache, queries, None, &attention, &output);
+        Ok(output)
+    }
+
+    /// One side of sequences that are all `length` long, as their last queries read it.
+    pub fn dequantize(
+        &self,
+        cache: &DeviceCache,
+        side: Side,
+        length: usize,
+    ) -> Result<DeviceTensor, KernelError> {
+        self.check_layout(cache)?;
+        let dims =
+            [cache.sequences(), self.layout().kv_heads(), length, self.layout().side(side).dim];
+        let output = self.allocate("the dequantized cache", dims, cache.precision())?;
+        self.launch_dequantize(cache, side, &output);
+        Ok(output)
+    }
+
+    /// Whether the device can hold a cache of this size and precision.
+    pub fn check_cache(
+        &self,
+        sequences: usize,
+        pages_per_sequence: usize,
+        precision: Precision,
+    ) -> Result<(), KernelError> {
+        if !self.capabilities.precisions.contains(&precision) {
+            return Err(KernelError::UnsupportedPrecision { precision });
+        }
+        let layout = self.layout();
+        let exact = [sequences, layout.kv_heads(), layout.exact_elements_per_head()];
+        self.buffer_bytes(
+            "the page pool",
+            &[sequences, pages_per_sequence, layout.page_words()],
+            4,
+        )?;
+        self.buffer_bytes("the exact tokens", &exact, precision.bytes()).map(drop)
+    }
+
+    /// The most pages that a pool on this device can have.
+    pub fn max_pool_pages(&self) -> usize {
+        self.largest_buffer(4) as usize / (4 * self.layout().page_words())
+    }
+
+    /// Whether the device can run `plan` on this layout.
+    pub fn check_plan(&self, plan: AttentionPlan) -> Result<(), KernelError> {
+        plan.blueprint(self.spec, &self.capabilities).map(drop)
+    }
+
+    /// The same, and whether it can hold the scratch and output of such a call.
+    pub fn check_attention(
+        &self,
+        sequences: usize,
+        shape: QueryShape,
+        plan: AttentionPlan,
+    ) -> Result<(), KernelError> {
+        // The output is smaller than the scratch.
+        self.prepare_attention(sequences, shape, plan).map(drop)
+    }
+
+    /// Whether the device can hold a contiguous tensor.
+    pub fn check_tensor(
+        &self,
+        what: &'static str,
+        dims: [usize; 4],
+        precision: Precision,
+    ) -> Result<(), KernelError> {
+        self.buffer_bytes(what, &dims, precision.bytes()).map(drop)
+    }
+
+    /// Stores `chunk`, and runs `attend` at the point where it has all that it needs.
+    fn store_around(
+        &self,
+        cache: &DeviceCache,
+        chunk: &Chunk,
+        attend: impl FnOnce(Option<&Chunk>),
+    ) {
+        if chunk.tokens() <= Format::SPARE_TOKENS {
+            self.launch_store(cache, chunk, Phase::Both);
+            attend(None);
+        } else {
+            self.launch_store(cache, chunk, Phase::Encode);
+            attend(Some(chunk));
+            self.launch_store(cache, chunk, Phase::Commit);
+        }
+    }
+
+    fn check_layout(&self, cache: &DeviceCache) -> Result<(), KernelError> {
+        if cache.layout() == self.layout() { Ok(()) } else { Err(KernelError::ForeignCache) }
+    }
+
+    fn check_chunk(&self, cache: &DeviceCache, chunk: &Chunk) -> Result<(), KernelError> {
+        self.check_layout(cache)?;
+        let shape = self.layout().shape();
+        let dims = |dim| [cache.sequences(), shape.kv_heads, chunk.tokens(), dim];
+        check_argument("keys", &chunk.keys, dims(shape.key_dim), cache.precision())?;
+        check_argument("values", &chunk.values, dims(shape.value_dim), cache.precision())
+    }
+
+    fn check_queries(
+        &self,
+        cache: &DeviceCache,
+        queries: &Queries,
+    ) -> Result<QueryShape, KernelError> {
+        self.check_layout(cache)?;
+        let shape = self.layout().shape();
+        let [_, heads, tokens, _] = queries.tensor.dims();
+        let group = heads.div_ceil(shape.kv_heads);
+        let expected = [cache.sequences(), group * shape.kv_heads, tokens, shape.key_dim];
+        check_argument("queries", &queries.tensor, expected, cache.precision())?;
+        Ok(QueryShape { group, tokens, masking: queries.masking })
+    }
+
+    fn attention_output(&self, queries: &Queries) -> Result<DeviceTensor, KernelError> {
+        let [sequences, heads, tokens, _] = queries.tensor.dims();
+        let dims = [sequences, heads, tokens, self.layout().values().dim];
+        self.allocate("attention's output", dims, queries.tensor.precision())
+    }
+
+    fn allocate(
+        &self,
+        what: &'static str,
+        dims: [usize; 4],
+        precision: Precision,
+    ) -> Result<DeviceTensor, KernelError> {
+        let bytes = self.buffer_bytes(what, &dims, precision.bytes())?;
+        DeviceTensor::contiguous(self.client.empty(bytes), dims, precision)
+    }
+
+    /// Kernels index with 32 bits, which is faster.
+    fn largest_buffer(&self, element_bytes: usize) -> u64 {
+        self.capabilities.buffer_bytes.min(u64::from(u32::MAX) * element_bytes as u64)
+    }
+
+    /// The size of a buffer with these dimensions, if the device can hold it.
+    pub(crate) fn buffer_bytes(
+        &self,
+        what: &'static str,
+        dims: &[usize],
+        element_bytes: usize,
+    ) -> Result<usize, KernelError> {
+        let needed =
+            dims.iter().fold(element_bytes as u64, |bytes, &dim| bytes.saturating_mul(dim as u64));
+        let available = self.largest_buffer(element_bytes);
+        if needed <= available {
+            Ok(needed as usize)
+        } else {
+            Err(KernelError::TooLarge { what, needed, available })
+        }
+    }
+
+    /// A grid of at least `cubes`, for kernels that use `cube_index`.
+    pub(crate) fn grid(&self, cubes: usize) -> CubeCount {
+        let rows = cubes.div_ceil(MAX_CUBES_PER_AXIS);
+        CubeCount::Static(cubes.div_ceil(rows) as u32, rows as u32, 1)
+    }
+
+    /// The most channels per load that suits the exact tokens and all of `tensors`.
+    pub(crate) fn vector_width(&self, precision: Precision, tensors: &[&DeviceTensor]) -> usize {
+        let shape = self.layout().shape();
+        let widest =
+            (16 / precision.bytes()).min(self.client.properties().hardware.max_vector_size);
+        let suits = |&width: &usize| {
+            width <= widest
+                && shape.key_dim.is_multiple_of(width)
+                && shape.value_dim.is_multiple_of(width)
+                && tensors.iter().all(|tensor| tensor.is_vectorized_by(width))
+        };
+        [8, 4, 2].into_iter().find(suits).unwrap_or(1)
+    }
+}
+
+fn check_argument(
+    what: &'static str,
+    tensor: &DeviceTensor,
+    dims: [usize; 4],
+    precision: Precision,
+) -> Result<(), KernelError> {
+    if tensor.dims() != dims {
+        Err(KernelError::Shape { what, expected: dims, given: tensor.dims() })
+    } else if tensor.precision() != precision {
+        Err(KernelError::Precision { what, expected: precision, given: tensor.precision() })
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,9 @@
+//! The host's side: devices, buffers, and the checks that make the unchecked launches sound.
+
+pub(crate) mod cache;
+pub(crate) mod capabilities;
+pub(crate) mod conformance;
+pub(crate) mod devices;
+pub(crate) mod error;
+pub(crate) mod kernels;
+pub(crate) mod tensor;

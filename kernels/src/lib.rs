@@ -1,0 +1,24 @@
+//! The GPU kernels of TurboQuant, written once in CubeCL, and the code that launches them.
+//!
+//! [`Kernels`] appends to and attends over a [`DeviceCache`], on any CubeCL runtime. It works on
+//! raw device buffers; model code wants the `burn-turboquant` crate instead. `docs/kernels.md`
+//! explains how the kernels work.
+
+// Kernel code is traced, not run: it has no iterators, and none of the integer helpers.
+#![allow(clippy::needless_range_loop, clippy::manual_div_ceil, clippy::manual_is_multiple_of)]
+#![allow(clippy::too_many_arguments, reason = "a kernel's arguments are its bindings")]
+
+mod attention;
+mod common;
+mod dequantize;
+mod host;
+mod store;
+
+pub use attention::plan::{AttentionPlan, MAX_SPLITS, Routine};
+pub use host::cache::{CacheHandles, DeviceCache};
+pub use host::capabilities::Capabilities;
+pub use host::conformance::{KernelSubject, Planner};
+pub use host::devices::{Gpu, GpuError, Runtime};
+pub use host::error::KernelError;
+pub use host::kernels::{Chunk, Kernels, Queries};
+pub use host::tensor::DeviceTensor;

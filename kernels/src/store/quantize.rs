@@ -1,0 +1,312 @@
+//! One vector to its row of codes and its scale, with a unit for each of its segments.
+
+use super::StoreBlueprint;
+use crate::common::Quad;
+use crate::common::bits::{magnitude_bits, round_into_low_bits, to_f16_bits};
+use crate::common::rotation::{Rotator, SEGMENT_QUADS};
+use crate::common::spec::{Coding, SideSpec};
+use cubecl::prelude::*;
+use turboquant_core::codebook::{CELLS_PER_UNIT, ENERGY_STEPS, GRID_CELLS};
+use turboquant_core::{SEGMENT, Side};
+
+const PAIRS: usize = SEGMENT / 2;
+const GRID_WORDS: usize = GRID_CELLS * GRID_CELLS / 4;
+
+// What each unit tells the others of its vector: rows of `Quantizer::partials`.
+const SQUARES: usize = 0;
+const LARGEST: usize = 1;
+const ENERGY: usize = 2;
+const FIRST_WORD: usize = 3;
+pub(super) const PARTIALS_PER_UNIT: usize = 4;
+
+/// The segment that a unit codes. Units without one still reach every barrier.
+#[derive(CubeType, Clone, Copy)]
+pub(super) struct Seat {
+    pub active: bool,
+    pub segment: usize,
+    /// Word of the pool at which the page's block starts.
+    pub block: usize,
+    pub row: usize,
+}
+
+#[derive(CubeType)]
+pub(super) struct Quantizer {
+    exchange: Shared<[Quad]>,
+    partials: Shared<[u32]>,
+    encoders: Shared<[u32]>,
+    #[cube(comptime)]
+    blueprint: StoreBlueprint,
+}
+
+#[cube]
+impl Quantizer {
+    pub fn new(constants: &[u32], #[comptime] blueprint: StoreBlueprint) -> Quantizer {
+        let spec = comptime!(blueprint.spec);
+        let units = comptime!(blueprint.units);
+        let mut encoders = Shared::<[u32]>::new_slice(comptime!(blueprint.encoder_words()));
+        // The first barrier in `quantize` comes before any look-up.
+        if comptime!(blueprint.shared_encoder) {
+            copy_encoder(constants, &mut encoders, comptime!(Side::Keys), blueprint);
+            if comptime!(spec.values.coding != spec.keys.coding) {
+                copy_encoder(constants, &mut encoders, comptime!(Side::Values), blueprint);
+            }
+        }
+        Quantizer {
+            exchange: Shared::<[Quad]>::new_slice(comptime!(SEGMENT_QUADS * units)),
+            partials: Shared::<[u32]>::new_slice(comptime!(PARTIALS_PER_UNIT * units)),
+            encoders,
+            blueprint,
+        }
+    }
+
+    /// Writes the seat's codes, and returns the vector's scale. Every unit of the cube calls it.
+    ///
+    /// Whatever is read after a barrier here is next written after a later one, so calls can follow
+    /// each other with no barrier between.
+    pub fn quantize(
+        &mut self,
+        channels: &mut Array<f32>,
+        rotator: &Rotator,
+        constants: &[u32],
+        pool: &mut [u32],
+        seat: &Seat,
+        #[comptime] side: Side,
+    ) -> f32 {
+        let spec = comptime!(self.blueprint.spec.side(side));
+        let units = comptime!(self.blueprint.units);
+        let unit = UNIT_POS as usize;
+        let bits = comptime!(spec.part.codec.code_bits());
+
+        let mut norm = f32::new(0.0f32);
+        if comptime!(spec.part.codec.is_rotated()) {
+            if seat.active {
+                let mut squares = f32::new(0.0f32);
+                #[unroll]
+                for channel in 0..SEGMENT {
+                    squares += channels[channel] * channels[channel];
+                }
+                self.partials[SQUARES * units + unit] = u32::reinterpret(squares);
+                rotator.start_forward(channels, &mut self.exchange);
+            }
+            sync_cube();
+            if seat.active {
+                rotator.finish_forward(channels, &self.exchange);
+                #[unroll]
+                for other in 0..comptime!(spec.part.segments()) {
+                    norm += f32::reinterpret(self.partial_of(SQUARES, seat, other));
+                }
+                norm = norm.sqrt();
+            }
+        }
+        let mut largest = 0u32.runtime();
+        if comptime!(spec.table().is_none()) {
+            largest = self.largest_magnitude(&*channels, seat, spec);
+        }
+        // The power of two that puts the largest value in f16's top binade, as a biased exponent.
+        let exponent = max(largest >> 23, 16u32) - 15;
+
+        let mut words = Array::<u32>::new(comptime!((PAIRS * bits).div_ceil(32)));
+        #[unroll]
+        for word in 0..comptime!((PAIRS * bits).div_ceil(32)) {
+            words[word] = 0u32;
+        }
+        if seat.active {
+            let gain = if comptime!(spec.coding == Coding::Float16) {
+                f32::reinterpret((254 - exponent) << 23)
+            } else if comptime!(spec.coding == Coding::Int8) {
+                ratio(127.0f32, f32::reinterpret(largest))
+            } else {
+                ratio(comptime!(CELLS_PER_UNIT * (spec.part.padded_dim as f32).sqrt()), norm)
+            };
+            let mut energy = 0u32.runtime();
+            #[unroll]
+            for pair in 0..PAIRS {
+                let x = channels[2 * pair] * gain;
+                let y = channels[2 * pair + 1] * gain;
+                let code = self.code(constants, x, y, &mut energy, side);
+                put_code(&mut words, code, pair, bits);
+            }
+            self.partials[ENERGY * units + unit] = energy;
+            self.partials[FIRST_WORD * units + unit] = words[0];
+        }
+        sync_cube();
+
+        let mut scale = f32::new(0.0f32);
+        if seat.active {
+            self.write_codes(&words, pool, seat, spec);
+            if comptime!(spec.coding == Coding::Float16) {
+                scale = f32::reinterpret(select(
+                    largest < 0x7f80_0000u32,
+                    exponent << 23,
+                    largest | 0x40_0000u32,
+                ));
+            } else {
+                let mut energy = 0u32.runtime();
+                #[unroll]
+                for other in 0..comptime!(spec.part.segments()) {
+                    energy += self.partial_of(ENERGY, seat, other);
+                }
+                let step = comptime!(if spec.table().is_some() { 1.0 / ENERGY_STEPS } else { 1.0 });
+                scale = norm / (f32::cast_from(max(energy, 1u32)) * step).sqrt();
+            }
+        }
+        scale
+    }
+
+    /// One of the partials of `segment` of the seat's vector.
+    fn partial_of(&self, #[comptime] kind: usize, seat: &Seat, segment: usize) -> u32 {
+        let row = comptime!(kind * self.blueprint.units);
+        self.partials[row + UNIT_POS as usize - seat.segment + segment]
+    }
+
+    fn largest_magnitude(
+        &mut self,
+        channels: &Array<f32>,
+        seat: &Seat,
+        #[comptime] spec: SideSpec,
+    ) -> u32 {
+        let mut largest = 0u32.runtime();
+        #[unroll]
+        for channel in 0..SEGMENT {
+            largest = max(largest, magnitude_bits(channels[channel]));
+        }
+        self.partials[comptime!(LARGEST * self.blueprint.units) + UNIT_POS as usize] = largest;
+        sync_cube();
+        if seat.active {
+            #[unroll]
+            for other in 0..comptime!(spec.part.segments()) {
+                largest = max(largest, self.partial_of(LARGEST, seat, other));
+            }
+        }
+        largest
+    }
+
+    /// The code of a pair that has its gain. Adds the squared length of its point to `energy`.
+    fn code(
+        &self,
+        constants: &[u32],
+        x: f32,
+        y: f32,
+        energy: &mut u32,
+        #[comptime] side: Side,
+    ) -> u32 {
+        let coding = comptime!(self.blueprint.spec.side(side).coding);
+        if comptime!(coding == Coding::Float16) {
+            to_f16_bits(x) | (to_f16_bits(y) << 16)
+        } else if comptime!(coding == Coding::Int8) {
+            let low = round_into_low_bits(x);
+            let high = round_into_low_bits(y);
+            // The bits above the integer's own add only multiples of 2^22 to its square.
+            *energy += (low * low + high * high) & 0xffffu32;
+            (low & 0xffu32) | ((high & 0xffu32) << 8)
+        } else {
+            let column = grid_cell(x);
+            let cells = self.encoder_word(
+                constants,
+                grid_cell(y) * comptime!(GRID_CELLS as u32 / 4) + column / 4,
+                side,
+            );
+            let point = (cells >> (column % 4 * 8)) & 0xffu32;
+            let signs = (u32::reinterpret(y) >> 31) * 2 + (u32::reinterpret(x) >> 31);
+            let entry = self.encoder_word(
+                constants,
+                comptime!(GRID_WORDS as u32) + point * 4 + signs,
+                side,
+            );
+            *energy += entry >> 8;
+            entry & 0xffu32
+        }
+    }
+
+    fn encoder_word(&self, constants: &[u32], index: u32, #[comptime] side: Side) -> u32 {
+        let spec = comptime!(self.blueprint.spec);
+        if comptime!(self.blueprint.shared_encoder) {
+            self.encoders
+                [comptime!(spec.table_start(side, |table| table.encoder_words)) + index as usize]
+        } else {
+            let start = comptime!(spec.side(side).table().map_or(0, |table| table.encoder_start));
+            constants[start + index as usize]
+        }
+    }
+
+    /// At an odd width a segment ends in the middle of a word. The even segment writes that word,
+    /// with the first 16 bits of the odd one after it.
+    fn write_codes(
+        &self,
+        words: &Array<u32>,
+        pool: &mut [u32],
+        seat: &Seat,
+        #[comptime] spec: SideSpec,
+    ) {
+        let part = comptime!(spec.part);
+        let bits = comptime!(part.codec.code_bits());
+        let whole = comptime!(PAIRS * bits / 32);
+        let first = seat.block
+            + comptime!(part.codes_start)
+            + seat.row * comptime!(part.row_words)
+            + (seat.segment * bits + 1) / 2;
+        if comptime!(bits % 2 == 0) {
+            #[unroll]
+            for word in 0..whole {
+                pool[first + word] = words[word];
+            }
+        } else {
+            let is_even = seat.segment % 2 == 0;
+            #[unroll]
+            for word in 0..whole {
+                let shifted = (words[word] >> 16) | (words[word + 1] << 16);
+                pool[first + word] = select(is_even, words[word], shifted);
+            }
+            if is_even {
+                let mut shared_word = words[whole];
+                if seat.segment + 1 < comptime!(part.segments()) {
+                    shared_word |= self.partial_of(FIRST_WORD, seat, seat.segment + 1) << 16;
+                }
+                pool[first + whole] = shared_word;
+            }
+        }
+    }
+}
+
+#[cube]
+fn copy_encoder(
+    constants: &[u32],
+    encoders: &mut Shared<[u32]>,
+    #[comptime] side: Side,
+    #[comptime] blueprint: StoreBlueprint,
+) {
+    let table = comptime!(blueprint.spec.side(side).table());
+    let words = comptime!(table.map_or(0, |table| table.encoder_words));
+    let source = comptime!(table.map_or(0, |table| table.encoder_start));
+    let start = comptime!(blueprint.spec.table_start(side, |table| table.encoder_words));
+    #[unroll(blueprint.unrolled)]
+    for pass in 0..comptime!(words.div_ceil(blueprint.units)) {
+        let word = pass * comptime!(blueprint.units) + UNIT_POS as usize;
+        if word < words {
+            encoders[start + word] = constants[source + word];
+        }
+    }
+}
+
+/// `numerator / denominator`, or zero for a zero vector.
+#[cube]
+fn ratio(numerator: f32, denominator: f32) -> f32 {
+    select(denominator > 0.0f32, numerator / denominator, 0.0f32)
+}
+
+/// The mask keeps NaN inside the grid too.
+#[cube]
+fn grid_cell(value: f32) -> u32 {
+    let last = comptime!(GRID_CELLS as u32 - 1);
+    round_into_low_bits(min(value.abs(), comptime!(last as f32))) & last
+}
+
+#[cube]
+fn put_code(words: &mut Array<u32>, code: u32, #[comptime] pair: usize, #[comptime] bits: usize) {
+    let word = comptime!(pair * bits / 32);
+    let shift = comptime!((pair * bits % 32) as u32);
+    words[word] |= code << shift;
+    if comptime!(shift as usize + bits > 32) {
+        words[word + 1] |= code >> comptime!(32 - shift);
+    }
+}

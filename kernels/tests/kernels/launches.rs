@@ -1,0 +1,182 @@
+//! What the launch code promises: refusals, limits, and replay.
+
+use turboquant_autotune::default_plan;
+use turboquant_core::verify::{HostTensor, compare_vectors};
+use turboquant_core::{
+    Format, HeadShape, Layout, Masking, PageTable, Precision, QueryShape, Side, Workload,
+};
+use turboquant_kernels::{
+    AttentionPlan, Chunk, DeviceCache, DeviceTensor, Gpu, KernelError, Kernels, Queries,
+};
+use turboquant_testkit::{Outcome, Suite, register};
+
+pub fn register(suite: &mut Suite) {
+    register!(suite.on_each_gpu:
+        a_chunk_that_does_not_fit_is_dropped,
+        a_pool_past_the_largest_buffer_is_refused,
+        bad_arguments_are_refused,
+        a_long_append_codes_its_last_vectors,
+        more_rows_than_a_grid_axis_are_all_attended,
+        a_captured_step_replays_as_the_sequence_grows,
+    );
+}
+
+const DIM: usize = 64;
+
+struct Fixture {
+    kernels: Kernels,
+    cache: DeviceCache,
+}
+
+impl Fixture {
+    fn new(gpu: &Gpu, kv_heads: usize, pages: usize) -> Self {
+        let layout = Layout::new(Format::default(), HeadShape::new(kv_heads, DIM)).unwrap();
+        let kernels = Kernels::new(&gpu.device.client(), layout).unwrap();
+        let table = PageTable::interleaved(1, pages).unwrap();
+        let cache = DeviceCache::new(&kernels, &table, Precision::F32).unwrap();
+        Self { kernels, cache }
+    }
+
+    fn upload(&self, tensor: &HostTensor) -> DeviceTensor {
+        DeviceTensor::upload(self.kernels.client(), tensor, Precision::F32).unwrap()
+    }
+
+    fn download(&self, tensor: &DeviceTensor) -> HostTensor {
+        tensor.download(self.kernels.client()).unwrap()
+    }
+
+    fn chunk(&self, tokens: &HostTensor) -> Chunk {
+        Chunk { keys: self.upload(tokens), values: self.upload(tokens) }
+    }
+
+    fn append(&mut self, tokens: &HostTensor) -> Result<(), KernelError> {
+        let chunk = self.chunk(tokens);
+        self.kernels.append(&mut self.cache, &chunk)
+    }
+
+    fn queries(&self, queries: &HostTensor, masking: Masking) -> (Queries, AttentionPlan) {
+        let [_, heads, tokens, _] = queries.dims();
+        let shape = QueryShape { group: heads / self.kernels.layout().kv_heads(), tokens, masking };
+        let workload = Workload { sequences: 1, context: self.cache.capacity(), queries: shape };
+        (
+            Queries { tensor: self.upload(queries), masking, scale: 0.125 },
+            default_plan(&self.kernels, workload).unwrap(),
+        )
+    }
+
+    fn values(&self, length: usize) -> HostTensor {
+        self.download(&self.kernels.dequantize(&self.cache, Side::Values, length).unwrap())
+    }
+
+    fn length(&self) -> u32 {
+        let lengths = self.kernels.client().read_one(self.cache.handles().lengths.clone()).unwrap();
+        bytemuck::pod_read_unaligned(&lengths[..4])
+    }
+}
+
+fn a_chunk_that_does_not_fit_is_dropped(gpu: &Gpu) -> Outcome {
+    let mut fixture = Fixture::new(gpu, 2, 1);
+    fixture.append(&HostTensor::normal([1, 2, 120, DIM], 1))?;
+    let before = fixture.values(120);
+    for tokens in [9, 400] {
+        fixture.append(&HostTensor::normal([1, 2, tokens, DIM], 2))?;
+        assert_eq!(fixture.length(), 120);
+        assert_eq!(fixture.values(120), before);
+    }
+    fixture.append(&HostTensor::normal([1, 2, 8, DIM], 2))?;
+    assert_eq!(fixture.length(), 128);
+    Ok(())
+}
+
+fn a_pool_past_the_largest_buffer_is_refused(gpu: &Gpu) -> Outcome {
+    let Fixture { kernels, .. } = Fixture::new(gpu, 2, 1);
+    let most = kernels.max_pool_pages();
+    kernels.check_cache(1, most, Precision::F32)?;
+    let refusal = kernels.check_cache(1, most + 1, Precision::F32).unwrap_err();
+    assert!(
+        matches!(refusal, KernelError::TooLarge { needed, available, .. } if needed > available),
+        "{refusal}"
+    );
+    Ok(())
+}
+
+fn bad_arguments_are_refused(gpu: &Gpu) -> Outcome {
+    let mut fixture = Fixture::new(gpu, 2, 1);
+    let refusal = fixture.append(&HostTensor::normal([1, 3, 5, DIM], 1)).unwrap_err();
+    assert_eq!(refusal.to_string(), "expected keys of shape [1, 2, 5, 64], got [1, 3, 5, 64]");
+
+    let token = HostTensor::normal([1, 2, 1, DIM], 1);
+    let (chunk, (queries, plan)) =
+        (fixture.chunk(&token), fixture.queries(&token, Masking::Causal));
+    let refusal = fixture.kernels.forward(
+        &mut fixture.cache,
+        &chunk,
+        &queries,
+        AttentionPlan { splits: 0, ..plan },
+    );
+    assert!(matches!(refusal, Err(KernelError::Plan { .. })));
+    assert_eq!(fixture.length(), 0);
+
+    let overreach =
+        DeviceTensor::contiguous(chunk.keys.handle().clone(), [1, 2, 2, DIM], Precision::F32);
+    assert!(matches!(overreach, Err(KernelError::Strides { .. })));
+    Ok(())
+}
+
+fn a_long_append_codes_its_last_vectors(gpu: &Gpu) -> Outcome {
+    let mut fixture = Fixture::new(gpu, 8, 64);
+    let tokens = HostTensor::normal([1, 8, 8192, DIM], 1);
+    fixture.append(&tokens)?;
+    let values = fixture.values(8192);
+    // 4 bits lose 9% of a vector on average.
+    compare_vectors(values.data(), tokens.data(), 0.095)?;
+    compare_vectors(values.vector(0, 7, 8175), tokens.vector(0, 7, 8175), 0.15)?;
+    assert_eq!(values.vector(0, 7, 8191), tokens.vector(0, 7, 8191));
+    Ok(())
+}
+
+fn more_rows_than_a_grid_axis_are_all_attended(gpu: &Gpu) -> Outcome {
+    let mut fixture = Fixture::new(gpu, 2, 1);
+    fixture.append(&HostTensor::normal([1, 2, 30, DIM], 1))?;
+    let query = HostTensor::normal([1, 2, 1, DIM], 2);
+    let repeated = |tensor: &HostTensor| {
+        HostTensor::from_fn([1, 2, 33_001, DIM], |[_, head, _, channel]| {
+            tensor.vector(0, head, 0)[channel]
+        })
+    };
+    let attend = |queries| {
+        let (queries, plan) = fixture.queries(queries, Masking::Full);
+        fixture.download(&fixture.kernels.attend(&fixture.cache, &queries, plan).unwrap())
+    };
+    let queries = repeated(&query);
+    compare_vectors(attend(&queries).data(), repeated(&attend(&query)).data(), 1e-4)?;
+    Ok(())
+}
+
+fn a_captured_step_replays_as_the_sequence_grows(gpu: &Gpu) -> Outcome {
+    let (prompt, token) =
+        (HostTensor::normal([1, 2, 200, DIM], 1), HostTensor::normal([1, 2, 1, DIM], 2));
+    let [mut eager, mut replayed] = [(); 2].map(|()| Fixture::new(gpu, 2, 4));
+    let (chunk, (queries, plan)) = (eager.chunk(&token), eager.queries(&token, Masking::Causal));
+    let step = |fixture: &mut Fixture| {
+        fixture.kernels.forward(&mut fixture.cache, &chunk, &queries, plan).unwrap()
+    };
+    eager.append(&prompt)?;
+    replayed.append(&prompt)?;
+
+    let client = replayed.kernels.client().clone();
+    client.graph_prepare()?;
+    step(&mut replayed);
+    client.start_capture()?;
+    let output = step(&mut replayed);
+    let graph = client.stop_capture()?;
+    for _ in 0..299 {
+        // SAFETY: every buffer of the graph is alive, and used on this thread alone.
+        unsafe { graph.replay()? };
+    }
+
+    let expected = (0..300).map(|_| step(&mut eager)).last().unwrap();
+    assert_eq!(replayed.length(), 500);
+    assert_eq!(replayed.download(&output), eager.download(&expected));
+    Ok(())
+}
