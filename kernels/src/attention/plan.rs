@@ -97,8 +97,8 @@ impl AttentionPlan {
             "1, 2, 4, 8, 16 or 32 table copies",
         )?;
         require(
-            units.is_power_of_two() && (32..=device.max_units).contains(&units),
-            "a power of two of units, from 32 to the device's limit",
+            units.is_multiple_of(32) && (32..=device.max_units).contains(&units),
+            "a multiple of 32 units, up to the device's limit",
         )?;
         require(
             tile_tokens.is_power_of_two()

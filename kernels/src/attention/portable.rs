@@ -70,7 +70,8 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
     let work = Work::of_cube(call, lengths, rows, layout);
     let mut tables = Shared::<[u32]>::new_slice(comptime!(Decoder::shared_words(spec, copies)));
     fill_tables(constants, &mut tables, spec, copies, units);
-    let queries = SharedQueries::load(queries, constants, call, &work, spec, rows, units);
+    let mut queries = SharedQueries::load(queries, constants, call, &work, spec, rows, units);
+    queries.rotate();
 
     // Each is `[row_quads, ..]`. The three barriers of a tile keep each from being written while
     // it is still read.

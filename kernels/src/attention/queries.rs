@@ -1,7 +1,7 @@
 //! A decode cube's queries, scaled and rotated once, in shared memory.
 
 use super::work::{Call, Work};
-use crate::common::Quad;
+use crate::common::{Quad, is_within};
 use crate::common::rotation::{Rotator, SEGMENT_QUADS, quad_of, set_quad};
 use crate::common::spec::Spec;
 use crate::common::tokens::Strided;
@@ -15,6 +15,11 @@ pub(super) struct SharedQueries {
     pub plain: Shared<[Quad]>,
     /// In the basis of the codes.
     pub rotated: Shared<[Quad]>,
+    rotator: Rotator,
+    #[cube(comptime)]
+    slots: usize,
+    #[cube(comptime)]
+    is_rotated: bool,
 }
 
 pub(super) fn shared_bytes(spec: Spec, rows: usize) -> usize {
@@ -23,7 +28,7 @@ pub(super) fn shared_bytes(spec: Spec, rows: usize) -> usize {
 
 #[cube]
 impl SharedQueries {
-    /// Needs a unit for each segment of each row. It ends with a barrier.
+    /// Nothing may be read before [`rotate`](Self::rotate).
     pub fn load<E: Float>(
         queries: &Strided<E, Const<1>>,
         constants: &[u32],
@@ -39,13 +44,13 @@ impl SharedQueries {
         let slots = comptime!(rows * segments);
         let unit = UNIT_POS as usize;
         let mut plain = Shared::<[Quad]>::new_slice(comptime!(rows * quads));
-        let mut rotated = Shared::<[Quad]>::new_slice(comptime!(rows * quads));
+        let rotated = Shared::<[Quad]>::new_slice(comptime!(rows * quads));
         let rotator = Rotator::new(constants, unit % segments, comptime!(spec.keys), slots);
 
         #[unroll]
         for pass in 0..comptime!((rows * quads).div_ceil(units)) {
             let index = pass * units + unit;
-            if index < rows * quads {
+            if is_within(index, comptime!(rows * quads), units) {
                 let row = work.row(call, index / quads);
                 let head = work.stream % heads * call.group + row % call.group;
                 let mut quad = Quad::new(0.0f32);
@@ -61,34 +66,40 @@ impl SharedQueries {
                 plain[index] = quad;
             }
         }
-        sync_cube();
+        let is_rotated = comptime!(spec.keys.part.codec.is_rotated());
+        SharedQueries { plain, rotated, rotator, slots, is_rotated }
+    }
 
+    /// Needs a unit for each segment of each row. It starts and ends with a barrier.
+    pub fn rotate(&mut self) {
+        let unit = UNIT_POS as usize;
+        let has_segment = unit < self.slots;
         let mut channels = Array::<f32>::new(SEGMENT);
-        if unit < slots {
+        sync_cube();
+        if has_segment {
             #[unroll]
             for quad in 0..SEGMENT_QUADS {
-                set_quad(&mut channels, quad, plain[unit * SEGMENT_QUADS + quad]);
+                set_quad(&mut channels, quad, self.plain[unit * SEGMENT_QUADS + quad]);
             }
         }
-        if comptime!(spec.keys.part.codec.is_rotated()) {
+        if comptime!(self.is_rotated) {
             // `rotated` is the exchange until the result takes its place.
-            if unit < slots {
-                rotator.start_forward(&mut channels, &mut rotated);
+            if has_segment {
+                self.rotator.start_forward(&mut channels, &mut self.rotated);
             }
             sync_cube();
-            if unit < slots {
-                rotator.finish_forward(&mut channels, &rotated);
+            if has_segment {
+                self.rotator.finish_forward(&mut channels, &self.rotated);
             }
             sync_cube();
         }
-        if unit < slots {
+        if has_segment {
             #[unroll]
             for quad in 0..SEGMENT_QUADS {
-                rotated[unit * SEGMENT_QUADS + quad] = quad_of(&channels, quad);
+                self.rotated[unit * SEGMENT_QUADS + quad] = quad_of(&channels, quad);
             }
         }
         sync_cube();
-        SharedQueries { plain, rotated }
     }
 }
 

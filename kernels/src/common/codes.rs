@@ -43,7 +43,7 @@ impl Run {
     }
 }
 
-/// Starts loading run `index` of the row at word `row_start` into place `at` of `words`. Nothing
+/// Starts loading run `index` of the row at [`row_start`] into place `at` of `words`. Nothing
 /// here needs the result, so the load stays in flight until [`take_run`].
 #[cube]
 pub(crate) fn load_run<N: Size>(
@@ -55,7 +55,7 @@ pub(crate) fn load_run<N: Size>(
     #[comptime] run: Run,
 ) {
     let width = comptime!(run.vector_words());
-    let first = (row_start + index * comptime!(run.bits()) / 32) / width;
+    let first = row_start + index * comptime!(run.bits()) / comptime!(32 * width);
     #[unroll]
     for load in 0..comptime!(run.words() / width) {
         let loaded = pool[first + load];
@@ -104,10 +104,11 @@ pub(crate) fn read_run<N: Size>(
     take_run(&words, index, 0usize, run)
 }
 
-/// The word at which token `row` of the block at word `block` starts.
+/// The vector at which token `row` of the block at word `block` starts.
 #[cube]
 pub(crate) fn row_start(block: usize, row: usize, #[comptime] run: Run) -> usize {
-    block + comptime!(run.codes_start) + row * comptime!(run.row_words)
+    let width = comptime!(run.vector_words());
+    block / width + comptime!(run.codes_start / width) + row * comptime!(run.row_words / width)
 }
 
 /// The code of one pair of a taken run.

@@ -1,6 +1,7 @@
 //! From a pair's code to its two values.
 
 use super::bits::{high_bf16, low_bf16, low_f16, low_i8};
+use super::is_within;
 use super::spec::{Coding, SideSpec, Spec};
 use cubecl::prelude::*;
 use turboquant_core::Side;
@@ -55,7 +56,7 @@ fn fill_table(
     #[unroll]
     for pass in 0..comptime!(points.div_ceil(units)) {
         let code = pass * units + UNIT_POS as usize;
-        if code < points {
+        if is_within(code, points, units) {
             let point = constants[source + code];
             // Each unit starts at another copy, and so at another bank.
             #[unroll]

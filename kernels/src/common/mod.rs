@@ -23,3 +23,10 @@ pub(crate) fn cube_index() -> usize {
 pub(crate) fn excess(left: usize, right: usize) -> usize {
     max(left, right) - right
 }
+
+/// Whether `index` is under `count`, in a loop whose every pass covers `units` more. Where the
+/// passes come out even there is no test, and so no branch to keep loads from overlapping.
+#[cube]
+pub(crate) fn is_within(index: usize, #[comptime] count: usize, #[comptime] units: usize) -> bool {
+    if comptime!(count.is_multiple_of(units)) { true.runtime() } else { index < count }
+}

@@ -7,6 +7,7 @@ use super::compare::{Mismatch, compare_vectors};
 use crate::codebook::{CELLS_PER_UNIT, Codebook, GRID_CELLS};
 use crate::{Codec, Format, HeadShape, Side, SplitMix64};
 use half::{bf16, f16};
+use rayon::prelude::*;
 use std::f64::consts::TAU;
 
 /// Half a step of bf16, relative to the value, with a little more for f32 arithmetic.
@@ -182,10 +183,10 @@ impl Oracle {
         let positions =
             self.format.sink_tokens()..length.saturating_sub(self.format.window_tokens());
         let coded = [0, 1].map(|index| {
-            positions.clone().map(|position| read(index, position)).collect::<Vec<_>>()
+            positions.clone().into_par_iter().map(|position| read(index, position)).collect::<Vec<_>>()
         });
         let decoded = [0, 1].map(|index| {
-            coded[index].iter().map(|coded| self.sides[index].decode(coded)).collect()
+            coded[index].par_iter().map(|coded| self.sides[index].decode(coded)).collect()
         });
         StoredHead { oracle: self, coded, decoded, original: Box::new(original) }
     }

@@ -20,6 +20,7 @@ mod offsets;
 mod products;
 mod softmax;
 mod tile;
+mod walk;
 
 use super::plan::Blueprint;
 use super::queries::SharedQueries;
@@ -27,13 +28,14 @@ use super::work::{Call, Work, share};
 use crate::common::codes::Run;
 use crate::common::decoder::{Decoder, fill_tables};
 use crate::common::spec::Spec;
-use crate::common::tokens::{Pages, Strided, block_start};
+use crate::common::tokens::{Pages, Strided};
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 use half::bf16;
 use offsets::Offsets;
 use softmax::Softmax;
 use tile::Tile;
+use walk::PageWalk;
 
 pub(super) const LANES: usize = 32;
 /// Query rows in half a fragment of queries, and in a whole fragment of weights.
@@ -75,7 +77,7 @@ fn fragment_column() -> usize {
     UNIT_POS_X as usize % 4
 }
 
-#[cube(launch_unchecked, fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
+#[cube(launch_unchecked, address_type = "u64", fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
 pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
     queries: &Strided<E, Const<1>>,
     key_codes: &[Vector<u32, K>],
@@ -97,25 +99,26 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
     let planes = comptime!(units / LANES);
     let tokens = comptime!(blueprint.tile_tokens);
 
+    // The start is a chain of loads: the length, then page ids, then codes. The tables and queries
+    // load beside the first, and the queries are rotated while the first tile is on its way.
     let work = Work::of_cube(call, lengths, rows, layout);
-    let stream = work.stream;
+    let mut scratch = Shared::<[u32]>::new_slice(comptime!(scratch_words(blueprint)));
+    let mut queries = SharedQueries::load(queries, constants, call, &work, spec, rows, units);
+    fill_tables(constants, &mut scratch, spec, comptime!(blueprint.table_copies), units);
+
     let end = work.coded_end(call, comptime!(rows - 1), layout);
     let part = work.split * planes + UNIT_POS_Y as usize;
     let span = share(end, part, call.splits * planes, tokens, layout);
+    let mut walk = PageWalk::new(pages, work.stream, span.start, layout);
 
-    // The first tile is on its way while the tables and queries are prepared. An empty span loads
-    // a tile that it never uses.
+    // An empty span loads a tile that it never uses.
     let mut tile = Tile::new(blueprint);
     let mut offsets = Offsets::new(blueprint);
-    let first_block = block_start(pages.id(stream, span.start, layout), stream, layout);
-    let mut next_page = pages.id(stream, span.start + tokens, layout);
-    tile.load_keys(key_codes, pool, first_block, span.start % page_tokens);
-    offsets.load(pool, first_block);
-    tile.load_values(value_codes, first_block, span.start % page_tokens);
+    tile.load_keys(key_codes, pool, walk.block, span.start % page_tokens);
+    offsets.load(pool, walk.block);
+    tile.load_values(value_codes, walk.block, span.start % page_tokens);
 
-    let mut scratch = Shared::<[u32]>::new_slice(comptime!(scratch_words(blueprint)));
-    fill_tables(constants, &mut scratch, spec, comptime!(blueprint.table_copies), units);
-    let queries = SharedQueries::load(queries, constants, call, &work, spec, rows, units);
+    queries.rotate();
     let query_operands = products::query_operands(&queries.rotated, blueprint);
     let mut softmax = Softmax::new(call, &work, blueprint);
 
@@ -129,20 +132,19 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
         let scales = tile.scales_by_score(start, end);
 
         let has_next = start + tokens < span.stop;
-        let next_block = block_start(next_page, stream, layout);
         let next_row = (start + tokens) % page_tokens;
         if has_next {
-            tile.load_keys(key_codes, pool, next_block, next_row);
-            next_page = pages.id(stream, start + 2 * tokens, layout);
             if next_row == 0 {
-                offsets.load(pool, next_block);
+                walk.advance(pages, start + tokens);
+                offsets.load(pool, walk.block);
             }
+            tile.load_keys(key_codes, pool, walk.block, next_row);
         }
 
         let weights = softmax.weigh(&mut scores, &scales, &offsets.logits, start);
         products::add_values(&tile, &weights, &scratch, &mut softmax.sums, blueprint);
         if has_next {
-            tile.load_values(value_codes, next_block, next_row);
+            tile.load_values(value_codes, walk.block, next_row);
         }
     }
 
