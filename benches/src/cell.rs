@@ -34,11 +34,16 @@ impl FromStr for Heads {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
-        let numbers: Option<Vec<usize>> = text.split(['/', 'x', 'X', '×']).map(|number| number.trim().parse().ok()).collect();
-        let [query, kv, dim] = numbers
-            .and_then(|numbers| numbers.try_into().ok())
-            .with_context(|| format!("expected heads as QUERY/KVxDIM, such as 32/8x128, got `{text}`"))?;
-        ensure!(query > 0 && query.is_multiple_of(kv), "{query} query heads do not divide among {kv} KV heads");
+        let numbers: Option<Vec<usize>> =
+            text.split(['/', 'x', 'X', '×']).map(|number| number.trim().parse().ok()).collect();
+        let [query, kv, dim] =
+            numbers.and_then(|numbers| numbers.try_into().ok()).with_context(|| {
+                format!("expected heads as QUERY/KVxDIM, such as 32/8x128, got `{text}`")
+            })?;
+        ensure!(
+            query > 0 && query.is_multiple_of(kv),
+            "{query} query heads do not divide among {kv} KV heads"
+        );
         Ok(Self { query, kv, dim })
     }
 }

@@ -48,27 +48,48 @@ impl Fixture {
         let kernels = Kernels::new(client, layout)?;
         let has_bf16 = kernels.capabilities().precisions.contains(&Precision::Bf16);
         let precision = if has_bf16 { Precision::Bf16 } else { Precision::F32 };
-        let room = cell.length_after() + if cell.work == Work::Step { CALLS * cell.queries } else { 0 };
+        let room =
+            cell.length_after() + if cell.work == Work::Step { CALLS * cell.queries } else { 0 };
         let table = PageTable::interleaved(cell.batch, layout.pages_for(room))?.shuffled(1);
 
         // Windows may overlap, unless reading them is what is timed.
         let (dim, streams) = (cell.heads.dim, cell.batch * cell.heads.kv);
         let window = cell.length_after() * dim;
-        let stream_stride = if cell.work == Work::Store { window } else { (cell.appended() + 7) * dim };
+        let stream_stride =
+            if cell.work == Work::Store { window } else { (cell.appended() + 7) * dim };
         let side_stride = streams * stream_stride;
         let ring = HostTensor::normal([1, 1, 1, RING], 1).rounded(precision);
-        let host: Vec<f32> = ring.data().iter().copied().cycle().take(2 * side_stride + window).collect();
+        let host: Vec<f32> =
+            ring.data().iter().copied().cycle().take(2 * side_stride + window).collect();
         let device = client.create_from_slice(&precision.to_bytes(&host));
         let source = Source { host, device, stream_stride, side_stride };
 
-        let host_queries = HostTensor::normal([cell.batch, cell.heads.query, cell.queries, dim], 2).rounded(precision);
+        let host_queries = HostTensor::normal([cell.batch, cell.heads.query, cell.queries, dim], 2)
+            .rounded(precision);
         let tensor = DeviceTensor::upload(client, &host_queries, precision)?;
-        let queries = Queries { tensor, masking: Masking::Causal, scale: 1.0 / (dim as f32).sqrt() };
+        let queries =
+            Queries { tensor, masking: Masking::Causal, scale: 1.0 / (dim as f32).sqrt() };
 
-        let cold_bytes = if kernels.capabilities().is_software || cell.work == Work::Prefill { 1 } else { COLD_BYTES };
+        let cold_bytes = if kernels.capabilities().is_software || cell.work == Work::Prefill {
+            1
+        } else {
+            COLD_BYTES
+        };
         let copies = cold_bytes.div_ceil(4 * table.pool_pages() * layout.page_words()).min(256);
-        let caches = (0..copies).map(|_| DeviceCache::new(&kernels, &table, precision)).collect::<Result<_, _>>()?;
-        let mut fixture = Self { cell, kernels, precision, table, source, host_queries, queries, caches, expected: Vec::new() };
+        let caches = (0..copies)
+            .map(|_| DeviceCache::new(&kernels, &table, precision))
+            .collect::<Result<_, _>>()?;
+        let mut fixture = Self {
+            cell,
+            kernels,
+            precision,
+            table,
+            source,
+            host_queries,
+            queries,
+            caches,
+            expected: Vec::new(),
+        };
         (0..copies).try_for_each(|copy| fixture.refill(copy))?;
         Ok(fixture)
     }
@@ -88,10 +109,20 @@ impl Fixture {
         }
         let Some(output) = output else { return Ok(0.0) };
         let output = output.download(self.kernels.client())?;
-        let tolerance = if self.precision == Precision::F32 { plan.routine.tolerance() } else { Tolerance::Half };
+        let tolerance = if self.precision == Precision::F32 {
+            plan.routine.tolerance()
+        } else {
+            Tolerance::Half
+        };
         self.expected.iter().try_fold(0f64, |worst, ([sequence, head, token], expected)| {
-            let error = compare_vectors(output.vector(*sequence, *head, *token), expected, tolerance.bound())
-                .with_context(|| format!("sequence {sequence}, head {head}, token {token} differs from the oracle"))?;
+            let error = compare_vectors(
+                output.vector(*sequence, *head, *token),
+                expected,
+                tolerance.bound(),
+            )
+            .with_context(|| {
+                format!("sequence {sequence}, head {head}, token {token} differs from the oracle")
+            })?;
             Ok(worst.max(error))
         })
     }
@@ -103,11 +134,16 @@ impl Fixture {
             Work::Decode | Work::Step => CALLS.next_multiple_of(copies),
             Work::Store | Work::Prefill => copies,
         };
-        let (client, lengths) = (self.kernels.client().clone(), self.lengths(self.cell.length_before()));
+        let (client, lengths) =
+            (self.kernels.client().clone(), self.lengths(self.cell.length_before()));
         let grown = self.caches.iter().filter(|_| self.cell.appended() > 0);
         let grown: Vec<Handle> = grown.map(|cache| cache.handles().lengths.clone()).collect();
-        let reset = || grown.iter().for_each(|handle| client.write(handle, Bytes::from_elems(lengths.clone())));
-        time_replays(&client, calls, reset, || (0..calls).try_for_each(|call| self.call(call % copies, plan).map(drop)))
+        let reset = || {
+            grown.iter().for_each(|handle| client.write(handle, Bytes::from_elems(lengths.clone())))
+        };
+        time_replays(&client, calls, reset, || {
+            (0..calls).try_for_each(|call| self.call(call % copies, plan).map(drop))
+        })
     }
 
     fn lengths(&self, length: usize) -> Vec<u32> {
@@ -118,16 +154,25 @@ impl Fixture {
         let Source { device, stream_stride, side_stride, .. } = &self.source;
         let heads = self.cell.heads;
         let side = |start: usize| {
-            let handle = device.clone().offset_start(((start + first * heads.dim) * self.precision.bytes()) as u64);
+            let handle = device
+                .clone()
+                .offset_start(((start + first * heads.dim) * self.precision.bytes()) as u64);
             let strides = [heads.kv * stream_stride, *stream_stride, heads.dim, 1];
-            DeviceTensor::new(handle, [self.cell.batch, heads.kv, tokens, heads.dim], strides, self.precision)
+            DeviceTensor::new(
+                handle,
+                [self.cell.batch, heads.kv, tokens, heads.dim],
+                strides,
+                self.precision,
+            )
         };
         Ok(Chunk { keys: side(0)?, values: side(*side_stride)? })
     }
 
     /// Brings a copy to the state before the call.
     fn refill(&mut self, copy: usize) -> anyhow::Result<()> {
-        self.kernels.client().write(&self.caches[copy].handles().lengths, Bytes::from_elems(self.lengths(0)));
+        self.kernels
+            .client()
+            .write(&self.caches[copy].handles().lengths, Bytes::from_elems(self.lengths(0)));
         if self.cell.length_before() > 0 {
             let chunk = self.chunk(0, self.cell.length_before())?;
             self.kernels.append(&mut self.caches[copy], &chunk)?;
@@ -157,15 +202,27 @@ impl Fixture {
         for (sequence, head) in [(0, 0), (batch - 1, heads.kv - 1)] {
             let Source { host, stream_stride, side_stride, .. } = &self.source;
             let start = (sequence * heads.kv + head) * stream_stride;
-            let original = move |side: Side, position: usize| &host[side as usize * side_stride + start + position * heads.dim..][..heads.dim];
-            let stored = oracle.read_head(bytemuck::cast_slice(&pool), self.table.row(sequence), head, length, original);
+            let original = move |side: Side, position: usize| {
+                &host[side as usize * side_stride + start + position * heads.dim..][..heads.dim]
+            };
+            let stored = oracle.read_head(
+                bytemuck::cast_slice(&pool),
+                self.table.row(sequence),
+                head,
+                length,
+                original,
+            );
             if self.cell.work == Work::Store {
                 stored.check_stored().context("the store differs from the oracle")?;
             }
             for row in [0, shape.rows() - 1] {
-                let (query_head, token) = (head * shape.group + row % shape.group, row / shape.group);
+                let (query_head, token) =
+                    (head * shape.group + row % shape.group, row / shape.group);
                 let query = self.host_queries.vector(sequence, query_head, token);
-                expected.push(([sequence, query_head, token], stored.attend(query, shape.visible(token, length), self.queries.scale)));
+                expected.push((
+                    [sequence, query_head, token],
+                    stored.attend(query, shape.visible(token, length), self.queries.scale),
+                ));
             }
         }
         Ok(expected)

@@ -2,11 +2,11 @@
 
 use crate::common::bits::low_bf16;
 use crate::common::codes::{Run, code_of, read_run, row_start};
+use crate::common::cube_index;
 use crate::common::decoder::{Decoder, decode_pair, fill_tables};
-use crate::common::rotation::{Rotator, SEGMENT_QUADS};
+use crate::common::rotation::{Exchange, Rotator};
 use crate::common::spec::Spec;
 use crate::common::tokens::{Pages, block_start, coded_end, exact_start};
-use crate::common::{Quad, cube_index};
 use crate::host::tensor::{element_type, whole};
 use crate::{DeviceCache, DeviceTensor, Kernels};
 use cubecl::prelude::*;
@@ -46,8 +46,8 @@ fn dequantize<E: Float, N: Size>(
         && position < coded_end(length, layout);
 
     let mut tables = Shared::<[u32]>::new_slice(comptime!(Decoder::shared_words(spec, 1)));
-    let mut exchange = Shared::<[Quad]>::new_slice(comptime!(SEGMENT_QUADS * UNITS));
-    let rotator = Rotator::new(constants, segment, comptime!(spec.side(side)), UNITS);
+    let mut exchange = Exchange::new(UNITS);
+    let rotator = Rotator::new(constants, segment, comptime!(spec.side(side)));
     fill_tables(constants, &mut tables, spec, 1usize, UNITS);
     sync_cube();
 
@@ -66,7 +66,7 @@ fn dequantize<E: Float, N: Size>(
             channels[2 * pair + 1] = y * scale;
         }
         if comptime!(part.codec.is_rotated()) {
-            rotator.start_inverse(&channels, &mut exchange);
+            exchange.write(&channels);
         }
     }
     sync_cube();
@@ -78,13 +78,12 @@ fn dequantize<E: Float, N: Size>(
     // Through the exchange once more, so that the rest can be a plain loop over channels.
     sync_cube();
     if is_coded {
-        rotator.start_inverse(&channels, &mut exchange);
+        exchange.write(&channels);
     }
     let first = segment * SEGMENT;
     for channel in first..select(active, min(first + SEGMENT, comptime!(part.dim)), first) {
         output[vector * comptime!(part.dim) + channel] = if is_coded {
-            let mut value =
-                exchange[channel % SEGMENT / 4 * UNITS + unit].extract_dynamic(channel % 4);
+            let mut value = exchange.read(channel % SEGMENT);
             if comptime!(side == Side::Keys && layout.format().has_key_offsets()) {
                 let means = pool[block + comptime!(layout.offset_start()) + channel / 2];
                 value += low_bf16(means >> (channel as u32 % 2 * 16));

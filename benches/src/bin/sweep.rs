@@ -43,7 +43,11 @@ struct Arguments {
 }
 
 /// Each of `plans` with each of `choices`, or as it is if there are none.
-fn vary(plans: Vec<AttentionPlan>, choices: &[usize], field: fn(&mut AttentionPlan) -> &mut usize) -> Vec<AttentionPlan> {
+fn vary(
+    plans: Vec<AttentionPlan>,
+    choices: &[usize],
+    field: fn(&mut AttentionPlan) -> &mut usize,
+) -> Vec<AttentionPlan> {
     if choices.is_empty() {
         return plans;
     }
@@ -51,7 +55,10 @@ fn vary(plans: Vec<AttentionPlan>, choices: &[usize], field: fn(&mut AttentionPl
         *field(&mut plan) = choice;
         plan
     };
-    plans.into_iter().flat_map(|plan| choices.iter().map(move |&choice| with(plan, choice))).collect()
+    plans
+        .into_iter()
+        .flat_map(|plan| choices.iter().map(move |&choice| with(plan, choice)))
+        .collect()
 }
 
 fn main() -> anyhow::Result<()> {
@@ -80,7 +87,11 @@ fn main() -> anyhow::Result<()> {
         }
         let error = if arguments.unchecked { f64::NAN } else { fixture.check(plan)? };
         let timing = fixture.time(plan)?;
-        println!("  {:8.1} us  (spread {:.1}, error {error:.0e})  {plan}", timing.median_us, timing.high_us - timing.low_us);
+        println!(
+            "  {:8.1} us  (spread {:.1}, error {error:.0e})  {plan}",
+            timing.median_us,
+            timing.high_us - timing.low_us
+        );
     }
     Ok(())
 }

@@ -1,1 +1,47 @@
-//! x
+//! A quantized KV cache for [burn](https://burn.dev) models: 3.8 times smaller than bf16, close to
+//! lossless, and faster to attend over.
+//!
+//! [`QuantizedKv`] replaces one layer's dense cache and its attention.
+//!
+//! ```
+//! use burn::tensor::{Device, Distribution, Tensor};
+//! use burn_turboquant::QuantizedKvConfig;
+//!
+//! let device = Device::flex();
+//! let (heads, kv_heads, head_dim) = (8, 2, 64);
+//! let mut kv = QuantizedKvConfig::new(kv_heads, head_dim).init(&device)?;
+//!
+//! // A prompt of 100 tokens, and then one more.
+//! for tokens in [100, 1] {
+//!     let random = |heads| Tensor::<4>::random([1, heads, tokens, head_dim], Distribution::Default, &device);
+//!     let output = kv.forward(random(heads), random(kv_heads), random(kv_heads))?;
+//!     assert_eq!(output.dims(), [1, heads, tokens, head_dim]);
+//! }
+//! assert_eq!(kv.len(), 101);
+//! # Ok::<(), burn_turboquant::Error>(())
+//! ```
+//!
+//! # Features
+//!
+//! The CPU (burn's Flex) is always there. `wgpu` (a default), `cuda` and `hip` each add a runtime,
+//! and `fusion` (a default) turns on burn's own.
+
+mod cache;
+mod config;
+mod engine;
+mod error;
+#[cfg(feature = "cube")]
+mod gpu;
+mod inputs;
+mod memory;
+mod ops;
+mod storage;
+
+pub use cache::QuantizedKv;
+pub use config::QuantizedKvConfig;
+pub use engine::Routine;
+pub use error::{Axis, Error, Operand};
+pub use memory::Memory;
+pub use turboquant_core::{
+    Codec, Format, FormatBuilder, FormatError, PairWidth, Preset, ShapeError,
+};

@@ -15,6 +15,9 @@ pub enum Precision {
 }
 
 impl Precision {
+    /// Every one.
+    pub const ALL: [Self; 3] = [Self::F32, Self::F16, Self::Bf16];
+
     /// Bytes per element.
     pub const fn bytes(self) -> usize {
         match self {

@@ -46,3 +46,12 @@ pub struct Workload {
     /// The queries of each.
     pub queries: QueryShape,
 }
+
+impl Workload {
+    /// One query over one token: enough to learn which routine a device and format get.
+    pub const SMALLEST: Self = Self {
+        sequences: 1,
+        context: 1,
+        queries: QueryShape { group: 1, tokens: 1, masking: Masking::Full },
+    };
+}

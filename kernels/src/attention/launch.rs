@@ -2,7 +2,7 @@
 
 use super::merge::{self, MergeBlueprint};
 use super::plan::{AttentionPlan, Blueprint, Routine};
-use super::work::{CallLaunch, partial_floats};
+use super::work::{CallLaunch, partial_quads};
 use super::{mma, portable};
 use crate::host::tensor::{element_type, whole};
 use crate::{Chunk, DeviceCache, DeviceTensor, KernelError, Kernels, Queries};
@@ -26,8 +26,14 @@ impl Kernels {
     ) -> Result<Attention, KernelError> {
         let blueprint = plan.blueprint(self.spec, &self.capabilities)?;
         let heads = self.spec.layout.kv_heads();
-        let scratch =
-            [sequences, heads, shape.group, shape.tokens, plan.splits, partial_floats(self.spec)];
+        let scratch = [
+            sequences,
+            heads,
+            shape.group,
+            shape.tokens,
+            plan.splits,
+            4 * partial_quads(self.spec),
+        ];
         let scratch_bytes = self.buffer_bytes("attention's scratch", &scratch, 4)?;
         Ok(Attention { plan, blueprint, shape, scratch_bytes })
     }
@@ -47,13 +53,13 @@ impl Kernels {
         let partials = self.client.empty(scratch_bytes);
         let call = || {
             CallLaunch::new(
-                cache.streams(),
-                shape.group,
-                shape.tokens,
-                usize::from(shape.masking == Masking::Causal),
-                pending.map_or(0, Chunk::tokens),
-                cache.capacity(),
-                plan.splits,
+                cache.streams() as u32,
+                shape.group as u32,
+                shape.tokens as u32,
+                u32::from(shape.masking == Masking::Causal),
+                pending.map_or(0, Chunk::tokens) as u32,
+                cache.capacity() as u32,
+                plan.splits as u32,
                 queries.scale,
             )
         };
@@ -98,30 +104,30 @@ impl Kernels {
         // With no chunk the queries stand in for it, and are never read as one.
         let (keys, values) = pending
             .map_or((&queries.tensor, &queries.tensor), |chunk| (&chunk.keys, &chunk.values));
-        let width = self.vector_width(precision, &[&queries.tensor, keys]);
+        let width = self.vector_width(precision, &[&queries.tensor, keys, values]).min(4);
+        let blueprint = MergeBlueprint {
+            spec: self.spec,
+            reads_chunk: pending.is_some(),
+            unrolled: blueprint.unrolled,
+        };
         // SAFETY: a row reads only positions that it sees. Each has an exact slot if it is stored,
         // and is in the pending chunk otherwise. `output` has a vector for each row.
         unsafe {
             merge::merge::launch_unchecked(
                 &self.client,
                 self.grid(cache.streams() * shape.rows()),
-                CubeDim::new_1d(merge::UNITS as u32),
+                CubeDim::new_1d(blueprint.units() as u32),
                 width,
                 queries.tensor.argument(width),
                 keys.argument(width),
-                values.argument(1),
-                whole(&handles.exact, precision.bytes()),
+                values.argument(width),
                 whole(&handles.exact, precision.bytes()),
                 whole(&self.constants, 4),
                 whole(&handles.lengths, 4),
                 whole(&partials, 4),
                 whole(output.handle(), precision.bytes()),
                 call(),
-                MergeBlueprint {
-                    spec: self.spec,
-                    reads_chunk: pending.is_some(),
-                    unrolled: blueprint.unrolled,
-                },
+                blueprint,
                 element_type(precision),
             );
         }

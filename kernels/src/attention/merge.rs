@@ -2,22 +2,26 @@
 //!
 //! The splits' partial results and the row's exact tokens are all parts of one softmax. The splits'
 //! sum is rotated back, and the exact values are added to it as they are.
+//!
+//! There is little to compute, so the time is all latency. The units are `[slices, columns]`: a
+//! column is a quad of channels, and the slices share out the parts, so that a unit has only a few
+//! loads to wait for.
 
 use super::plan::MAX_SPLITS;
-use super::work::Call;
+use super::work::{Call, partial_quads};
 use super::{MASKED, NO_LOGIT};
 use crate::common::rotation::{Rotator, SEGMENT_QUADS};
+use crate::common::small_rotation::{across_segments, flip_signs, within_segment};
 use crate::common::spec::Spec;
 use crate::common::tokens::{Strided, coded_end, exact_start, read_original};
 use crate::common::{Quad, cube_index, excess};
 use cubecl::prelude::*;
-use turboquant_core::{Layout, SEGMENT, SideLayout};
+use turboquant_core::SideLayout;
 
-pub(super) const UNITS: usize = 128;
 /// Units that share the dot product with one exact key.
 const KEY_UNITS: usize = 4;
-/// Splits whose sums are loaded together, to overlap their latency.
-const SPLIT_BATCH: usize = 8;
+/// Parts of one kind that a unit loads before it uses any.
+const BATCH: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct MergeBlueprint {
@@ -28,11 +32,32 @@ pub(super) struct MergeBlueprint {
     pub unrolled: bool,
 }
 
+impl MergeBlueprint {
+    fn columns(&self) -> usize {
+        self.spec.values.quads()
+    }
+
+    pub fn units(&self) -> usize {
+        self.columns().next_multiple_of(32).max(128)
+    }
+
+    fn slices(&self) -> usize {
+        self.units() / self.columns()
+    }
+
+    /// Places for exact tokens among the parts, which the splits follow. They fill whole quads.
+    fn exact_places(&self) -> usize {
+        let format = self.spec.format();
+        (format.sink_tokens() + format.window_tokens()).next_multiple_of(4).max(4)
+    }
+}
+
 /// The exact tokens of one query row: its sinks, then its window.
 #[derive(CubeType, Clone, Copy)]
 struct ExactTokens {
     stream: usize,
     stored: usize,
+    count: usize,
     window_start: usize,
 }
 
@@ -47,35 +72,57 @@ impl ExactTokens {
         column: usize,
         #[comptime] part: SideLayout,
         #[comptime] blueprint: MergeBlueprint,
-    ) -> Vector<f32, N> {
+    ) -> Vector<E, N> {
         let layout = comptime!(blueprint.spec.layout);
         let sinks = comptime!(layout.format().sink_tokens());
         let position = select(index < sinks, index, self.window_start + index - sinks);
-        Vector::<f32, N>::cast_from(if comptime!(blueprint.reads_chunk) {
+        if comptime!(blueprint.reads_chunk) {
             read_original(exact, chunk, self.stream, self.stored, position, column, part, layout)
         } else {
             exact[exact_start(self.stream, position, part, layout) / N::value() + column]
-        })
+        }
+    }
+
+    /// This unit's column of the values from the `first`th, `[BATCH, vectors of a quad]`. There must
+    /// be a token; a place past the last token or channel repeats it.
+    fn read_values<E: Float, N: Size>(
+        &self,
+        exact: &[Vector<E, N>],
+        chunk: &Strided<E, N>,
+        first: usize,
+        values: &mut Array<Vector<E, N>>,
+        #[comptime] blueprint: MergeBlueprint,
+    ) {
+        let part = comptime!(blueprint.spec.values.part);
+        let width = N::value();
+        let loads = comptime!(4 / width);
+        #[unroll]
+        for index in 0..comptime!(BATCH * loads) {
+            let token = min(first + comptime!(index / loads * blueprint.slices()), self.count - 1);
+            let column = UNIT_POS as usize % comptime!(blueprint.columns()) * loads + index % loads;
+            values[index] = self.read(
+                exact,
+                chunk,
+                token,
+                min(column, comptime!(part.dim / width - 1)),
+                part,
+                blueprint,
+            );
+        }
     }
 }
 
-fn most_exact(layout: Layout) -> usize {
-    layout.format().sink_tokens() + layout.format().window_tokens()
-}
-
-/// `exact_keys` and `exact_values` are one buffer: keys are read along their channels, and values
-/// by a unit for each channel.
+/// `N` is at most 4.
 #[cube(launch_unchecked)]
 pub(super) fn merge<E: Float, N: Size>(
     queries: &Strided<E, N>,
     chunk_keys: &Strided<E, N>,
-    chunk_values: &Strided<E, Const<1>>,
-    exact_keys: &[Vector<E, N>],
-    exact_values: &[Vector<E, Const<1>>],
+    chunk_values: &Strided<E, N>,
+    exact: &[Vector<E, N>],
     constants: &[u32],
     lengths: &[u32],
-    partials: &[f32],
-    output: &mut [E],
+    partials: &[Quad],
+    output: &mut [Vector<E, N>],
     call: &Call,
     #[comptime] blueprint: MergeBlueprint,
     #[define(E)] _element: ElemType,
@@ -83,165 +130,196 @@ pub(super) fn merge<E: Float, N: Size>(
     let spec = comptime!(blueprint.spec);
     let layout = comptime!(spec.layout);
     let heads = comptime!(layout.kv_heads());
-    let keys = comptime!(spec.keys.part);
-    let values = comptime!(spec.values.part);
-    let most = comptime!(most_exact(layout));
+    let units = comptime!(blueprint.units());
+    let columns = comptime!(blueprint.columns());
+    let slices = comptime!(blueprint.slices());
+    let places = comptime!(blueprint.exact_places());
     let width = N::value();
     let unit = UNIT_POS as usize;
+    let slice = unit / columns;
+    let column = unit % columns;
+    let splits = call.splits as usize;
 
-    let stream = cube_index() / call.rows();
-    if stream >= call.streams {
+    let stream = cube_index() / call.rows() as usize;
+    if stream >= call.streams as usize {
         terminate!();
     }
-    let row = cube_index() % call.rows();
-    let head = stream % heads * call.group + row % call.group;
+    let row = cube_index() as u32 % call.rows();
+    let head = stream % heads * call.group as usize + (row % call.group) as usize;
+    let token = (row / call.group) as usize;
+    let first_partial = call.partial_index(stream, row, 0u32) * comptime!(partial_quads(spec));
     let stored = lengths[stream] as usize;
-    let visible = call.visible(row, call.length(stored));
+    let visible = call.visible(row, call.length(stored as u32)) as usize;
     let window_start = coded_end(visible, layout);
     let count =
         min(visible, comptime!(layout.format().sink_tokens())) + excess(visible, window_start);
-    let exact = ExactTokens { stream, stored, window_start };
-    let rotator =
-        Rotator::new(constants, unit, comptime!(spec.values), comptime!(values.segments()));
+    let tokens = ExactTokens { stream, stored, count, window_start };
+    let rotator = Rotator::new(constants, column / SEGMENT_QUADS, comptime!(spec.values));
 
-    // The parts are the `most` places for exact tokens, and then the splits.
-    let parts = most + call.splits;
-    let mut dots = Shared::<[f32]>::new_slice(comptime!(KEY_UNITS * most.max(1)));
-    let mut logits = Shared::<[f32]>::new_slice(comptime!(most + MAX_SPLITS));
-    let mut weights = Shared::<[f32]>::new_slice(comptime!(most + MAX_SPLITS));
-    let mut totals = Shared::<[f32]>::new_slice(comptime!(most + MAX_SPLITS));
-
-    for split in range_stepped(unit, call.splits, UNITS) {
-        let stats = call.partial_start(stream, row, split, spec) + comptime!(values.padded_dim);
-        logits[most + split] = partials[stats];
-        totals[most + split] = partials[stats + 1];
+    // Everything that the first batches need is loaded now, to wait for it only once.
+    let mut values = Array::<Vector<E, N>>::new(comptime!(BATCH * 4 / width));
+    let mut split_sums = Array::<Quad>::new(BATCH);
+    if count > 0 {
+        tokens.read_values(exact, chunk_values, slice, &mut values, blueprint);
     }
-    for index in range_stepped(unit, KEY_UNITS * count, UNITS) {
-        let columns = comptime!(keys.dim / width);
+    read_splits(partials, first_partial, slice, splits, &mut split_sums, blueprint);
+
+    let mut dots = Shared::<[f32]>::new_slice(comptime!(KEY_UNITS * places));
+    let mut logits = Shared::<[f32]>::new_slice(comptime!(places + MAX_SPLITS));
+    let mut totals = Shared::<[f32]>::new_slice(comptime!(places + MAX_SPLITS));
+    for index in range_stepped(unit, KEY_UNITS * count, units) {
+        let part = comptime!(spec.keys.part);
+        let loads = comptime!(part.dim / width);
         let mut products = Vector::<f32, N>::new(0.0f32);
-        #[unroll(blueprint.unrolled && columns <= 16 * KEY_UNITS)]
-        for step in 0..comptime!(columns.div_ceil(KEY_UNITS)) {
-            let column = step * KEY_UNITS + index % KEY_UNITS;
-            if column < columns {
-                let query = queries.read(stream / heads, head, row / call.group, column);
-                products += Vector::<f32, N>::cast_from(query)
-                    * exact.read(
-                        exact_keys,
-                        chunk_keys,
-                        index / KEY_UNITS,
-                        column,
-                        keys,
-                        blueprint,
-                    );
+        #[unroll(blueprint.unrolled && loads <= 16 * KEY_UNITS)]
+        for step in 0..comptime!(loads.div_ceil(KEY_UNITS)) {
+            let load = step * KEY_UNITS + index % KEY_UNITS;
+            if load < loads {
+                let query = queries.read(stream / heads, head, token, load);
+                let key = tokens.read(exact, chunk_keys, index / KEY_UNITS, load, part, blueprint);
+                products += Vector::<f32, N>::cast_from(query) * Vector::<f32, N>::cast_from(key);
             }
         }
-        let mut dot = f32::new(0.0f32);
-        #[unroll]
-        for channel in 0..width {
-            dot += products.extract(channel);
-        }
-        dots[index] = dot;
+        dots[index] = products.vector_sum() * call.scale;
+    }
+    // From the last unit down, since the first ones have the keys to do.
+    for split in range_stepped(units - 1 - unit, (splits + 3) / 4 * 4, units) {
+        let stats = partials
+            [first_partial + min(split, splits - 1) * comptime!(partial_quads(spec)) + columns];
+        logits[places + split] = stats.extract(0usize);
+        totals[places + split] = stats.extract(1usize);
     }
     sync_cube();
 
-    for token in range_stepped(unit, most, UNITS) {
+    for place in range_stepped(unit, places, units) {
         let mut logit = f32::new(MASKED);
-        if token < count {
+        if place < count {
             logit = 0.0f32;
             #[unroll]
             for part in 0..KEY_UNITS {
-                logit += dots[token * KEY_UNITS + part];
+                logit += dots[place * KEY_UNITS + part];
             }
-            logit *= call.scale;
         }
-        logits[token] = logit;
-        totals[token] = 1.0f32;
+        logits[place] = logit;
     }
     sync_cube();
 
-    for part in range_stepped(unit, parts, UNITS) {
-        let mut reference = f32::new(NO_LOGIT);
-        for other in 0..parts {
-            reference = max(reference, logits[other]);
-        }
-        weights[part] = (logits[part] - reference).exp();
-        totals[part] *= weights[part];
-    }
-    sync_cube();
-
-    let passes = comptime!(values.padded_dim.div_ceil(UNITS));
-    let mut coded_sums = Shared::<[f32]>::new_slice(comptime!(values.padded_dim));
-    let mut exact_sums = Array::<f32>::new(passes);
-    #[unroll]
-    for pass in 0..passes {
-        let channel = pass * UNITS + unit;
-        exact_sums[pass] = 0.0f32;
-        if channel < comptime!(values.dim) && count > 0 {
-            // A place past the last token reads that one again, with no weight.
-            #[unroll(blueprint.unrolled && most <= 32)]
-            for token in 0..most {
-                let index = min(token, count - 1);
-                let value =
-                    exact.read(exact_values, chunk_values, index, channel, values, blueprint);
-                exact_sums[pass] += weights[token] * value.extract(0usize);
-            }
-        }
-        if channel < comptime!(values.padded_dim) {
-            let mut sum = f32::new(0.0f32);
-            for batch in range_stepped(0usize, call.splits, SPLIT_BATCH) {
-                #[unroll(blueprint.unrolled)]
-                for within in 0..SPLIT_BATCH {
-                    let split = min(batch + within, call.splits - 1);
-                    let weight = select(batch + within == split, weights[most + split], 0.0f32);
-                    sum +=
-                        weight * partials[call.partial_start(stream, row, split, spec) + channel];
-                }
-            }
-            coded_sums[channel] = sum;
-        }
+    let mut reference = f32::new(NO_LOGIT);
+    for quad in 0..(places + splits + 3) / 4 {
+        let first = 4 * quad;
+        reference = max(
+            reference,
+            max(max(logits[first], logits[first + 1]), max(logits[first + 2], logits[first + 3])),
+        );
     }
     let mut total = f32::new(0.0f32);
-    for part in 0..parts {
-        total += totals[part];
+    let mut exact_sum = Quad::new(0.0f32);
+    let mut coded_sum = Quad::new(0.0f32);
+    for first in range_stepped(slice, count, comptime!(BATCH * slices)) {
+        if first != slice {
+            tokens.read_values(exact, chunk_values, first, &mut values, blueprint);
+        }
+        #[unroll]
+        for index in 0..BATCH {
+            let place = first + index * slices;
+            if place < count {
+                let weight = (logits[place] - reference).exp();
+                total += weight;
+                exact_sum += Quad::new(weight) * widen_quad(&values, index);
+            }
+        }
     }
-    if comptime!(values.codec.is_rotated()) {
-        unrotate(&mut coded_sums, &rotator, comptime!(values.segments()));
+    for first in range_stepped(slice, splits, comptime!(BATCH * slices)) {
+        if first != slice {
+            read_splits(partials, first_partial, first, splits, &mut split_sums, blueprint);
+        }
+        #[unroll]
+        for index in 0..BATCH {
+            let split = first + index * slices;
+            if split < splits {
+                let weight = (logits[places + split] - reference).exp();
+                total += weight * totals[places + split];
+                coded_sum += Quad::new(weight) * split_sums[index];
+            }
+        }
+    }
+
+    // The first slice adds up the others, and finishes alone.
+    let mut exact_sums = Shared::<[Quad]>::new_slice(units);
+    let mut coded_sums = Shared::<[Quad]>::new_slice(units);
+    let mut slice_totals = Shared::<[f32]>::new_slice(units);
+    exact_sums[unit] = exact_sum;
+    coded_sums[unit] = coded_sum;
+    slice_totals[unit] = total;
+    sync_cube();
+    if slice == 0 {
+        #[unroll]
+        for other in 1..slices {
+            exact_sum += exact_sums[other * columns + column];
+            coded_sum += coded_sums[other * columns + column];
+            total += slice_totals[other * columns + column];
+        }
+        coded_sums[column] = coded_sum;
+    }
+    if comptime!(spec.values.part.codec.is_rotated()) {
+        sync_cube();
+        if slice == 0 {
+            exact_sums[column] = across_segments(&rotator, &coded_sums, column, -1.0f32);
+        }
+        sync_cube();
+        if slice == 0 {
+            coded_sum = flip_signs(&rotator, within_segment(&exact_sums, column), column);
+        }
     }
 
     // A row that sees nothing is zero.
-    let factor = select(visible == 0, 0.0f32, 1.0f32 / total);
-    let first = (stream / heads * heads * call.group + head) * call.tokens + row / call.group;
+    let result = (coded_sum + exact_sum) * Quad::new(select(visible == 0, 0.0f32, 1.0f32 / total));
+    let stores = comptime!(spec.values.part.dim / width);
+    let vector =
+        (stream / heads * heads * call.group as usize + head) * call.tokens as usize + token;
     #[unroll]
-    for pass in 0..passes {
-        let channel = pass * UNITS + unit;
-        if channel < comptime!(values.dim) {
-            output[first * comptime!(values.dim) + channel] =
-                E::cast_from((coded_sums[channel] + exact_sums[pass]) * factor);
+    for store in 0..comptime!(4 / width) {
+        let mut narrow = Vector::<f32, N>::empty();
+        #[unroll]
+        for channel in 0..width {
+            narrow.insert(channel, result.extract(comptime!(store * width + channel)));
+        }
+        let at = column * comptime!(4 / width) + store;
+        if slice == 0 && at < stores {
+            output[vector * stores + at] = Vector::<E, N>::cast_from(narrow);
         }
     }
 }
 
-/// Rotates one vector in shared memory back, with a barrier before and after.
+/// This unit's column of the sums of a batch of splits, from the `first`th.
 #[cube]
-fn unrotate(vector: &mut Shared<[f32]>, rotator: &Rotator, #[comptime] segments: usize) {
-    let unit = UNIT_POS as usize;
-    let mut exchange = Shared::<[Quad]>::new_slice(comptime!(SEGMENT_QUADS * segments));
-    let mut channels = Array::<f32>::new(SEGMENT);
-    sync_cube();
-    if unit < segments {
-        #[unroll]
-        for channel in 0..SEGMENT {
-            channels[channel] = vector[unit * SEGMENT + channel];
-        }
-        rotator.start_inverse(&channels, &mut exchange);
-    }
-    sync_cube();
-    if unit < segments {
-        rotator.finish_inverse(&mut channels, &exchange);
-        #[unroll]
-        for channel in 0..SEGMENT {
-            vector[unit * SEGMENT + channel] = channels[channel];
+fn read_splits(
+    partials: &[Quad],
+    first_partial: usize,
+    first: usize,
+    splits: usize,
+    sums: &mut Array<Quad>,
+    #[comptime] blueprint: MergeBlueprint,
+) {
+    let column = UNIT_POS as usize % comptime!(blueprint.columns());
+    #[unroll]
+    for index in 0..BATCH {
+        let split = first + comptime!(index * blueprint.slices());
+        if split < splits {
+            sums[index] =
+                partials[first_partial + split * comptime!(partial_quads(blueprint.spec)) + column];
         }
     }
-    sync_cube();
+}
+
+#[cube]
+fn widen_quad<E: Float, N: Size>(vectors: &Array<Vector<E, N>>, #[comptime] index: usize) -> Quad {
+    let width = N::value();
+    let mut quad = Quad::empty();
+    #[unroll]
+    for within in 0..4usize {
+        let vector = vectors[comptime!((4 * index + within) / width)];
+        quad.insert(within, f32::cast_from(vector.extract(comptime!(within % width))));
+    }
+    quad
 }

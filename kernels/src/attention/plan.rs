@@ -130,10 +130,7 @@ impl AttentionPlan {
                 mma::shared_bytes(blueprint)
             }
         };
-        require(
-            rows * spec.keys.part.segments() <= units,
-            "a unit for every 32 channels of each row",
-        )?;
+
         if shared_bytes > device.shared_bytes {
             let available = device.shared_bytes;
             return Err(KernelError::SharedMemory { plan: *self, needed: shared_bytes, available });

@@ -39,7 +39,7 @@ pub(super) fn value_units(spec: Spec) -> usize {
 
 pub(super) fn shared_bytes(blueprint: Blueprint) -> usize {
     let Blueprint { spec, rows, units, table_copies, .. } = blueprint;
-    super::queries::shared_bytes(spec, rows)
+    super::queries::shared_bytes(blueprint)
         + 4 * Decoder::shared_words(spec, table_copies)
         + 4 * rows * 2 * (units + REDUCERS)
 }
@@ -70,7 +70,7 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
     let work = Work::of_cube(call, lengths, rows, layout);
     let mut tables = Shared::<[u32]>::new_slice(comptime!(Decoder::shared_words(spec, copies)));
     fill_tables(constants, &mut tables, spec, copies, units);
-    let mut queries = SharedQueries::load(queries, constants, call, &work, spec, rows, units);
+    let mut queries = SharedQueries::load(queries, constants, call, &work, blueprint);
     queries.rotate();
 
     // Each is `[row_quads, ..]`. The three barriers of a tile keep each from being written while
@@ -80,7 +80,7 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
     let mut largest = Shared::<[Quad]>::new_slice(comptime!(row_quads * REDUCERS));
     let mut offset_parts = Shared::<[Quad]>::new_slice(comptime!(row_quads * REDUCERS));
 
-    let mut ends = Array::<usize>::new(rows);
+    let mut ends = Array::<u32>::new(rows);
     #[unroll]
     for row in 0..rows {
         ends[row] = work.coded_end(call, row, layout);
@@ -89,11 +89,11 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
     let mut totals = filled(0.0f32, row_quads);
     let mut sums = filled(0.0f32, comptime!(row_quads * 2 * VALUE_PAIRS));
 
-    let span = share(ends[rows - 1], work.split, call.splits, tile, layout);
-    for start in range_stepped(span.start, span.stop, tile) {
+    let span = share(ends[rows - 1], work.split, call.splits, comptime!(tile as u32), layout);
+    for start in range_stepped(span.start as usize, span.stop as usize, tile) {
         let block = block_start(pages.id(work.stream, start, layout), work.stream, layout);
         let first_row = start % comptime!(layout.page_tokens());
-        let position = start + unit;
+        let position = (start + unit) as u32;
 
         let mut scores = Array::<f32>::new(rows);
         let mut value_scale = f32::new(0.0f32);
@@ -102,7 +102,7 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
             scores[row] = MASKED;
         }
         if unit < tile
-            && position >= comptime!(layout.format().sink_tokens())
+            && position >= comptime!(layout.format().sink_tokens() as u32)
             && position < ends[rows - 1]
         {
             let scales = pool[block + comptime!(layout.scales_start()) + first_row + unit];
@@ -359,10 +359,9 @@ fn write_rows(
 ) {
     #[unroll]
     for within in 0..4usize {
-        let row = work.first_row + comptime!(4 * row_quad + within);
-        if row < call.rows() {
-            partials[call.partial_start(work.stream, row, work.split, spec) + index] =
-                values.extract(within);
+        let row = comptime!(4 * row_quad + within);
+        if work.has_row(call, row) {
+            partials[work.partial_start(call, row, spec) + index] = values.extract(within);
         }
     }
 }

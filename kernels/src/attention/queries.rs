@@ -1,29 +1,31 @@
 //! A decode cube's queries, scaled and rotated once, in shared memory.
 
+use super::plan::Blueprint;
 use super::work::{Call, Work};
-use crate::common::{Quad, is_within};
-use crate::common::rotation::{Rotator, SEGMENT_QUADS, quad_of, set_quad};
-use crate::common::spec::Spec;
+use crate::common::rotation::{Rotator, SEGMENT_QUADS};
+use crate::common::small_rotation::{across_segments, flip_signs, within_segment};
 use crate::common::tokens::Strided;
+use crate::common::{Quad, is_within};
 use cubecl::prelude::*;
-use turboquant_core::SEGMENT;
 
-/// Both are `[rows, quads]`, and have the softmax's scale.
+/// Each is `[rows, quads]`, and has the softmax's scale. Units take its quads in turn.
 #[derive(CubeType)]
 pub(super) struct SharedQueries {
     /// In the model's basis, for the key offsets.
     pub plain: Shared<[Quad]>,
     /// In the basis of the codes.
     pub rotated: Shared<[Quad]>,
-    rotator: Rotator,
+    rotators: Sequence<Rotator>,
     #[cube(comptime)]
-    slots: usize,
-    #[cube(comptime)]
-    is_rotated: bool,
+    blueprint: Blueprint,
 }
 
-pub(super) fn shared_bytes(spec: Spec, rows: usize) -> usize {
-    2 * rows * spec.keys.part.padded_dim * 4
+fn quads(blueprint: Blueprint) -> usize {
+    blueprint.rows * blueprint.spec.keys.quads()
+}
+
+pub(super) fn shared_bytes(blueprint: Blueprint) -> usize {
+    2 * 16 * quads(blueprint)
 }
 
 #[cube]
@@ -34,72 +36,82 @@ impl SharedQueries {
         constants: &[u32],
         call: &Call,
         work: &Work,
-        #[comptime] spec: Spec,
-        #[comptime] rows: usize,
-        #[comptime] units: usize,
+        #[comptime] blueprint: Blueprint,
     ) -> SharedQueries {
-        let heads = comptime!(spec.layout.kv_heads());
-        let quads = comptime!(spec.keys.quads());
-        let segments = comptime!(spec.keys.part.segments());
-        let slots = comptime!(rows * segments);
-        let unit = UNIT_POS as usize;
-        let mut plain = Shared::<[Quad]>::new_slice(comptime!(rows * quads));
-        let rotated = Shared::<[Quad]>::new_slice(comptime!(rows * quads));
-        let rotator = Rotator::new(constants, unit % segments, comptime!(spec.keys), slots);
+        let side = comptime!(blueprint.spec.keys);
+        let heads = comptime!(blueprint.spec.layout.kv_heads());
+        let units = comptime!(blueprint.units);
+        let count = comptime!(quads(blueprint));
+        let mut plain = Shared::<[Quad]>::new_slice(count);
+        let mut rotated = Shared::<[Quad]>::new_slice(count);
+        let mut rotators = Sequence::<Rotator>::new();
 
         #[unroll]
-        for pass in 0..comptime!((rows * quads).div_ceil(units)) {
-            let index = pass * units + unit;
-            if is_within(index, comptime!(rows * quads), units) {
-                let row = work.row(call, index / quads);
-                let head = work.stream % heads * call.group + row % call.group;
+        for pass in 0..comptime!(count.div_ceil(units)) {
+            let index = pass * units + UNIT_POS as usize;
+            let column = index % comptime!(side.quads());
+            let rotator = Rotator::new(constants, column / SEGMENT_QUADS, side);
+            if is_within(index, count, units) {
+                let row = work.row(call, index / comptime!(side.quads()));
+                let head = work.stream % heads * call.group as usize + (row % call.group) as usize;
                 let mut quad = Quad::new(0.0f32);
                 #[unroll]
                 for within in 0..4usize {
-                    let channel = index % quads * 4 + within;
-                    if channel < comptime!(spec.keys.part.dim) {
-                        let value =
-                            queries.read(work.stream / heads, head, row / call.group, channel);
+                    let channel = 4 * column + within;
+                    if channel < comptime!(side.part.dim) {
+                        let value = queries.read(
+                            work.stream / heads,
+                            head,
+                            (row / call.group) as usize,
+                            channel,
+                        );
                         quad.insert(within, f32::cast_from(value) * call.scale);
                     }
                 }
                 plain[index] = quad;
+                rotated[index] = if comptime!(side.part.codec.is_rotated()) {
+                    flip_signs(&rotator, quad, index)
+                } else {
+                    quad
+                };
             }
+            rotators.push(rotator);
         }
-        let is_rotated = comptime!(spec.keys.part.codec.is_rotated());
-        SharedQueries { plain, rotated, rotator, slots, is_rotated }
+        SharedQueries { plain, rotated, rotators, blueprint }
     }
 
-    /// Needs a unit for each segment of each row. It starts and ends with a barrier.
+    /// It starts and ends with a barrier.
     pub fn rotate(&mut self) {
-        let unit = UNIT_POS as usize;
-        let has_segment = unit < self.slots;
-        let mut channels = Array::<f32>::new(SEGMENT);
+        let units = comptime!(self.blueprint.units);
+        let count = comptime!(quads(self.blueprint));
+        let passes = comptime!(count.div_ceil(units));
         sync_cube();
-        if has_segment {
+        #[unroll]
+        for step in
+            0..comptime!(if self.blueprint.spec.keys.part.codec.is_rotated() { 2usize } else { 0 })
+        {
+            let mut results = Array::<Quad>::new(passes);
             #[unroll]
-            for quad in 0..SEGMENT_QUADS {
-                set_quad(&mut channels, quad, self.plain[unit * SEGMENT_QUADS + quad]);
-            }
-        }
-        if comptime!(self.is_rotated) {
-            // `rotated` is the exchange until the result takes its place.
-            if has_segment {
-                self.rotator.start_forward(&mut channels, &mut self.rotated);
+            for pass in 0..passes {
+                let index = pass * units + UNIT_POS as usize;
+                if is_within(index, count, units) {
+                    results[pass] = if comptime!(step == 0) {
+                        within_segment(&self.rotated, index)
+                    } else {
+                        across_segments(self.rotators.index(pass), &self.rotated, index, 1.0f32)
+                    };
+                }
             }
             sync_cube();
-            if has_segment {
-                self.rotator.finish_forward(&mut channels, &self.rotated);
+            #[unroll]
+            for pass in 0..passes {
+                let index = pass * units + UNIT_POS as usize;
+                if is_within(index, count, units) {
+                    self.rotated[index] = results[pass];
+                }
             }
             sync_cube();
         }
-        if has_segment {
-            #[unroll]
-            for quad in 0..SEGMENT_QUADS {
-                self.rotated[unit * SEGMENT_QUADS + quad] = quad_of(&channels, quad);
-            }
-        }
-        sync_cube();
     }
 }
 

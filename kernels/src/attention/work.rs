@@ -1,62 +1,54 @@
 //! How an attention call is divided among cubes, and where their partial results go.
 
+use crate::common::cube_index;
 use crate::common::spec::Spec;
 use crate::common::tokens::{coded_end, length_after};
-use crate::common::{cube_index, excess};
 use cubecl::prelude::*;
 use turboquant_core::Layout;
 
-/// What follows the weighted sum of values in a partial result: its reference logit, then the total
-/// of its weights relative to that.
-pub(super) const PARTIAL_STATS: usize = 2;
-
-/// Floats in one partial result. They are stored `[streams, rows, splits]`.
-pub(super) fn partial_floats(spec: Spec) -> usize {
-    spec.values.part.padded_dim + PARTIAL_STATS
+/// Quads in a partial result: the weighted sum of values, and one that starts with the reference
+/// logit and the total of the weights relative to it. They are stored `[streams, rows, splits]`.
+pub(super) fn partial_quads(spec: Spec) -> usize {
+    spec.values.quads() + 1
 }
 
 /// The sizes of a call. No length is among them, so a graph can replay it as sequences grow.
 #[derive(CubeLaunch, CubeType)]
 pub(super) struct Call {
-    pub streams: usize,
+    pub streams: u32,
     /// Query heads per KV head.
-    pub group: usize,
+    pub group: u32,
     /// Queries per head.
-    pub tokens: usize,
+    pub tokens: u32,
     /// 1 if each query sees one token more than the one before, and 0 if all see every token.
-    pub causal: usize,
+    pub causal: u32,
     /// Tokens that are coded, but not yet counted in the lengths.
-    pub pending: usize,
+    pub pending: u32,
     /// Tokens that a sequence has room for.
-    pub capacity: usize,
-    pub splits: usize,
+    pub capacity: u32,
+    pub splits: u32,
     pub scale: f32,
 }
 
 #[cube]
 impl Call {
-    pub fn rows(&self) -> usize {
+    pub fn rows(&self) -> u32 {
         self.group * self.tokens
     }
 
     /// The length of a sequence that has `stored` tokens counted.
-    pub fn length(&self, stored: usize) -> usize {
+    pub fn length(&self, stored: u32) -> u32 {
         length_after(stored, self.pending, self.capacity)
     }
 
     /// How many of `length` tokens a query row sees.
-    pub fn visible(&self, row: usize, length: usize) -> usize {
-        excess(length, self.causal * (self.tokens - 1 - row / self.group))
+    pub fn visible(&self, row: u32, length: u32) -> u32 {
+        let later = self.causal * (self.tokens - 1 - row / self.group);
+        max(length, later) - later
     }
 
-    pub fn partial_start(
-        &self,
-        stream: usize,
-        row: usize,
-        split: usize,
-        #[comptime] spec: Spec,
-    ) -> usize {
-        ((stream * self.rows() + row) * self.splits + split) * comptime!(partial_floats(spec))
+    pub fn partial_index(&self, stream: usize, row: u32, split: u32) -> usize {
+        ((stream as u32 * self.rows() + row) * self.splits + split) as usize
     }
 }
 
@@ -65,9 +57,9 @@ impl Call {
 #[derive(CubeType, Clone, Copy)]
 pub(super) struct Work {
     pub stream: usize,
-    pub split: usize,
-    pub first_row: usize,
-    pub length: usize,
+    pub split: u32,
+    first_row: u32,
+    stored: u32,
 }
 
 #[cube]
@@ -79,51 +71,64 @@ impl Work {
         #[comptime] rows: usize,
         #[comptime] layout: Layout,
     ) -> Work {
-        let heads = comptime!(layout.kv_heads());
+        let heads = comptime!(layout.kv_heads() as u32);
+        let rows = comptime!(rows as u32);
+        let cube = cube_index() as u32;
         let row_blocks = (call.rows() + rows - 1) / rows;
-        let block = cube_index() / heads;
-        let part = block / row_blocks;
-        let stream = part / call.splits * heads + cube_index() % heads;
+        let part = cube / heads / row_blocks;
+        let stream = part / call.splits * heads + cube % heads;
         if stream >= call.streams {
             terminate!();
         }
         Work {
-            stream,
+            stream: stream as usize,
             split: part % call.splits,
-            first_row: block % row_blocks * rows,
-            length: call.length(lengths[stream] as usize),
+            first_row: cube / heads % row_blocks * rows,
+            stored: lengths[stream as usize],
         }
     }
 
+    /// Whether the block has an `index`th row.
+    pub fn has_row(&self, call: &Call, index: usize) -> bool {
+        self.first_row + (index as u32) < call.rows()
+    }
+
     /// The call's row behind the block's `index`th. A block that is not full repeats its last.
-    pub fn row(&self, call: &Call, index: usize) -> usize {
-        min(self.first_row + index, call.rows() - 1)
+    pub fn row(&self, call: &Call, index: usize) -> u32 {
+        min(self.first_row + index as u32, call.rows() - 1)
     }
 
     /// The end of the coded positions that the block's `index`th row reads.
-    pub fn coded_end(&self, call: &Call, index: usize, #[comptime] layout: Layout) -> usize {
-        coded_end(call.visible(self.row(call, index), self.length), layout)
+    pub fn coded_end(&self, call: &Call, index: usize, #[comptime] layout: Layout) -> u32 {
+        let visible = call.visible(self.row(call, index), call.length(self.stored));
+        coded_end(visible as usize, layout) as u32
+    }
+
+    /// The float at which the partial result of the block's `index`th row starts.
+    pub fn partial_start(&self, call: &Call, index: usize, #[comptime] spec: Spec) -> usize {
+        call.partial_index(self.stream, self.first_row + index as u32, self.split)
+            * comptime!(4 * partial_quads(spec))
     }
 }
 
 /// Whole tiles of positions, from `start` up to `stop`.
 #[derive(CubeType, Clone, Copy)]
 pub(super) struct Span {
-    pub start: usize,
-    pub stop: usize,
+    pub start: u32,
+    pub stop: u32,
 }
 
 /// The `part`th of `parts` even shares of the tiles that hold a coded position before `end`.
 #[cube]
 pub(super) fn share(
-    end: usize,
-    part: usize,
-    parts: usize,
-    #[comptime] tile: usize,
+    end: u32,
+    part: u32,
+    parts: u32,
+    #[comptime] tile: u32,
     #[comptime] layout: Layout,
 ) -> Span {
-    let is_any_coded = end > comptime!(layout.format().sink_tokens());
-    let tiles = select(is_any_coded, (end + tile - 1) / tile, 0usize);
+    let is_any_coded = end > comptime!(layout.format().sink_tokens() as u32);
+    let tiles = select(is_any_coded, (end + tile - 1) / tile, 0u32);
     let each = tiles / parts;
     let spare = tiles % parts;
     Span {

@@ -71,7 +71,10 @@ fn fill_table(
 #[cube]
 pub(crate) fn look_up(tables: &Shared<[u32]>, code: u32, #[comptime] decoder: Decoder) -> u32 {
     let copies = comptime!(decoder.copies);
-    tables[comptime!(decoder.start) + code as usize * copies + UNIT_POS_X as usize % copies]
+    // In bytes, so that the address is one multiply-add and not two. The cube's z is always zero,
+    // and keeps LLVM from turning this back into words.
+    let copy = (4 * UNIT_POS_X + CUBE_POS_Z) & comptime!(4 * (copies as u32 - 1));
+    tables[comptime!(decoder.start) + ((code * comptime!(4 * copies as u32) + copy) >> 2) as usize]
 }
 
 /// Any codec's pair. It is finite whatever the code, so a zero weight is enough to mask it.

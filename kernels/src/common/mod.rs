@@ -4,6 +4,7 @@ pub(crate) mod bits;
 pub(crate) mod codes;
 pub(crate) mod decoder;
 pub(crate) mod rotation;
+pub(crate) mod small_rotation;
 pub(crate) mod spec;
 pub(crate) mod tokens;
 

@@ -5,11 +5,8 @@
 //!
 //! ```text
 //! start_forward: signs, butterflies, write | barrier | finish_forward: mix
-//! start_inverse: write                     | barrier | finish_inverse: mix, butterflies, signs
+//! Exchange::write                          | barrier | finish_inverse: mix, butterflies, signs
 //! ```
-//!
-//! The exchange is `[SEGMENT_QUADS, slots]`, with a slot for each unit that takes part. A vector's
-//! segments are in neighbouring units, which so write neighbouring banks.
 
 use super::Quad;
 use super::spec::SideSpec;
@@ -21,25 +18,18 @@ pub(crate) const SEGMENT_QUADS: usize = SEGMENT / 4;
 /// What one segment needs of its side's rotation.
 #[derive(CubeType)]
 pub(crate) struct Rotator {
-    segment: usize,
-    signs: u32,
+    pub segment: usize,
+    pub signs: u32,
     /// `[segments]` of real and imaginary parts.
     mix: Array<f32>,
     #[cube(comptime)]
     segments: usize,
-    #[cube(comptime)]
-    slots: usize,
 }
 
 #[cube]
 impl Rotator {
     /// A unit past the last segment gets the last one's, and must not use it.
-    pub fn new(
-        constants: &[u32],
-        segment: usize,
-        #[comptime] side: SideSpec,
-        #[comptime] slots: usize,
-    ) -> Rotator {
+    pub fn new(constants: &[u32], segment: usize, #[comptime] side: SideSpec) -> Rotator {
         let segments = comptime!(side.part.segments());
         let start = comptime!(side.rotation_start);
         let segment = min(segment, segments - 1);
@@ -51,27 +41,20 @@ impl Rotator {
                     f32::reinterpret(constants[start + (2 * segment + 1) * segments + index]);
             }
         }
-        Rotator { segment, signs: constants[start + segment], mix, segments, slots }
+        Rotator { segment, signs: constants[start + segment], mix, segments }
     }
 
-    pub fn start_forward(&self, values: &mut Array<f32>, exchange: &mut Shared<[Quad]>) {
+    pub fn start_forward(&self, values: &mut Array<f32>, exchange: &mut Exchange) {
         self.flip_signs(values);
         butterflies(values);
-        self.start_inverse(&*values, exchange);
+        exchange.write(&*values);
     }
 
-    pub fn finish_forward(&self, values: &mut Array<f32>, exchange: &Shared<[Quad]>) {
+    pub fn finish_forward(&self, values: &mut Array<f32>, exchange: &Exchange) {
         self.mix_segments(values, exchange, 1.0f32);
     }
 
-    pub fn start_inverse(&self, values: &Array<f32>, exchange: &mut Shared<[Quad]>) {
-        #[unroll]
-        for quad in 0..SEGMENT_QUADS {
-            exchange[comptime!(quad * self.slots) + UNIT_POS as usize] = quad_of(values, quad);
-        }
-    }
-
-    pub fn finish_inverse(&self, values: &mut Array<f32>, exchange: &Shared<[Quad]>) {
+    pub fn finish_inverse(&self, values: &mut Array<f32>, exchange: &Exchange) {
         self.mix_segments(values, exchange, -1.0f32);
         butterflies(values);
         self.flip_signs(values);
@@ -85,22 +68,61 @@ impl Rotator {
         }
     }
 
-    /// `direction` is the sign of the mix's imaginary part, which a power-of-two width lacks.
-    fn mix_segments(&self, values: &mut Array<f32>, exchange: &Shared<[Quad]>, direction: f32) {
-        let first = UNIT_POS as usize - self.segment;
+    fn mix_segments(&self, values: &mut Array<f32>, exchange: &Exchange, direction: f32) {
         #[unroll]
         for quad in 0..SEGMENT_QUADS {
-            let mut sum = Quad::new(0.0f32);
-            #[unroll]
-            for source in 0..self.segments {
-                let pairs = exchange[comptime!(quad * self.slots + source) + first];
-                sum += pairs * Quad::new(self.mix[2 * source]);
-                if comptime!(!self.segments.is_power_of_two()) {
-                    sum += times_i(pairs) * Quad::new(direction * self.mix[2 * source + 1]);
-                }
-            }
-            set_quad(values, quad, sum);
+            let first = comptime!(quad * exchange.units) + UNIT_POS as usize - self.segment;
+            set_quad(values, quad, self.mix_quad(&exchange.quads, first, 1usize, direction));
         }
+    }
+
+    /// This segment's mix of one quad of every segment, the first at `first` and the rest `stride`
+    /// apart. `direction` is the sign of the imaginary part, which a power-of-two width lacks.
+    pub fn mix_quad(
+        &self,
+        quads: &Shared<[Quad]>,
+        first: usize,
+        stride: usize,
+        direction: f32,
+    ) -> Quad {
+        let mut sum = Quad::new(0.0f32);
+        #[unroll]
+        for source in 0..self.segments {
+            let pairs = quads[first + source * stride];
+            sum += pairs * Quad::new(self.mix[2 * source]);
+            if comptime!(!self.segments.is_power_of_two()) {
+                sum += times_i(pairs) * Quad::new(direction * self.mix[2 * source + 1]);
+            }
+        }
+        sum
+    }
+}
+
+/// A segment for each unit of a cube, as `[SEGMENT_QUADS, units]`. A vector's segments are in
+/// neighbouring units, which so write neighbouring banks.
+#[derive(CubeType)]
+pub(crate) struct Exchange {
+    quads: Shared<[Quad]>,
+    #[cube(comptime)]
+    units: usize,
+}
+
+#[cube]
+impl Exchange {
+    pub fn new(#[comptime] units: usize) -> Exchange {
+        Exchange { quads: Shared::<[Quad]>::new_slice(comptime!(SEGMENT_QUADS * units)), units }
+    }
+
+    pub fn write(&mut self, values: &Array<f32>) {
+        #[unroll]
+        for quad in 0..SEGMENT_QUADS {
+            self.quads[comptime!(quad * self.units) + UNIT_POS as usize] = quad_of(values, quad);
+        }
+    }
+
+    /// One value of what this unit wrote.
+    pub fn read(&self, index: usize) -> f32 {
+        self.quads[index / 4 * self.units + UNIT_POS as usize].extract_dynamic(index % 4)
     }
 }
 
@@ -142,7 +164,7 @@ pub(crate) fn quad_of(values: &Array<f32>, #[comptime] quad: usize) -> Quad {
 }
 
 #[cube]
-pub(crate) fn set_quad(values: &mut Array<f32>, #[comptime] quad: usize, packed: Quad) {
+fn set_quad(values: &mut Array<f32>, #[comptime] quad: usize, packed: Quad) {
     #[unroll]
     for index in 0..4usize {
         values[4 * quad + index] = packed.extract(index);

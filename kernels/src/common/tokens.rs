@@ -98,7 +98,7 @@ impl Pages {
 /// `stored + added` if that many tokens fit, else `stored`. A replayed graph runs no host check,
 /// so this is what keeps a step too many inside the pool.
 #[cube]
-pub(crate) fn length_after(stored: usize, added: usize, capacity: usize) -> usize {
+pub(crate) fn length_after(stored: u32, added: u32, capacity: u32) -> u32 {
     select(added <= capacity - stored, stored + added, stored)
 }
 

@@ -51,10 +51,7 @@ impl Capabilities {
             max_units: hardware.max_units_per_cube as usize,
             shared_bytes: hardware.max_shared_memory_size,
             buffer_bytes: properties.memory.max_page_size,
-            precisions: [Precision::F32, Precision::F16, Precision::Bf16]
-                .into_iter()
-                .filter(is_supported)
-                .collect(),
+            precisions: Precision::ALL.into_iter().filter(is_supported).collect(),
             register_mma: has_register_mma(client),
             is_software,
         }

@@ -31,9 +31,7 @@ impl KernelSubject {
             setup.table.pages_per_sequence(),
             setup.precision,
         )?;
-        let queries = QueryShape { group: 1, tokens: 1, masking: Masking::Full };
-        (self.planner)(&kernels, self.routine, Workload { sequences: 1, context: 1, queries })
-            .map(drop)
+        (self.planner)(&kernels, self.routine, Workload::SMALLEST).map(drop)
     }
 }
 

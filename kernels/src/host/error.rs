@@ -30,6 +30,10 @@ pub enum KernelError {
         "a tensor of shape {dims:?} and strides {strides:?} is empty, or reaches past its {bytes} bytes"
     )]
     Strides { dims: [usize; 4], strides: [usize; 4], bytes: u64 },
+    #[error(
+        "expected at most {most} causal queries, got {given}: the exact tokens of earlier ones are gone"
+    )]
+    CausalQueries { given: usize, most: usize },
     #[error("the cache was made for another layout")]
     ForeignCache,
 }

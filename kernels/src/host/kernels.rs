@@ -7,8 +7,8 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 use turboquant_core::{Format, Layout, Masking, Precision, QueryShape, Side};
 
-/// Buffers of the merge, which has the most.
-const BINDINGS: usize = 9;
+/// Buffers of the kernels that have the most.
+const BINDINGS: usize = 8;
 /// The grid's limit on every axis under wgpu.
 const MAX_CUBES_PER_AXIS: usize = 65_535;
 
@@ -101,6 +101,7 @@ impl Kernels {
         plan: AttentionPlan,
     ) -> Result<DeviceTensor, KernelError> {
         self.check_chunk(cache, chunk)?;
+        check_causal(queries, chunk.tokens())?;
         let attention =
             self.prepare_attention(cache.sequences(), self.check_queries(cache, queries)?, plan)?;
         let output = self.attention_output(queries)?;
@@ -118,6 +119,7 @@ impl Kernels {
         queries: &Queries,
         plan: AttentionPlan,
     ) -> Result<DeviceTensor, KernelError> {
+        check_causal(queries, 0)?;
         let attention =
             self.prepare_attention(cache.sequences(), self.check_queries(cache, queries)?, plan)?;
         let output = self.attention_output(queries)?;
@@ -290,6 +292,16 @@ impl Kernels {
                 && tensors.iter().all(|tensor| tensor.is_vectorized_by(width))
         };
         [8, 4, 2].into_iter().find(suits).unwrap_or(1)
+    }
+}
+
+/// The ring has the windows of the tokens just added, or else of the last few.
+fn check_causal(queries: &Queries, added: usize) -> Result<(), KernelError> {
+    let (given, most) = (queries.tensor.dims()[2], added.max(Format::SPARE_TOKENS + 1));
+    if queries.masking == Masking::Causal && given > most {
+        Err(KernelError::CausalQueries { given, most })
+    } else {
+        Ok(())
     }
 }
 

@@ -31,10 +31,8 @@ pub(super) fn encode_pages<E: Float, N: Size>(
     let token = UNIT_POS as usize / units_per_token;
     let segment = UNIT_POS as usize % units_per_token;
 
-    let key_rotator =
-        Rotator::new(constants, segment, comptime!(spec.keys), comptime!(blueprint.units));
-    let value_rotator =
-        Rotator::new(constants, segment, comptime!(spec.values), comptime!(blueprint.units));
+    let key_rotator = Rotator::new(constants, segment, comptime!(spec.keys));
+    let value_rotator = Rotator::new(constants, segment, comptime!(spec.values));
     let mut quantizer = Quantizer::new(constants, blueprint);
     let mut offset = Shared::<[Quad]>::new_slice(comptime!(spec.keys.quads()));
 

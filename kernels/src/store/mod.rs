@@ -84,7 +84,7 @@ fn store<E: Float, N: Size>(
     }
     let stored = lengths[stream] as usize;
     let capacity = pages.per_sequence * comptime!(blueprint.spec.layout.page_tokens());
-    let length = length_after(stored, tokens, capacity);
+    let length = length_after(stored as u32, tokens as u32, capacity as u32) as usize;
     let growth = Growth { stream, stored, length };
 
     if comptime!(blueprint.phase != Phase::Commit) {

@@ -1,9 +1,8 @@
 //! One vector to its row of codes and its scale, with a unit for each of its segments.
 
 use super::StoreBlueprint;
-use crate::common::Quad;
 use crate::common::bits::{magnitude_bits, round_into_low_bits, to_f16_bits};
-use crate::common::rotation::{Rotator, SEGMENT_QUADS};
+use crate::common::rotation::{Exchange, Rotator};
 use crate::common::spec::{Coding, SideSpec};
 use cubecl::prelude::*;
 use turboquant_core::codebook::{CELLS_PER_UNIT, ENERGY_STEPS, GRID_CELLS};
@@ -31,7 +30,7 @@ pub(super) struct Seat {
 
 #[derive(CubeType)]
 pub(super) struct Quantizer {
-    exchange: Shared<[Quad]>,
+    exchange: Exchange,
     partials: Shared<[u32]>,
     encoders: Shared<[u32]>,
     #[cube(comptime)]
@@ -52,7 +51,7 @@ impl Quantizer {
             }
         }
         Quantizer {
-            exchange: Shared::<[Quad]>::new_slice(comptime!(SEGMENT_QUADS * units)),
+            exchange: Exchange::new(units),
             partials: Shared::<[u32]>::new_slice(comptime!(PARTIALS_PER_UNIT * units)),
             encoders,
             blueprint,

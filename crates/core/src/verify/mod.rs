@@ -5,12 +5,14 @@
 mod case;
 mod cases;
 mod compare;
+mod exact;
 mod host;
 mod oracle;
 mod tensor;
 
 pub use case::{Cache, Case, Failure, Setup, Subject};
 pub use compare::{Mismatch, Tolerance, compare_vectors, relative_error};
+pub use exact::exact_attention;
 pub use host::CpuSubject;
 pub use oracle::{Oracle, StoredHead};
 pub use tensor::HostTensor;

@@ -4,6 +4,7 @@
 //! offsets, reads codes a bit at a time, and rotates by a dense matrix.
 
 use super::compare::{Mismatch, compare_vectors};
+use super::exact::attend_row;
 use crate::codebook::{CELLS_PER_UNIT, Codebook, GRID_CELLS};
 use crate::{Codec, Format, HeadShape, Side, SplitMix64};
 use half::{bf16, f16};
@@ -183,7 +184,11 @@ impl Oracle {
         let positions =
             self.format.sink_tokens()..length.saturating_sub(self.format.window_tokens());
         let coded = [0, 1].map(|index| {
-            positions.clone().into_par_iter().map(|position| read(index, position)).collect::<Vec<_>>()
+            positions
+                .clone()
+                .into_par_iter()
+                .map(|position| read(index, position))
+                .collect::<Vec<_>>()
         });
         let decoded = [0, 1].map(|index| {
             coded[index].par_iter().map(|coded| self.sides[index].decode(coded)).collect()
@@ -214,22 +219,15 @@ impl StoredHead<'_> {
 
     /// Attention over the first `visible` tokens; zero if there are none.
     pub fn attend(&self, query: &[f32], visible: usize, scale: f32) -> Vec<f64> {
-        let query: Vec<f64> =
-            query.iter().map(|&value| f64::from(value) * f64::from(scale)).collect();
-        let logits: Vec<f64> = (0..visible)
-            .map(|position| dot(&query, &self.vector(Side::Keys, position, visible)))
-            .collect();
-        let largest = logits.iter().copied().fold(f64::MIN, f64::max);
-        let total: f64 = logits.iter().map(|logit| (logit - largest).exp()).sum();
-        let mut output = vec![0.0; self.oracle.sides[1].dim];
-        for (position, logit) in logits.iter().enumerate() {
-            let weight = (logit - largest).exp() / total;
-            for (sum, value) in output.iter_mut().zip(self.vector(Side::Values, position, visible))
-            {
-                *sum += weight * value;
-            }
-        }
-        output
+        let side = |side| move |position| self.vector(side, position, visible);
+        attend_row(
+            query,
+            visible,
+            scale,
+            self.oracle.sides[1].dim,
+            side(Side::Keys),
+            side(Side::Values),
+        )
     }
 
     /// Whether every offset, scale and code is what the originals call for.

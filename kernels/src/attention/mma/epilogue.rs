@@ -69,14 +69,14 @@ pub(super) fn write_partials(
             scratch[first + channel * 8] = u32::reinterpret(sums.extract(0usize));
             scratch[first + channel * 8 + stride] = u32::reinterpret(sums.extract(1usize));
         }
-        if plane == 0 && fragment_column() == 0 && work.first_row + own_row < call.rows() {
+        if plane == 0 && fragment_column() == 0 && work.has_row(call, own_row) {
             let mut total = f32::new(0.0f32);
             #[unroll]
             for other in 0..planes {
                 let at = 2 * (other * rows + own_row);
                 total += stats[at + 1] * (stats[at] - reference).exp();
             }
-            let start = call.partial_start(work.stream, work.first_row + own_row, work.split, spec);
+            let start = work.partial_start(call, own_row, spec);
             partials[start + dim] = reference;
             partials[start + dim + 1] = total;
         }
@@ -85,8 +85,8 @@ pub(super) fn write_partials(
         #[unroll]
         for pass in 0..comptime!((BLOCK_ROWS * dim).div_ceil(blueprint.units)) {
             let index = comptime!(pass * blueprint.units) + UNIT_POS as usize;
-            let row = work.first_row + block * BLOCK_ROWS + index / dim;
-            if index < BLOCK_ROWS * dim && row < call.rows() {
+            let row = block * BLOCK_ROWS + index / dim;
+            if index < BLOCK_ROWS * dim && work.has_row(call, row) {
                 let word = index % dim;
                 let mut sum = f32::new(0.0f32);
                 #[unroll]
@@ -96,7 +96,7 @@ pub(super) fn write_partials(
                     );
                 }
                 let channel = word % 8 * channels + word / 8;
-                partials[call.partial_start(work.stream, row, work.split, spec) + channel] = sum;
+                partials[work.partial_start(call, row, spec) + channel] = sum;
             }
         }
     }

@@ -63,7 +63,7 @@ fn scratch_words(blueprint: Blueprint) -> usize {
 }
 
 pub(super) fn shared_bytes(blueprint: Blueprint) -> usize {
-    super::queries::shared_bytes(blueprint.spec, blueprint.rows)
+    super::queries::shared_bytes(blueprint)
         + 4 * (scratch_words(blueprint) + epilogue::stats_floats(blueprint))
 }
 
@@ -77,7 +77,7 @@ fn fragment_column() -> usize {
     UNIT_POS_X as usize % 4
 }
 
-#[cube(launch_unchecked, address_type = "u64", fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
+#[cube(launch_unchecked,  fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
 pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
     queries: &Strided<E, Const<1>>,
     key_codes: &[Vector<u32, K>],
@@ -93,59 +93,54 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
 ) {
     let spec = comptime!(blueprint.spec);
     let layout = comptime!(spec.layout);
-    let page_tokens = comptime!(layout.page_tokens());
+    let page_tokens = comptime!(layout.page_tokens() as u32);
     let rows = comptime!(blueprint.rows);
     let units = comptime!(blueprint.units);
-    let planes = comptime!(units / LANES);
-    let tokens = comptime!(blueprint.tile_tokens);
+    let planes = comptime!((units / LANES) as u32);
+    let tokens = comptime!(blueprint.tile_tokens as u32);
 
     // The start is a chain of loads: the length, then page ids, then codes. The tables and queries
     // load beside the first, and the queries are rotated while the first tile is on its way.
     let work = Work::of_cube(call, lengths, rows, layout);
     let mut scratch = Shared::<[u32]>::new_slice(comptime!(scratch_words(blueprint)));
-    let mut queries = SharedQueries::load(queries, constants, call, &work, spec, rows, units);
+    let mut queries = SharedQueries::load(queries, constants, call, &work, blueprint);
     fill_tables(constants, &mut scratch, spec, comptime!(blueprint.table_copies), units);
 
+    // The broadcast shows the compiler that a plane's lanes all take the same branches.
+    let part = work.split * planes + plane_broadcast(UNIT_POS_Y, 0u32);
     let end = work.coded_end(call, comptime!(rows - 1), layout);
-    let part = work.split * planes + UNIT_POS_Y as usize;
     let span = share(end, part, call.splits * planes, tokens, layout);
     let mut walk = PageWalk::new(pages, work.stream, span.start, layout);
 
     // An empty span loads a tile that it never uses.
-    let mut tile = Tile::new(blueprint);
+    let mut next = Tile::new(blueprint);
     let mut offsets = Offsets::new(blueprint);
-    tile.load_keys(key_codes, pool, walk.block, span.start % page_tokens);
+    next.load(key_codes, value_codes, pool, walk.block, span.start % page_tokens);
     offsets.load(pool, walk.block);
-    tile.load_values(value_codes, walk.block, span.start % page_tokens);
 
     queries.rotate();
     let query_operands = products::query_operands(&queries.rotated, blueprint);
     let mut softmax = Softmax::new(call, &work, blueprint);
 
-    // A side's registers are refilled as soon as its product has read them. So the loads of one
-    // side are in flight during the work on the other, with no second set of registers.
+    // A plane cannot wait for one of its loads without waiting for all of them. So it takes a whole
+    // tile, and at once starts every load of the next.
     for start in range_stepped(span.start, span.stop, tokens) {
+        let tile = next.take();
         if start == span.start || start % page_tokens == 0 {
             offsets.update_logits(&queries.plain);
         }
+        // The last tile is loaded again, since a branch here would cost a second copy of the tile.
+        let ahead = min(start + tokens, span.stop - tokens);
+        if ahead % page_tokens == 0 && ahead != start {
+            walk.advance(pages, ahead);
+            offsets.load(pool, walk.block);
+        }
+        next.load(key_codes, value_codes, pool, walk.block, ahead % page_tokens);
+
         let mut scores = products::scores(&tile, &query_operands, &scratch, blueprint);
         let scales = tile.scales_by_score(start, end);
-
-        let has_next = start + tokens < span.stop;
-        let next_row = (start + tokens) % page_tokens;
-        if has_next {
-            if next_row == 0 {
-                walk.advance(pages, start + tokens);
-                offsets.load(pool, walk.block);
-            }
-            tile.load_keys(key_codes, pool, walk.block, next_row);
-        }
-
         let weights = softmax.weigh(&mut scores, &scales, &offsets.logits, start);
         products::add_values(&tile, &weights, &scratch, &mut softmax.sums, blueprint);
-        if has_next {
-            tile.load_values(value_codes, walk.block, next_row);
-        }
     }
 
     epilogue::write_partials(partials, call, &work, &mut scratch, &softmax, blueprint);

@@ -21,9 +21,9 @@ pub(super) struct Softmax {
     pub totals: Array<f32>,
     /// As `products::add_values` lays them out.
     pub sums: Array<Results>,
-    ends: Array<usize>,
+    ends: Array<u32>,
     /// Every row reads every coded position before this one.
-    common_end: usize,
+    common_end: u32,
     #[cube(comptime)]
     blueprint: Blueprint,
 }
@@ -36,7 +36,7 @@ impl Softmax {
         let channels = comptime!(2 * value_run(blueprint.spec).pairs);
         let mut reference = Array::<f32>::new(blocks);
         let mut totals = Array::<f32>::new(blocks);
-        let mut ends = Array::<usize>::new(blocks);
+        let mut ends = Array::<u32>::new(blocks);
         let mut sums = Array::<Results>::new(comptime!(blocks * channels));
         #[unroll]
         for block in 0..blocks {
@@ -59,10 +59,10 @@ impl Softmax {
         scores: &mut Array<f32>,
         scales: &Array<u32>,
         offset_logits: &Array<f32>,
-        start: usize,
+        start: u32,
     ) -> Array<Operand> {
         let tokens = comptime!(self.blueprint.tile_tokens);
-        let sinks = comptime!(self.blueprint.spec.format().sink_tokens());
+        let sinks = comptime!(self.blueprint.spec.format().sink_tokens() as u32);
         let blocks = comptime!(self.blueprint.rows / BLOCK_ROWS);
         let count = comptime!(tokens / 4);
 
@@ -71,7 +71,7 @@ impl Softmax {
             scores[index] =
                 scores[index] * low_bf16(scales[index % count]) + offset_logits[index / count];
         }
-        if start < sinks || start + tokens > self.common_end {
+        if start < sinks || start + comptime!(tokens as u32) > self.common_end {
             #[unroll]
             for index in 0..comptime!(blocks * count) {
                 let position = start + token_of_score(comptime!(index % count));

@@ -11,8 +11,8 @@ use cubecl::prelude::*;
 
 /// The token of a tile behind a lane's `index`th score, which is also its `index`th value.
 #[cube]
-pub(super) fn token_of_score(#[comptime] index: usize) -> usize {
-    4 * index + fragment_column()
+pub(super) fn token_of_score(#[comptime] index: usize) -> u32 {
+    comptime!(4 * index as u32) + fragment_column() as u32
 }
 
 #[derive(CubeType)]
@@ -37,42 +37,46 @@ impl Tile {
         }
     }
 
-    /// Starts loading the keys and scales of the tile at `first_row` of a block.
-    pub fn load_keys<K: Size>(
+    /// Starts loading the tile at `first_row` of a block.
+    pub fn load<K: Size, V: Size>(
         &mut self,
-        codes: &[Vector<u32, K>],
+        key_codes: &[Vector<u32, K>],
+        value_codes: &[Vector<u32, V>],
         pool: &[u32],
         block: usize,
-        first_row: usize,
+        first_row: u32,
     ) {
         let spec = comptime!(self.blueprint.spec);
         let tokens = comptime!(self.blueprint.tile_tokens);
+        let first_row = first_row as usize;
+
         let run = comptime!(key_run(spec));
         let token = first_row + fragment_row() % 2 * 4 + fragment_row() / 2;
         #[unroll]
         for group in 0..comptime!(tokens / 8) {
             let row = row_start(block, token + 8 * group, run);
-            load_run(codes, row, fragment_column(), &mut self.keys, group, run);
+            load_run(key_codes, row, fragment_column(), &mut self.keys, group, run);
         }
         let first_scale = block + comptime!(spec.layout.scales_start()) + first_row;
         #[unroll]
         for word in 0..comptime!(tokens.div_ceil(LANES)) {
             self.scales[word] = pool[first_scale + word * LANES + UNIT_POS_X as usize % tokens];
         }
+        let run = comptime!(value_run(spec));
+        #[unroll]
+        for index in 0..comptime!(tokens / 4) {
+            let row = row_start(block, first_row + token_of_score(index) as usize, run);
+            load_run(value_codes, row, fragment_row(), &mut self.values, index, run);
+        }
     }
 
-    /// Starts loading its values.
-    pub fn load_values<V: Size>(
-        &mut self,
-        codes: &[Vector<u32, V>],
-        block: usize,
-        first_row: usize,
-    ) {
-        let run = comptime!(value_run(self.blueprint.spec));
-        #[unroll]
-        for index in 0..comptime!(self.blueprint.tile_tokens / 4) {
-            let row = row_start(block, first_row + token_of_score(index), run);
-            load_run(codes, row, fragment_row(), &mut self.values, index, run);
+    /// A copy in other registers, which frees these for the next load.
+    pub fn take(&self) -> Tile {
+        Tile {
+            keys: copy(&self.keys),
+            values: copy(&self.values),
+            scales: copy(&self.scales),
+            blueprint: self.blueprint,
         }
     }
 
@@ -88,17 +92,27 @@ impl Tile {
 
     /// The scale word of each of this lane's scores. It is zero for a token that is not coded, whose
     /// word may be anything, NaN included.
-    pub fn scales_by_score(&self, start: usize, end: usize) -> Array<u32> {
+    pub fn scales_by_score(&self, start: u32, end: u32) -> Array<u32> {
         let tokens = comptime!(self.blueprint.tile_tokens);
-        let sinks = comptime!(self.blueprint.spec.format().sink_tokens());
+        let sinks = comptime!(self.blueprint.spec.format().sink_tokens() as u32);
         let mut by_score = Array::<u32>::new(comptime!(tokens / 4));
         #[unroll]
         for index in 0..comptime!(tokens / 4) {
             let word = comptime!(4 * index / LANES);
-            let position = start + word * LANES + UNIT_POS_X as usize;
+            let position = start + comptime!((word * LANES) as u32) + UNIT_POS_X;
             let own = select(position >= sinks && position < end, self.scales[word], 0u32);
-            by_score[index] = plane_shuffle(own, (token_of_score(index) % LANES) as u32);
+            by_score[index] = plane_shuffle(own, token_of_score(index) % comptime!(LANES as u32));
         }
         by_score
     }
+}
+
+#[cube]
+fn copy(words: &Array<u32>) -> Array<u32> {
+    let mut copied = Array::<u32>::new(words.len());
+    #[unroll]
+    for index in 0..words.len() {
+        copied[index] = words[index];
+    }
+    copied
 }

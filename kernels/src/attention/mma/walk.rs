@@ -20,23 +20,33 @@ pub(super) struct PageWalk {
 
 #[cube]
 impl PageWalk {
-    pub fn new(pages: &Pages, stream: usize, position: usize, #[comptime] layout: Layout) -> PageWalk {
+    pub fn new(
+        pages: &Pages,
+        stream: usize,
+        position: u32,
+        #[comptime] layout: Layout,
+    ) -> PageWalk {
         let id_ahead = load_ids(pages, stream, position, layout);
         let block = block_start(plane_shuffle(id_ahead, 0u32) as usize, stream, layout);
         PageWalk { block, stream, id_ahead, lane: 0u32, layout }
     }
 
     /// Moves on to the next page, which starts at `position`.
-    pub fn advance(&mut self, pages: &Pages, position: usize) {
+    pub fn advance(&mut self, pages: &Pages, position: u32) {
         self.lane = (self.lane + 1) % comptime!(LANES as u32);
         if self.lane == 0 {
             self.id_ahead = load_ids(pages, self.stream, position, self.layout);
         }
-        self.block = block_start(plane_shuffle(self.id_ahead, self.lane) as usize, self.stream, self.layout);
+        self.block =
+            block_start(plane_shuffle(self.id_ahead, self.lane) as usize, self.stream, self.layout);
     }
 }
 
 #[cube]
-fn load_ids(pages: &Pages, stream: usize, position: usize, #[comptime] layout: Layout) -> u32 {
-    pages.id(stream, position + UNIT_POS_X as usize * comptime!(layout.page_tokens()), layout) as u32
+fn load_ids(pages: &Pages, stream: usize, position: u32, #[comptime] layout: Layout) -> u32 {
+    pages.id(
+        stream,
+        position as usize + UNIT_POS_X as usize * comptime!(layout.page_tokens()),
+        layout,
+    ) as u32
 }

@@ -1,0 +1,320 @@
+use crate::config::Budget;
+use crate::engine::Engine;
+use crate::inputs::{Batch, Expected, dtype_of};
+use crate::ops::{Attention, Context, KvOps};
+use crate::storage::Storage;
+use crate::{Error, Memory, Routine};
+use burn::backend::Dispatch;
+use burn::tensor::{Device, Tensor};
+use std::fmt;
+use std::sync::Arc;
+use turboquant_core::{Format, Layout, PageTable, QueryShape, Side, Workload};
+
+/// One layer's keys and values, quantized, and attention over them. [`QuantizedKvConfig`] makes one.
+///
+/// Tensors are `[batch, heads, tokens, dim]`, in f32, f16 or bf16, with any strides. Keys and
+/// queries come after their position encoding. Query heads are any multiple of the KV heads. The
+/// first append fixes the batch size and the dtype.
+///
+/// The cache stays on its device and is updated in place, and no call but
+/// [`to_device`](Self::to_device) waits for the device. A call that returns an error changes nothing.
+///
+/// [`QuantizedKvConfig`]: crate::QuantizedKvConfig
+pub struct QuantizedKv {
+    layout: Layout,
+    scale: f32,
+    budget: Option<Budget>,
+    device: Device,
+    engine: Arc<Engine>,
+    /// Tokens per sequence to have room for, once the batch is known.
+    reserved: usize,
+    /// The device counts the same tokens; this copy spares reading them back.
+    len: usize,
+    storage: Option<Storage>,
+}
+
+impl QuantizedKv {
+    pub(crate) fn new(
+        layout: Layout,
+        scale: f32,
+        budget: Option<Budget>,
+        device: &Device,
+    ) -> Result<Self, Error> {
+        let engine = Arc::new(Engine::new(layout, device)?);
+        Ok(Self {
+            layout,
+            scale,
+            budget,
+            device: device.clone(),
+            engine,
+            reserved: 0,
+            len: 0,
+            storage: None,
+        })
+    }
+
+    /// Appends `keys` and `values`, and returns the causal attention of their `queries`. A prompt
+    /// gives the same cache whole or in chunks, and the same outputs but for rounding.
+    ///
+    /// # Errors
+    /// If a tensor has the wrong shape, dtype or device, or the tokens do not fit.
+    pub fn forward(
+        &mut self,
+        queries: Tensor<4>,
+        keys: Tensor<4>,
+        values: Tensor<4>,
+    ) -> Result<Tensor<4>, Error> {
+        let expected = self.expected(&keys)?;
+        let (batch, tokens) = (expected.batch, expected.chunk(&keys, &values)?);
+        let attention =
+            self.attention(batch, self.len + tokens, expected.queries(&queries, Some(tokens))?)?;
+        self.make_room(batch, self.len + tokens)?;
+
+        let (storage, context) = self.context()?;
+        let [queries, keys, values] = [queries, keys, values].map(Tensor::into_dispatch);
+        let output = storage.run(|buffers| {
+            Dispatch::kv_forward(buffers, queries, keys, values, context, attention)
+        });
+        self.len += tokens;
+        Ok(Tensor::from_dispatch(output))
+    }
+
+    /// Appends `keys` and `values`.
+    ///
+    /// # Errors
+    /// If a tensor has the wrong shape, dtype or device, or the tokens do not fit.
+    pub fn append(&mut self, keys: Tensor<4>, values: Tensor<4>) -> Result<(), Error> {
+        let expected = self.expected(&keys)?;
+        let (batch, tokens) = (expected.batch, expected.chunk(&keys, &values)?);
+        self.make_room(batch, self.len + tokens)?;
+
+        let (storage, context) = self.context()?;
+        storage.run(|buffers| {
+            (
+                Dispatch::kv_append(buffers, keys.into_dispatch(), values.into_dispatch(), context),
+                (),
+            )
+        });
+        self.len += tokens;
+        Ok(())
+    }
+
+    /// Attention with `queries` that stand after the last token, and so each see all of them. For
+    /// one token, `append` and then `attend` is `forward`.
+    ///
+    /// # Errors
+    /// If the cache is empty, or the queries have the wrong shape, dtype or device.
+    pub fn attend(&self, queries: Tensor<4>) -> Result<Tensor<4>, Error> {
+        let (storage, context) = self.filled_context()?;
+        let shape = self.expected(&queries)?.queries(&queries, None)?;
+        let attention = self.attention(storage.batch, self.len, shape)?;
+        let output = storage.run(|buffers| {
+            Dispatch::kv_attend(buffers, queries.into_dispatch(), context, attention)
+        });
+        Ok(Tensor::from_dispatch(output))
+    }
+
+    /// The keys and the values as dense tensors, just as [`attend`](Self::attend) reads them.
+    ///
+    /// # Errors
+    /// If the cache is empty, or a dense copy is too large for the device.
+    pub fn dequantize(&self) -> Result<(Tensor<4>, Tensor<4>), Error> {
+        let (storage, context) = self.filled_context()?;
+        let dense = |side| {
+            let dims = [
+                storage.batch.sequences,
+                self.layout.kv_heads(),
+                self.len,
+                self.layout.side(side).dim,
+            ];
+            self.engine.check_tensor("the dequantized cache", dims, storage.batch.precision)?;
+            let tensor = storage
+                .run(|buffers| Dispatch::kv_dequantize(buffers, context.clone(), side, dims));
+            Ok::<_, Error>(Tensor::from_dispatch(tensor))
+        };
+        Ok((dense(Side::Keys)?, dense(Side::Values)?))
+    }
+
+    /// Makes room for `tokens` per sequence in all, so that appends up to there allocate no cache
+    /// memory. On an empty cache the next append does it, when the batch size is known.
+    ///
+    /// # Errors
+    /// If that is more than the budget or the device allows.
+    pub fn reserve(&mut self, tokens: usize) -> Result<(), Error> {
+        match self.batch() {
+            Some(batch) => self.grow_to(batch, tokens, 0),
+            None => {
+                self.limits(Batch::SMALLEST, tokens)?;
+                self.reserved = tokens;
+                Ok(())
+            }
+        }
+    }
+
+    /// Removes every token. The memory is reused if the next append has the same batch size and dtype.
+    pub fn reset(&mut self) {
+        self.len = 0;
+        if let Some(storage) = &mut self.storage {
+            storage.clear(&self.device);
+        }
+    }
+
+    /// A copy on `device`, with the same bytes. That can be the same device: the two then go on apart.
+    ///
+    /// # Errors
+    /// If `device` cannot hold it.
+    pub fn to_device(&self, device: &Device) -> Result<Self, Error> {
+        let mut copy = Self::new(self.layout, self.scale, self.budget, device)?;
+        (copy.reserved, copy.len) = (self.reserved, self.len);
+        if let Some(storage) = self.storage.as_ref().filter(|_| self.len > 0) {
+            copy.engine.precision(dtype_of(storage.batch.precision))?;
+            copy.engine.check_storage(storage.batch, storage.table.pages_per_sequence())?;
+            copy.storage = Some(storage.copy_to(device));
+        }
+        Ok(copy)
+    }
+
+    /// Tokens in each sequence.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no tokens.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The shape of its keys, `[batch, kv_heads, len, head_dim]`. The batch is 0 while it is empty.
+    pub fn dims(&self) -> [usize; 4] {
+        let sequences = self.batch().map_or(0, |batch| batch.sequences);
+        [sequences, self.layout.kv_heads(), self.len, self.layout.keys().dim]
+    }
+
+    /// Its size, and that of a dense cache of the same tokens.
+    pub fn memory(&self) -> Memory {
+        let Some(Storage { batch, table, .. }) = &self.storage else { return Memory::default() };
+        let values = batch.sequences * self.len * self.layout.shape().values_per_token();
+        Memory {
+            used_bytes: batch.sequences * self.layout.used_bytes(self.len, batch.precision),
+            allocated_bytes: Storage::bytes(self.layout, *batch, table.pages_per_sequence()),
+            dense_bytes: values * batch.precision.bytes(),
+            values,
+        }
+    }
+
+    /// Its format.
+    pub fn format(&self) -> Format {
+        self.layout.format()
+    }
+
+    /// Its device.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The way that attention reads it there.
+    pub fn routine(&self) -> Routine {
+        self.engine.routine()
+    }
+
+    fn batch(&self) -> Option<Batch> {
+        self.storage.as_ref().filter(|_| self.len > 0).map(|storage| storage.batch)
+    }
+
+    /// An empty cache takes its batch from `first`.
+    fn expected(&self, first: &Tensor<4>) -> Result<Expected<'_>, Error> {
+        let batch = match self.batch() {
+            Some(batch) => batch,
+            None => Batch {
+                sequences: first.dims()[0],
+                precision: self.engine.precision(first.dtype())?,
+            },
+        };
+        Ok(Expected { device: &self.device, shape: self.layout.shape(), batch })
+    }
+
+    fn attention(
+        &self,
+        batch: Batch,
+        context: usize,
+        queries: QueryShape,
+    ) -> Result<Attention, Error> {
+        let plan = self.engine.plan(Workload { sequences: batch.sequences, context, queries })?;
+        Ok(Attention {
+            plan,
+            shape: queries,
+            scale: self.scale,
+            value_dim: self.layout.values().dim,
+        })
+    }
+
+    fn context(&self) -> Result<(&Storage, Context), Error> {
+        let storage = self.storage.as_ref().ok_or(Error::Empty)?;
+        Ok((storage, Context { engine: self.engine.clone(), table: storage.table.clone() }))
+    }
+
+    fn filled_context(&self) -> Result<(&Storage, Context), Error> {
+        if self.is_empty() { Err(Error::Empty) } else { self.context() }
+    }
+
+    /// Growing by half keeps the copying linear in the length.
+    fn make_room(&mut self, batch: Batch, tokens: usize) -> Result<(), Error> {
+        self.grow_to(batch, tokens.max(self.reserved), self.len + self.len / 2)?;
+        self.reserved = 0;
+        Ok(())
+    }
+
+    /// Has room for `needed` tokens afterwards. If that takes growing, it goes on towards `wanted`.
+    fn grow_to(&mut self, batch: Batch, needed: usize, wanted: usize) -> Result<(), Error> {
+        let most = self.limits(batch, needed)?;
+        let current = self.storage.as_mut().filter(|storage| storage.batch == batch);
+        let pages_now = current.as_ref().map_or(0, |storage| storage.table.pages_per_sequence());
+        if self.layout.pages_for(needed) <= pages_now {
+            return Ok(());
+        }
+        let pages = self.layout.pages_for(if self.budget.is_some() {
+            most
+        } else {
+            wanted.clamp(needed, most)
+        });
+        self.engine.check_storage(batch, pages)?;
+        let table = PageTable::interleaved(batch.sequences, pages)
+            .expect("the limits keep page ids in range");
+        match current {
+            Some(storage) => storage.grow(self.layout, table, &self.device),
+            None => self.storage = Some(Storage::new(self.layout, batch, table, &self.device)),
+        }
+        Ok(())
+    }
+
+    /// The most tokens per sequence that the budget and the device allow, if `needed` is among them.
+    fn limits(&self, batch: Batch, needed: usize) -> Result<usize, Error> {
+        let page_tokens = self.layout.page_tokens();
+        let on_device = self.engine.max_pool_pages(self.layout) / batch.sequences * page_tokens;
+        let in_budget = self.budget.map(|budget| match budget {
+            Budget::Tokens(tokens) => tokens,
+            Budget::Bytes(bytes) => {
+                let [fixed, with_a_page] =
+                    [0, 1].map(|pages| Storage::bytes(self.layout, batch, pages));
+                bytes.saturating_sub(fixed) / (with_a_page - fixed) * page_tokens
+            }
+        });
+        match in_budget {
+            Some(available) if needed > available => Err(Error::Budget { needed, available }),
+            _ if in_budget.unwrap_or(needed) > on_device => {
+                Err(Error::Capacity { needed: in_budget.unwrap_or(needed), available: on_device })
+            }
+            _ => Ok(in_budget.unwrap_or(on_device)),
+        }
+    }
+}
+
+impl fmt::Debug for QuantizedKv {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("QuantizedKv")
+            .field("format", &format_args!("{}", self.format()))
+            .field("dims", &self.dims())
+            .field("device", &self.device)
+            .finish_non_exhaustive()
+    }
+}

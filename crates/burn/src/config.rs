@@ -1,0 +1,83 @@
+use crate::{Error, QuantizedKv};
+use burn::tensor::Device;
+use turboquant_core::{Format, HeadShape, Layout};
+
+/// The settings of a [`QuantizedKv`].
+///
+/// ```
+/// use burn::tensor::Device;
+/// use burn_turboquant::QuantizedKvConfig;
+///
+/// let kv = QuantizedKvConfig::new(8, 128)
+///     .with_format("k3.5v2.5".parse()?)
+///     .with_max_tokens(32_768)
+///     .init(&Device::flex())?;
+/// assert!(kv.is_empty());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub struct QuantizedKvConfig {
+    shape: HeadShape,
+    format: Format,
+    scale: Option<f32>,
+    budget: Option<Budget>,
+}
+
+/// A fixed size, which the first append allocates in full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Budget {
+    Tokens(usize),
+    Bytes(usize),
+}
+
+impl QuantizedKvConfig {
+    /// A `k4v4` cache for one layer, which grows as it is needed.
+    pub fn new(kv_heads: usize, head_dim: usize) -> Self {
+        Self {
+            shape: HeadShape::new(kv_heads, head_dim),
+            format: Format::default(),
+            scale: None,
+            budget: None,
+        }
+    }
+
+    /// Another format.
+    pub fn with_format(self, format: Format) -> Self {
+        Self { format, ..self }
+    }
+
+    /// Values, and so outputs, of another width than the keys.
+    pub fn with_value_dim(self, value_dim: usize) -> Self {
+        Self { shape: HeadShape { value_dim, ..self.shape }, ..self }
+    }
+
+    /// Another factor on the logits than `1 / √head_dim`.
+    pub fn with_scale(self, scale: f32) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// A fixed budget of tokens per sequence. The first append allocates all of it.
+    pub fn with_max_tokens(self, tokens: usize) -> Self {
+        Self { budget: Some(Budget::Tokens(tokens)), ..self }
+    }
+
+    /// A fixed budget of bytes for the whole batch. The first append allocates as many pages as fit.
+    pub fn with_max_bytes(self, bytes: usize) -> Self {
+        Self { budget: Some(Budget::Bytes(bytes)), ..self }
+    }
+
+    /// An empty cache on `device`.
+    ///
+    /// # Errors
+    /// If a head dim is odd or above 576, if there are no heads, if the scale is not finite, or if
+    /// the device is absent, has autodiff on, or is neither Flex nor a CubeCL GPU.
+    pub fn init(&self, device: &Device) -> Result<QuantizedKv, Error> {
+        let layout = Layout::new(self.format, self.shape)?;
+        let scale = self.scale.unwrap_or(1.0 / (self.shape.key_dim as f32).sqrt());
+        if !scale.is_finite() {
+            return Err(Error::Scale { given: scale });
+        }
+        QuantizedKv::new(layout, scale, self.budget, device)
+    }
+}

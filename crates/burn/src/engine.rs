@@ -1,0 +1,135 @@
+//! What does the work on a device, and what it can hold.
+
+use crate::Error;
+use crate::inputs::{Batch, describe, dtype_of, precision_of};
+use burn::backend::DispatchDevice;
+use burn::tensor::{DType, Device};
+use std::fmt;
+use turboquant_core::{Layout, Precision, Workload, cpu};
+
+/// The way a cache's codes are read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Routine {
+    /// Threaded and vectorized, on the processor.
+    Cpu,
+    /// f32 arithmetic, on any GPU.
+    Portable,
+    /// Tensor cores fed from registers, on NVIDIA GPUs from Ampere on.
+    RegisterMma,
+}
+
+impl fmt::Display for Routine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Cpu => "cpu",
+            Self::Portable => "portable",
+            Self::RegisterMma => "register-mma",
+        })
+    }
+}
+
+pub(crate) enum Engine {
+    Cpu(Box<cpu::Engine>),
+    #[cfg(feature = "cube")]
+    Gpu(Box<crate::gpu::GpuEngine>),
+}
+
+/// How one attention call is run.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Plan {
+    Cpu,
+    #[cfg(feature = "cube")]
+    Gpu(turboquant_kernels::AttentionPlan),
+}
+
+#[cfg_attr(not(feature = "cube"), allow(unused_variables, reason = "only a GPU has limits"))]
+impl Engine {
+    pub fn new(layout: Layout, device: &Device) -> Result<Self, Error> {
+        let refuse = |reason: &str| Error::UnsupportedDevice {
+            device: describe(device),
+            reason: reason.into(),
+        };
+        if device.is_autodiff() {
+            return Err(refuse(
+                "it has autodiff on, and the cache is for inference; use `without_autodiff()`",
+            ));
+        }
+        #[allow(unreachable_patterns, reason = "burn has other backends if a user turns them on")]
+        match device.as_dispatch() {
+            DispatchDevice::Flex(_) => Ok(Self::Cpu(Box::new(cpu::Engine::new(layout)))),
+            #[cfg(feature = "cube")]
+            DispatchDevice::Cube(gpu) => {
+                Ok(Self::Gpu(Box::new(crate::gpu::GpuEngine::new(layout, gpu)?)))
+            }
+            _ => Err(refuse(
+                "expected Flex, or a GPU whose feature (`wgpu`, `cuda`, `hip`) burn-turboquant has",
+            )),
+        }
+    }
+
+    pub fn routine(&self) -> Routine {
+        match self {
+            Self::Cpu(_) => Routine::Cpu,
+            #[cfg(feature = "cube")]
+            Self::Gpu(gpu) => gpu.routine,
+        }
+    }
+
+    pub fn precision(&self, dtype: DType) -> Result<Precision, Error> {
+        let supported: &[Precision] = match self {
+            Self::Cpu(_) => &Precision::ALL,
+            #[cfg(feature = "cube")]
+            Self::Gpu(gpu) => &gpu.kernels.capabilities().precisions,
+        };
+        precision_of(dtype).filter(|precision| supported.contains(precision)).ok_or_else(|| {
+            Error::UnsupportedDType {
+                expected: supported.iter().copied().map(dtype_of).collect(),
+                given: dtype,
+            }
+        })
+    }
+
+    /// The most pages of one pool. Its words must have 32-bit indices on every device, so that a
+    /// cache can move between them.
+    pub fn max_pool_pages(&self, layout: Layout) -> usize {
+        match self {
+            Self::Cpu(_) => u32::MAX as usize / layout.page_words(),
+            #[cfg(feature = "cube")]
+            Self::Gpu(gpu) => gpu.kernels.max_pool_pages(),
+        }
+    }
+
+    pub fn check_storage(&self, batch: Batch, pages_per_sequence: usize) -> Result<(), Error> {
+        match self {
+            Self::Cpu(_) => Ok(()),
+            #[cfg(feature = "cube")]
+            Self::Gpu(gpu) => gpu.checked(gpu.kernels.check_cache(
+                batch.sequences,
+                pages_per_sequence,
+                batch.precision,
+            )),
+        }
+    }
+
+    pub fn check_tensor(
+        &self,
+        what: &'static str,
+        dims: [usize; 4],
+        precision: Precision,
+    ) -> Result<(), Error> {
+        match self {
+            Self::Cpu(_) => Ok(()),
+            #[cfg(feature = "cube")]
+            Self::Gpu(gpu) => gpu.checked(gpu.kernels.check_tensor(what, dims, precision)),
+        }
+    }
+
+    pub fn plan(&self, workload: Workload) -> Result<Plan, Error> {
+        match self {
+            Self::Cpu(_) => Ok(Plan::Cpu),
+            #[cfg(feature = "cube")]
+            Self::Gpu(gpu) => gpu.plan(workload).map(Plan::Gpu),
+        }
+    }
+}

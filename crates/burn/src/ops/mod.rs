@@ -1,0 +1,98 @@
+//! The backend extension. Its operations trust their arguments, which `QuantizedKv` has checked.
+
+#[cfg(feature = "cube")]
+mod cube;
+mod flex;
+
+use crate::engine::{Engine, Plan};
+use burn::backend::tensor::{FloatTensor, IntTensor};
+use burn::backend::{Backend, ExtensionType, backend_extension};
+use std::sync::Arc;
+use turboquant_core::{PageTable, QueryShape, Side};
+
+/// The macros below name `burn::backend::fusion`, which burn has only when its fusion is on. With
+/// this in its place the extension is there for fusion whichever crate turns that on.
+mod burn {
+    pub mod backend {
+        pub use ::burn::backend::*;
+        #[cfg(feature = "cube")]
+        pub use burn_fusion as fusion;
+    }
+}
+
+#[cfg(feature = "cube")]
+use burn_fusion::custom::TensorSpec;
+
+/// A cache's tensors, as `turboquant_kernels::CacheHandles` describes them.
+#[derive(ExtensionType)]
+#[extension_type(fusion: cfg(feature = "cube"))]
+pub(crate) struct Buffers<B: Backend> {
+    pub pool: IntTensor<B>,
+    pub exact: FloatTensor<B>,
+    pub lengths: IntTensor<B>,
+    pub table: IntTensor<B>,
+}
+
+/// The host's side of a cache.
+#[derive(Clone)]
+pub(crate) struct Context {
+    pub engine: Arc<Engine>,
+    pub table: Arc<PageTable>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Attention {
+    pub plan: Plan,
+    pub shape: QueryShape,
+    pub scale: f32,
+    pub value_dim: usize,
+}
+
+impl Attention {
+    fn output_dims(&self, queries: &burn::backend::Shape) -> [usize; 4] {
+        let [sequences, heads, tokens, _] = queries.dims();
+        [sequences, heads, tokens, self.value_dim]
+    }
+
+    #[cfg(feature = "cube")]
+    fn output(&self, queries: &TensorSpec) -> TensorSpec {
+        TensorSpec::new(self.output_dims(&queries.shape).into(), queries.dtype)
+    }
+}
+
+#[backend_extension(Cube: cfg(feature = "cube"), Flex, Fusion: cfg(feature = "cube"))]
+pub(crate) trait KvOps: Backend {
+    #[fusion(meta = |buffers, _, _, _| buffers.clone())]
+    fn kv_append(
+        #[extension_type] buffers: Buffers<Self>,
+        keys: FloatTensor<Self>,
+        values: FloatTensor<Self>,
+        context: Context,
+    ) -> Buffers<Self>;
+
+    #[fusion(meta = |buffers, queries, _, _, _, attention| (buffers.clone(), attention.output(queries)))]
+    fn kv_forward(
+        #[extension_type] buffers: Buffers<Self>,
+        queries: FloatTensor<Self>,
+        keys: FloatTensor<Self>,
+        values: FloatTensor<Self>,
+        context: Context,
+        attention: Attention,
+    ) -> (Buffers<Self>, FloatTensor<Self>);
+
+    #[fusion(meta = |buffers, queries, _, attention| (buffers.clone(), attention.output(queries)))]
+    fn kv_attend(
+        #[extension_type] buffers: Buffers<Self>,
+        queries: FloatTensor<Self>,
+        context: Context,
+        attention: Attention,
+    ) -> (Buffers<Self>, FloatTensor<Self>);
+
+    #[fusion(meta = |buffers, _, _, dims| (buffers.clone(), TensorSpec::new((*dims).into(), buffers.exact.dtype)))]
+    fn kv_dequantize(
+        #[extension_type] buffers: Buffers<Self>,
+        context: Context,
+        side: Side,
+        dims: [usize; 4],
+    ) -> (Buffers<Self>, FloatTensor<Self>);
+}
