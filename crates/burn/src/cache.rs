@@ -16,8 +16,9 @@ use turboquant_core::{Format, Layout, PageTable, QueryShape, Side, Workload};
 /// queries come after their position encoding. Query heads are any multiple of the KV heads. The
 /// first append fixes the batch size and the dtype.
 ///
-/// The cache stays on its device and is updated in place, and no call but
-/// [`to_device`](Self::to_device) waits for the device. A call that returns an error changes nothing.
+/// The cache stays on its device and is updated in place, and a call does not wait for the device,
+/// except [`to_device`](Self::to_device) and the first call after a move to another thread. A call
+/// that returns an error changes nothing.
 ///
 /// [`QuantizedKvConfig`]: crate::QuantizedKvConfig
 pub struct QuantizedKv {

@@ -3,7 +3,7 @@
 use crate::inputs::{Batch, dtype_of};
 use crate::ops::Buffers;
 use burn::backend::Dispatch;
-use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use burn::tensor::{DType, Device, Int, StreamId, Tensor, TensorData};
 use std::sync::{Arc, Mutex, MutexGuard};
 use turboquant_core::{Layout, PageTable};
 
@@ -13,6 +13,8 @@ struct Tensors {
     exact: Tensor<1>,
     lengths: Tensor<1, Int>,
     table: Tensor<1, Int>,
+    /// The stream that last used them. Each thread has its own.
+    stream: StreamId,
 }
 
 /// The tensors are written in place, so no clone of one may outlive a call.
@@ -20,7 +22,7 @@ pub(crate) struct Storage {
     pub batch: Batch,
     pub table: Arc<PageTable>,
     /// Every operation takes them and gives them back, even one that only reads. That is what
-    /// orders operations under fusion, whichever threads they come from.
+    /// orders operations under fusion.
     tensors: Mutex<Option<Tensors>>,
 }
 
@@ -37,6 +39,7 @@ impl Storage {
             ),
             lengths: zero_words(streams, device),
             table: upload(&table, device),
+            stream: StreamId::current(),
         };
         Self { batch, table: Arc::new(table), tensors: Mutex::new(Some(tensors)) }
     }
@@ -77,6 +80,7 @@ impl Storage {
             exact: Tensor::from_data(exact.to_data(), (device, exact.dtype())),
             lengths: words(lengths),
             table: upload(&self.table, device),
+            stream: StreamId::current(),
         };
         Self { batch: self.batch, table: self.table.clone(), tensors: Mutex::new(Some(tensors)) }
     }
@@ -84,7 +88,7 @@ impl Storage {
     /// Lends the tensors to an operation.
     pub fn run<T>(&self, operation: impl FnOnce(Buffers<Dispatch>) -> (Buffers<Dispatch>, T)) -> T {
         let mut guard = self.lock();
-        let Tensors { pool, exact, lengths, table } = guard.take().expect(LOST);
+        let Tensors { pool, exact, lengths, table, stream } = guard.take().expect(LOST);
         let (Buffers { pool, exact, lengths, table }, result) = operation(Buffers {
             pool: pool.into_dispatch(),
             exact: exact.into_dispatch(),
@@ -96,6 +100,7 @@ impl Storage {
             exact: Tensor::from_dispatch(exact),
             lengths: Tensor::from_dispatch(lengths),
             table: Tensor::from_dispatch(table),
+            stream,
         });
         result
     }
@@ -105,8 +110,18 @@ impl Storage {
         *guard = Some(change(guard.take().expect(LOST)));
     }
 
+    /// CubeCL orders a buffer's users after the stream that allocated it, and does not see writes in
+    /// place from any other. So a cache that comes to another thread first waits for the last one.
     fn lock(&self) -> MutexGuard<'_, Option<Tensors>> {
-        self.tensors.lock().expect(LOST)
+        let mut guard = self.tensors.lock().expect(LOST);
+        if let Some(tensors) =
+            guard.as_mut().filter(|tensors| tensors.stream != StreamId::current())
+        {
+            // A failed launch leaves its error on the buffers, and reading a result reports it.
+            let _ = tensors.stream.executes(|| tensors.pool.device().sync());
+            tensors.stream = StreamId::current();
+        }
+        guard
     }
 }
 

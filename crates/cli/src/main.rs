@@ -1,2 +1,55 @@
-//! x
-fn main() {}
+//! The `turboquant` command.
+
+mod attend;
+mod device;
+mod devices;
+mod failure;
+mod generate;
+mod output;
+mod tensor_file;
+
+use clap::{Parser, Subcommand};
+use output::Output;
+use std::panic;
+use std::process::ExitCode;
+
+/// A quantized KV cache for LLM inference: smaller than bf16, and faster.
+#[derive(Parser)]
+#[command(
+    name = "turboquant",
+    version,
+    after_help = "Exit codes: 0 done, 1 failed, 2 bad usage or input."
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Print the result as JSON; progress still goes to stderr
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List the devices, and the routine that each gets
+    Devices,
+    /// Stream a model's reply from a quantized cache
+    Generate(generate::Arguments),
+    /// Try a format on your own queries, keys and values
+    Attend(attend::Arguments),
+}
+
+fn main() -> ExitCode {
+    let Arguments { command, json } = Arguments::parse();
+    let output = Output { json };
+    let run = || match command {
+        Command::Devices => devices::run(output),
+        Command::Generate(arguments) => generate::run(arguments, output),
+        Command::Attend(arguments) => attend::run(arguments, output),
+    };
+    match panic::catch_unwind(run) {
+        Ok(Ok(())) => ExitCode::SUCCESS,
+        Ok(Err(error)) => failure::report(&error),
+        // A driver's failure reaches us as a panic, whose message is already printed.
+        Err(_) => ExitCode::FAILURE,
+    }
+}

@@ -1,2 +1,19 @@
-//! x
-fn main() {}
+//! Tests of the model. `tests/reference/make.py` made their expected values.
+
+mod architectures;
+mod checkpoints;
+mod generation;
+mod smollm2;
+mod support;
+
+use std::process::ExitCode;
+use turboquant_testkit::Suite;
+
+fn main() -> ExitCode {
+    let mut suite = Suite::default();
+    smollm2::register(&mut suite);
+    architectures::register(&mut suite);
+    checkpoints::register(&mut suite);
+    generation::register(&mut suite);
+    suite.run()
+}

@@ -1,0 +1,126 @@
+//! `turboquant attend`.
+
+use crate::device::DeviceArgument;
+use crate::failure::BadInput;
+use crate::output::{Output, note};
+use crate::tensor_file::{self, Stored};
+use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn_turboquant::{Format, QuantizedKvConfig};
+use serde::Serialize;
+use std::fmt;
+use std::path::PathBuf;
+use turboquant_core::verify::{HostTensor, exact_attention, relative_error};
+use turboquant_core::{Masking, Precision};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A safetensors file with `q` [heads, q_len, dim], and `k` and `v` [kv_heads, len, dim]. The
+    /// queries are those of the last q_len positions, and attend causally
+    file: PathBuf,
+    /// The cache's format, k<bits>v<bits>
+    #[arg(long, default_value = "k4v4")]
+    format: Format,
+    /// Write the output here, as an f32 tensor `out` [heads, q_len, dim]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// The factor on the logits [default: 1/√dim]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    scale: Option<f32>,
+    #[command(flatten)]
+    device: DeviceArgument,
+}
+
+#[derive(Serialize)]
+struct Report {
+    format: String,
+    device: String,
+    routine: String,
+    /// Of the output, against attention in f64 over the file's own tensors.
+    relative_error: f64,
+    bits_per_value: f64,
+    cache_bytes: usize,
+    dense_bytes: usize,
+}
+
+pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
+    let stored = tensor_file::read(&arguments.file, ["q", "k", "v"])?;
+    let [queries, keys, values] = stored.each_ref().map(|stored| &stored.tensor);
+    let ([_, kv_heads, length, key_dim], query_tokens) = (keys.dims(), queries.dims()[2]);
+    if query_tokens > length || values.dims()[..3] != keys.dims()[..3] {
+        let [q, k, v] = [queries, keys, values].map(|tensor| tensor.dims()[1..].to_vec());
+        let rule =
+            "expected `k` and `v` with the same heads and tokens, and `q` with no more tokens";
+        return Err(BadInput(format!(
+            "{}: {rule}, got q {q:?}, k {k:?}, v {v:?}",
+            arguments.file.display()
+        ))
+        .into());
+    }
+
+    let chosen = arguments.device.open()?;
+    let scale = arguments.scale.unwrap_or(1.0 / (key_dim as f32).sqrt());
+    let config = QuantizedKvConfig::new(kv_heads, key_dim).with_value_dim(values.dims()[3]);
+    let mut cache = config
+        .with_format(arguments.format)
+        .with_scale(scale)
+        .with_max_tokens(length)
+        .init(&chosen.device)?;
+    note(format_args!("{} on {chosen}, {} routine", cache.format(), cache.routine()));
+
+    let dtype = common_dtype(&stored, &chosen.device);
+    let upload = |tensor: HostTensor| {
+        Tensor::<4>::from_data(
+            TensorData::new(tensor.data().to_vec(), tensor.dims()),
+            (&chosen.device, dtype),
+        )
+    };
+    let earlier = length - query_tokens;
+    if earlier > 0 {
+        cache.append(upload(keys.tokens(0..earlier)), upload(values.tokens(0..earlier)))?;
+    }
+    let [new_keys, new_values] =
+        [keys, values].map(|tensor| upload(tensor.tokens(earlier..length)));
+    let attended =
+        tensor_file::download(cache.forward(upload(queries.clone()), new_keys, new_values)?)?;
+    if !attended.data().iter().all(|value| value.is_finite()) {
+        return Err(BadInput(format!(
+            "{}: its values or logits overflow f32",
+            arguments.file.display()
+        ))
+        .into());
+    }
+    if let Some(path) = &arguments.out {
+        tensor_file::write(path, &[("out", &attended)])?;
+    }
+
+    let memory = cache.memory();
+    output.result(&Report {
+        format: cache.format().to_string(),
+        device: chosen.label.clone(),
+        routine: cache.routine().to_string(),
+        relative_error: relative_error(
+            attended.data(),
+            exact_attention(queries, keys, values, Masking::Causal, scale).data(),
+        ),
+        bits_per_value: memory.bits_per_value(),
+        cache_bytes: memory.used_bytes,
+        dense_bytes: memory.dense_bytes,
+    })
+}
+
+/// The file's own dtype if it has just one that the device supports, and otherwise f32.
+fn common_dtype(stored: &[Stored; 3], device: &Device) -> DType {
+    let dtype = match stored.each_ref().map(|stored| stored.precision) {
+        [Precision::F16, Precision::F16, Precision::F16] => DType::F16,
+        [Precision::Bf16, Precision::Bf16, Precision::Bf16] => DType::BF16,
+        _ => DType::F32,
+    };
+    if device.supports_dtype(dtype) { dtype } else { DType::F32 }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "relative error  {:.3e}", self.relative_error)?;
+        write!(f, "bits per value  {:.2}, exact tokens included", self.bits_per_value)
+    }
+}

@@ -1,0 +1,80 @@
+//! `--device`.
+
+use crate::failure::BadInput;
+use burn::tensor::Device;
+use std::fmt;
+use turboquant_kernels::{Gpu, GpuError};
+
+#[derive(clap::Args)]
+pub struct DeviceArgument {
+    /// auto, cpu, wgpu[:N], cuda[:N] or hip[:N]; auto takes the best real GPU, or else the CPU
+    #[arg(long, default_value = "auto")]
+    device: String,
+}
+
+/// The device that a command runs on.
+pub struct Chosen {
+    pub device: Device,
+    /// As `--device` takes it.
+    pub label: String,
+    gpu_name: Option<String>,
+}
+
+impl DeviceArgument {
+    pub fn open(&self) -> anyhow::Result<Chosen> {
+        let gpu = match &*self.device.trim().to_lowercase() {
+            "cpu" => None,
+            "auto" => Gpu::all().find(|gpu| !gpu.capabilities.is_software),
+            name => match Gpu::named(name) {
+                Err(error @ GpuError::UnknownName { .. }) => {
+                    return Err(BadInput(format!(
+                        "{error}: expected auto, cpu, wgpu[:N], cuda[:N] or hip[:N]"
+                    ))
+                    .into());
+                }
+                other => Some(other?),
+            },
+        };
+        Ok(match gpu {
+            Some(gpu) => Chosen::gpu(&gpu),
+            None => Chosen::cpu(),
+        })
+    }
+}
+
+impl Chosen {
+    pub fn cpu() -> Self {
+        Self { device: Device::flex(), label: "cpu".into(), gpu_name: None }
+    }
+
+    pub fn gpu(gpu: &Gpu) -> Self {
+        #[cfg(any(feature = "wgpu", feature = "cuda", feature = "hip"))]
+        return Self {
+            device: Device::new(gpu.device.clone()),
+            label: gpu.label(),
+            gpu_name: Some(gpu.name.clone()),
+        };
+        #[cfg(not(any(feature = "wgpu", feature = "cuda", feature = "hip")))]
+        unreachable!("a build with no GPU feature found {}", gpu.label())
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        self.gpu_name.is_some()
+    }
+}
+
+impl fmt::Display for Chosen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.label)?;
+        self.gpu_name.as_ref().map_or(Ok(()), |name| write!(f, " ({name})"))
+    }
+}
+
+impl Drop for Chosen {
+    /// The device's own thread must have finished before exiting unloads the driver under it.
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            let _ = self.device.sync();
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! Errors, and the exit code of each.
+
+use crate::output::note;
+use std::io;
+use std::process::ExitCode;
+use turboquant_kernels::GpuError;
+
+/// A fault in what the user gave.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadInput(pub String);
+
+pub fn report(error: &anyhow::Error) -> ExitCode {
+    // A reader such as `head` has all that it wants.
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    note(format_args!("error: {error:#}"));
+    let is_bad_input = error.is::<BadInput>()
+        || error.is::<GpuError>()
+        || error.is::<burn_turboquant::Error>()
+        || error.downcast_ref().is_some_and(turboquant_llama::Error::is_bad_input);
+    ExitCode::from(if is_bad_input { 2 } else { 1 })
+}

@@ -1,0 +1,33 @@
+//! Results go to stdout, and all else to stderr. Nothing here panics on a closed pipe.
+
+use serde::Serialize;
+use std::fmt::Display;
+use std::io::{self, Write};
+
+#[derive(Clone, Copy)]
+pub struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    /// Prints a result, as JSON or for people.
+    pub fn result(self, result: &(impl Serialize + Display)) -> anyhow::Result<()> {
+        let text =
+            if self.json { serde_json::to_string_pretty(result)? } else { result.to_string() };
+        Ok(writeln!(io::stdout(), "{text}")?)
+    }
+
+    /// Prints text as it comes, unless the result is to be JSON.
+    pub fn stream(self, text: &str) -> io::Result<()> {
+        if self.json {
+            return Ok(());
+        }
+        let mut stdout = io::stdout().lock();
+        stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush())
+    }
+}
+
+pub fn note(message: impl Display) {
+    // With stderr gone there is nobody to tell.
+    let _ = writeln!(io::stderr(), "{message}");
+}

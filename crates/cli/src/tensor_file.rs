@@ -1,0 +1,87 @@
+//! Safetensors files of one sequence's `[heads, tokens, dim]` tensors.
+
+use crate::failure::BadInput;
+use anyhow::Context;
+use burn::tensor::{DType, Tensor};
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use std::fs;
+use std::path::Path;
+use turboquant_core::Precision;
+use turboquant_core::verify::HostTensor;
+
+/// A tensor of a file, as a batch of one.
+pub struct Stored {
+    pub tensor: HostTensor,
+    pub precision: Precision,
+}
+
+pub fn read<const N: usize>(path: &Path, names: [&str; N]) -> Result<[Stored; N], BadInput> {
+    let refuse = |reason: String| BadInput(format!("{}: {reason}", path.display()));
+    let bytes = fs::read(path).map_err(|error| refuse(error.to_string()))?;
+    let file = SafeTensors::deserialize(&bytes)
+        .map_err(|error| refuse(format!("it is not a whole safetensors file ({error})")))?;
+    let tensors = names
+        .iter()
+        .map(|name| read_one(&file, name).map_err(refuse))
+        .collect::<Result<Vec<_>, _>>()?;
+    Ok(tensors.try_into().unwrap_or_else(|_| unreachable!("there is a tensor for each name")))
+}
+
+fn read_one(file: &SafeTensors, name: &str) -> Result<Stored, String> {
+    let view = file.tensor(name).map_err(|_| {
+        let mut names = file.names();
+        names.sort_unstable();
+        names.truncate(8);
+        format!("it has no tensor `{name}`; it has {names:?}")
+    })?;
+    let dims = match *view.shape() {
+        [heads, tokens, dim] | [1, heads, tokens, dim] if !view.data().is_empty() => {
+            [1, heads, tokens, dim]
+        }
+        ref shape => {
+            return Err(format!(
+                "expected `{name}` of shape [heads, tokens, dim], none of them 0, got {shape:?}"
+            ));
+        }
+    };
+    let (precision, data) = match view.dtype() {
+        Dtype::F32 => (Precision::F32, Precision::F32.from_bytes(view.data())),
+        Dtype::F16 => (Precision::F16, Precision::F16.from_bytes(view.data())),
+        Dtype::BF16 => (Precision::Bf16, Precision::Bf16.from_bytes(view.data())),
+        // NumPy's default.
+        Dtype::F64 => (
+            Precision::F32,
+            view.data()
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&bytes| f64::from_le_bytes(bytes) as f32)
+                .collect(),
+        ),
+        other => return Err(format!("expected `{name}` in F32, F16, BF16 or F64, got {other}")),
+    };
+    match data.iter().position(|value| !value.is_finite()) {
+        Some(at) => {
+            let index = [at / (dims[2] * dims[3]), at / dims[3] % dims[2], at % dims[3]];
+            Err(format!("`{name}` has {} at {index:?}", data[at]))
+        }
+        None => Ok(Stored { tensor: HostTensor::new(dims, data), precision }),
+    }
+}
+
+/// Writes batches of one, in f32. The file appears whole or not at all.
+pub fn write(path: &Path, tensors: &[(&str, &HostTensor)]) -> anyhow::Result<()> {
+    let bytes: Vec<Vec<u8>> =
+        tensors.iter().map(|(_, tensor)| Precision::F32.to_bytes(tensor.data())).collect();
+    let views = tensors.iter().zip(&bytes).map(|((name, tensor), bytes)| {
+        Ok((*name, TensorView::new(Dtype::F32, tensor.dims()[1..].to_vec(), bytes)?))
+    });
+    safetensors::serialize_to_file(views.collect::<anyhow::Result<Vec<_>>>()?, None, path)
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn download(tensor: Tensor<4>) -> anyhow::Result<HostTensor> {
+    let dims = tensor.dims();
+    Ok(HostTensor::new(dims, tensor.try_into_data()?.convert_dtype(DType::F32).try_to_vec()?))
+}

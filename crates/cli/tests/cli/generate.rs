@@ -1,0 +1,98 @@
+//! `generate` with its default model, which these tests download.
+
+use crate::support::*;
+use std::process::{Command, Stdio};
+use std::sync::Once;
+use tempfile::TempDir;
+use turboquant_kernels::Gpu;
+use turboquant_testkit::{Outcome, Suite, register};
+
+pub fn register(suite: &mut Suite) {
+    register!(suite.test:
+        generate_streams_a_reply_with_its_size_and_speed,
+        generate_dumps_tensors_that_attend_reads,
+        generate_ends_quietly_at_a_closed_pipe,
+        generate_names_an_unsupported_architecture,
+    );
+    register!(suite.on_each_gpu: generate_answers_on_the_gpu);
+}
+
+fn ask(device: &str) -> Command {
+    // One download, before tests that run side by side can start several.
+    static DOWNLOAD: Once = Once::new();
+    DOWNLOAD.call_once(|| {
+        drop(json(&mut turboquant([
+            "generate",
+            "--prompt",
+            "Hi",
+            "--max-tokens",
+            "1",
+            "--device",
+            "cpu",
+        ])))
+    });
+    turboquant([
+        "generate",
+        "--prompt",
+        "What is the capital of France?",
+        "--max-tokens",
+        "12",
+        "--device",
+        device,
+    ])
+}
+
+fn generate_streams_a_reply_with_its_size_and_speed() -> Outcome {
+    let output = ask("cpu").output()?;
+    let (text, notes) = (String::from_utf8(output.stdout)?, String::from_utf8(output.stderr)?);
+    assert!(text.contains("Paris"), "{text}");
+    assert!(notes.contains("dense in f32") && notes.contains("tokens per second"), "{notes}");
+
+    let report = json(&mut ask("cpu"));
+    assert_eq!(report["text"].as_str(), text.strip_suffix('\n'));
+    assert_eq!(number(&report["tokens"]) as usize, report["token_ids"].as_array().unwrap().len());
+    assert!(number(&report["cache_bytes"]) < number(&report["dense_bytes"]), "{report}");
+    Ok(())
+}
+
+fn generate_answers_on_the_gpu(gpu: &Gpu) -> Outcome {
+    let report = json(&mut ask(&gpu.label()));
+    assert!(report["text"].as_str().unwrap().contains("Paris"), "{report}");
+    assert_eq!(report["device"], gpu.label());
+    Ok(())
+}
+
+fn generate_dumps_tensors_that_attend_reads() -> Outcome {
+    let folder = TempDir::new()?;
+    json(ask("cpu").arg("--dump-qkv").arg(folder.path().join("dump")));
+    assert_eq!(std::fs::read_dir(folder.path().join("dump"))?.count(), 30);
+    let report = json(
+        turboquant(["attend", "--device", "cpu"])
+            .arg(folder.path().join("dump/layer_15.safetensors")),
+    );
+    assert!((1e-4..0.05).contains(&number(&report["relative_error"])), "{report}");
+    Ok(())
+}
+
+fn generate_ends_quietly_at_a_closed_pipe() -> Outcome {
+    let mut child = ask("cpu").stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    drop(child.stdout.take());
+    let output = child.wait_with_output()?;
+    let notes = String::from_utf8(output.stderr)?;
+    assert!(
+        output.status.success() && !notes.contains("error") && !notes.contains("panicked"),
+        "{notes}"
+    );
+    Ok(())
+}
+
+fn generate_names_an_unsupported_architecture() -> Outcome {
+    let folder = TempDir::new()?;
+    std::fs::write(folder.path().join("config.json"), r#"{"model_type": "t5"}"#)?;
+    let message = refusal(
+        turboquant(["generate", "--prompt", "Hi", "--device", "cpu", "--model"]).arg(folder.path()),
+        2,
+    );
+    assert!(message.contains("the architecture `t5` is not supported"), "{message}");
+    Ok(())
+}

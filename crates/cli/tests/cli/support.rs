@@ -1,0 +1,43 @@
+use safetensors::SafeTensors;
+use serde_json::Value;
+use std::path::Path;
+use std::process::Command;
+use turboquant_core::Precision;
+
+/// `TURBOQUANT_BIN` is for tests that were built on one machine and are run on another.
+pub fn turboquant<const N: usize>(arguments: [&str; N]) -> Command {
+    let mut command = Command::new(
+        std::env::var_os("TURBOQUANT_BIN").unwrap_or(env!("CARGO_BIN_EXE_turboquant").into()),
+    );
+    command.args(arguments);
+    command
+}
+
+/// The result of a command that succeeds.
+#[track_caller]
+pub fn json(command: &mut Command) -> Value {
+    let output = command.arg("--json").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+/// The message of a command that fails with `code`, and prints no result.
+#[track_caller]
+pub fn refusal(command: &mut Command, code: i32) -> String {
+    let output = command.output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr).into_owned();
+    assert_eq!((output.status.code(), output.stdout.len()), (Some(code), 0), "{message}");
+    assert!(!message.contains("panicked"), "{message}");
+    message
+}
+
+pub fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap()
+}
+
+/// The tensor that `attend --out` wrote.
+pub fn read_out(path: &Path) -> Vec<f32> {
+    let bytes = std::fs::read(path).unwrap();
+    Precision::F32
+        .from_bytes(SafeTensors::deserialize(&bytes).unwrap().tensor("out").unwrap().data())
+}

@@ -1,0 +1,174 @@
+//! `config.json`.
+
+use super::rope::RopeParameters;
+use super::{missing, read_json};
+use crate::Error;
+use serde::Deserialize;
+use serde_json::Value;
+use std::path::Path;
+use turboquant_core::MAX_HEAD_DIM;
+
+/// Far above any real model's widths, and low enough that their products cannot overflow.
+const MAX_SIZE: usize = 1 << 24;
+
+/// The shape of a Llama-family model.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct LlamaConfig {
+    /// Tokens in the vocabulary.
+    pub vocab_size: usize,
+    /// Width of the residual stream.
+    pub hidden_size: usize,
+    /// Width of the feed-forward layers.
+    pub intermediate_size: usize,
+    /// Transformer blocks.
+    pub layers: usize,
+    /// Query heads.
+    pub heads: usize,
+    /// Key and value heads.
+    pub kv_heads: usize,
+    /// Channels of a head.
+    pub head_dim: usize,
+    /// The most tokens in a sequence. A model with a sliding window is run only as far as that
+    /// window, where it makes no difference.
+    pub max_context: usize,
+    pub(crate) norm_epsilon: f64,
+    pub(crate) rope: super::rope::Frequencies,
+    pub(crate) tied_embeddings: bool,
+    pub(crate) qkv_bias: bool,
+    pub(crate) output_bias: bool,
+    pub(crate) mlp_bias: bool,
+    pub(crate) qk_norm: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Family {
+    Llama,
+    Mistral,
+    Qwen2,
+    Qwen3,
+}
+
+#[derive(Deserialize)]
+struct ConfigFile {
+    vocab_size: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_hidden_layers: usize,
+    num_attention_heads: usize,
+    num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
+    max_position_embeddings: Option<usize>,
+    rms_norm_eps: Option<f64>,
+    hidden_act: Option<String>,
+    rope_theta: Option<f64>,
+    /// Transformers 5 writes this in place of `rope_theta` and `rope_scaling`.
+    rope_parameters: Option<RopeParameters>,
+    rope_scaling: Option<RopeParameters>,
+    partial_rotary_factor: Option<f64>,
+    sliding_window: Option<usize>,
+    use_sliding_window: Option<bool>,
+    tie_word_embeddings: Option<bool>,
+    attention_bias: Option<bool>,
+    mlp_bias: Option<bool>,
+    quantization_config: Option<Value>,
+}
+
+impl LlamaConfig {
+    /// Reads a `config.json`.
+    ///
+    /// # Errors
+    /// If it is missing or malformed, or asks for something that is not supported.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        let json: Value = read_json(path)?.ok_or_else(|| missing(path))?;
+        // Another architecture has other fields, so its name is the first thing to look at.
+        let Ok(family) = Family::deserialize(&json["model_type"]) else {
+            return Err(match (json["model_type"].as_str(), json["architectures"][0].as_str()) {
+                (Some(kind), Some(class)) => {
+                    Error::Architecture { name: format!("{class} (`{kind}`)") }
+                }
+                (Some(kind), None) => Error::Architecture { name: format!("`{kind}`") },
+                (None, Some(class)) => Error::Architecture { name: class.to_owned() },
+                (None, None) => Error::file(path, "it has no `model_type`"),
+            });
+        };
+        let file: ConfigFile = read_json(path)?.ok_or_else(|| missing(path))?;
+        file.check_supported()?;
+        file.into_config(family, path)
+    }
+}
+
+impl ConfigFile {
+    fn check_supported(&self) -> Result<(), Error> {
+        let rope = self.rope_scaling.as_ref().or(self.rope_parameters.as_ref());
+        let rotary_factor =
+            rope.and_then(|rope| rope.partial_rotary_factor).or(self.partial_rotary_factor);
+        let what = match (self.hidden_act.as_deref(), rotary_factor) {
+            _ if self.quantization_config.is_some() => "a checkpoint with quantized weights".into(),
+            (Some(activation), _) if !matches!(activation, "silu" | "swish") => {
+                format!("the activation `{activation}`")
+            }
+            (_, Some(factor)) if factor != 1.0 => format!("a `partial_rotary_factor` of {factor}"),
+            _ => return Ok(()),
+        };
+        Err(Error::Unsupported { what })
+    }
+
+    fn into_config(self, family: Family, path: &Path) -> Result<LlamaConfig, Error> {
+        let size = |name: &str, value: usize| match value {
+            1..=MAX_SIZE => Ok(value),
+            _ => Err(Error::file(
+                path,
+                format!("expected `{name}` from 1 to {MAX_SIZE}, got {value}"),
+            )),
+        };
+        let hidden_size = size("hidden_size", self.hidden_size)?;
+        let heads = size("num_attention_heads", self.num_attention_heads)?;
+        let kv_heads = size("num_key_value_heads", self.num_key_value_heads.unwrap_or(heads))?;
+        let head_dim = self.head_dim.unwrap_or(if family == Family::Qwen3 {
+            128
+        } else {
+            hidden_size / heads
+        });
+        if !heads.is_multiple_of(kv_heads) {
+            return Err(Error::file(
+                path,
+                format!("{heads} query heads do not divide among {kv_heads} KV heads"),
+            ));
+        }
+        if !head_dim.is_multiple_of(2) || !(2..=MAX_HEAD_DIM).contains(&head_dim) {
+            return Err(Error::file(
+                path,
+                format!("expected an even head dim from 2 to {MAX_HEAD_DIM}, got {head_dim}"),
+            ));
+        }
+
+        let trained = self.max_position_embeddings.unwrap_or(2048);
+        let rope = self.rope_scaling.or(self.rope_parameters).unwrap_or_default();
+        let rope = rope.frequencies(self.rope_theta, head_dim, trained, path)?;
+        let has_window = family == Family::Mistral || self.use_sliding_window == Some(true);
+        let window = self.sliding_window.filter(|_| has_window).unwrap_or(usize::MAX);
+        let attention_bias =
+            self.attention_bias == Some(true) && matches!(family, Family::Llama | Family::Qwen3);
+        Ok(LlamaConfig {
+            vocab_size: size("vocab_size", self.vocab_size)?,
+            hidden_size,
+            intermediate_size: size("intermediate_size", self.intermediate_size)?,
+            layers: size("num_hidden_layers", self.num_hidden_layers)?,
+            heads,
+            kv_heads,
+            head_dim,
+            // Positions are counted in f32, which is exact up to here.
+            max_context: rope.context.min(window).min(MAX_SIZE),
+            norm_epsilon: self.rms_norm_eps.unwrap_or(1e-6),
+            rope,
+            tied_embeddings: self.tie_word_embeddings == Some(true),
+            qkv_bias: attention_bias || family == Family::Qwen2,
+            output_bias: attention_bias,
+            mlp_bias: self.mlp_bias == Some(true) && family == Family::Llama,
+            qk_norm: family == Family::Qwen3,
+        })
+    }
+}

@@ -1,0 +1,116 @@
+//! Where a model's tensors come from: safetensors files, or a seed.
+
+use super::read_json;
+use crate::Error;
+use burn::tensor::{DType, TensorData};
+use memmap2::Mmap;
+use safetensors::tensor::Metadata;
+use safetensors::{Dtype, SafeTensors};
+use serde::Deserialize;
+use std::collections::{BTreeSet, HashMap};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use turboquant_core::SplitMix64;
+
+pub(super) const WEIGHTS: &str = "model.safetensors";
+pub(super) const SHARD_INDEX: &str = "model.safetensors.index.json";
+
+pub(crate) trait Weights {
+    /// The tensor of this name, which must have these dimensions.
+    fn tensor(&mut self, name: &str, dims: &[usize]) -> Result<TensorData, Error>;
+}
+
+/// The names of a folder's weight files.
+pub(super) fn weight_files(folder: &Path) -> Result<BTreeSet<String>, Error> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: HashMap<String, String>,
+    }
+    if folder.join(WEIGHTS).is_file() {
+        return Ok([WEIGHTS.to_owned()].into());
+    }
+    let path = folder.join(SHARD_INDEX);
+    let no_weights = || {
+        Error::file(
+            folder,
+            format!("it has neither {WEIGHTS} nor {SHARD_INDEX}; weights must be safetensors"),
+        )
+    };
+    let shards: BTreeSet<String> =
+        read_json::<Index>(&path)?.ok_or_else(no_weights)?.weight_map.into_values().collect();
+    match shards.iter().find(|shard| Path::new(shard).file_name() != Some(shard.as_ref())) {
+        Some(shard) => {
+            Err(Error::file(&path, format!("the shard `{shard}` is not a file of the same folder")))
+        }
+        None => Ok(shards),
+    }
+}
+
+struct Shard {
+    path: PathBuf,
+    bytes: Mmap,
+    data_start: usize,
+    header: Metadata,
+}
+
+pub(crate) struct SafetensorsFiles {
+    folder: PathBuf,
+    shards: Vec<Shard>,
+}
+
+impl SafetensorsFiles {
+    pub fn open(folder: &Path) -> Result<Self, Error> {
+        let open = |name: String| {
+            let path = folder.join(name);
+            // SAFETY: the map lives only while the model loads, and checkpoints are not written to.
+            let bytes = File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
+            let bytes = bytes.map_err(|error| Error::file(&path, error))?;
+            let (header_bytes, header) = SafeTensors::read_metadata(&bytes).map_err(|error| {
+                Error::file(&path, format!("it is not a whole safetensors file ({error})"))
+            })?;
+            Ok(Shard { path, bytes, data_start: size_of::<u64>() + header_bytes, header })
+        };
+        Ok(Self {
+            folder: folder.to_owned(),
+            shards: weight_files(folder)?.into_iter().map(open).collect::<Result<_, Error>>()?,
+        })
+    }
+}
+
+impl Weights for SafetensorsFiles {
+    fn tensor(&mut self, name: &str, dims: &[usize]) -> Result<TensorData, Error> {
+        let found = self.shards.iter().find_map(|shard| Some((shard, shard.header.info(name)?)));
+        let (shard, info) = found
+            .ok_or_else(|| Error::file(&self.folder, format!("its weights have no `{name}`")))?;
+        let refuse = |reason: String| Err(Error::file(&shard.path, reason));
+        let dtype = match info.dtype {
+            Dtype::F32 => DType::F32,
+            Dtype::F16 => DType::F16,
+            Dtype::BF16 => DType::BF16,
+            other => return refuse(format!("expected `{name}` in F32, F16 or BF16, got {other}")),
+        };
+        if info.shape != dims {
+            return refuse(format!(
+                "config.json calls for `{name}` of shape {dims:?}, got {:?}",
+                info.shape
+            ));
+        }
+        let bytes = &shard.bytes[shard.data_start..][info.data_offsets.0..info.data_offsets.1];
+        Ok(TensorData::from_bytes_vec(bytes.to_vec(), dims.to_vec(), dtype))
+    }
+}
+
+/// Random weights of a size that keeps activations near 1, the same on every device.
+pub(crate) struct Seeded(pub SplitMix64);
+
+impl Weights for Seeded {
+    fn tensor(&mut self, name: &str, dims: &[usize]) -> Result<TensorData, Error> {
+        let (centre, spread) = match dims {
+            _ if name.ends_with("norm.weight") => (1.0, 0.2),
+            [_, inputs] => (0.0, (3.0 / *inputs as f64).sqrt()),
+            _ => (0.0, 0.5),
+        };
+        let weight = |_| (centre + spread * (2.0 * self.0.uniform() - 1.0)) as f32;
+        Ok(TensorData::new((0..dims.iter().product()).map(weight).collect(), dims.to_vec()))
+    }
+}

@@ -1,0 +1,170 @@
+//! The transformer.
+
+mod block;
+mod loader;
+mod rotary;
+
+use crate::checkpoint::weights::{SafetensorsFiles, Seeded, Weights};
+use crate::{Checkpoint, Error, LlamaConfig, ModelCache};
+use block::Block;
+use burn::nn::{Embedding, Linear, RmsNorm};
+use burn::tensor::{DType, Device, FloatDType, Int, Tensor, TensorData};
+use burn_turboquant::{Format, QuantizedKvConfig};
+use loader::Loader;
+use rotary::Rotary;
+use turboquant_core::SplitMix64;
+
+/// A Llama-family model on one device.
+pub struct Llama {
+    config: LlamaConfig,
+    device: Device,
+    embedding: Embedding,
+    rotary: Rotary,
+    blocks: Vec<Block>,
+    norm: RmsNorm,
+    head: Linear,
+}
+
+impl Llama {
+    /// Loads a checkpoint's weights as `dtype`.
+    ///
+    /// # Errors
+    /// If a file or tensor is missing or malformed, or the device lacks `dtype`.
+    pub fn load(
+        checkpoint: &Checkpoint,
+        dtype: FloatDType,
+        device: &Device,
+    ) -> Result<Self, Error> {
+        Self::new(
+            checkpoint.config(),
+            &mut SafetensorsFiles::open(checkpoint.folder())?,
+            dtype,
+            device,
+        )
+    }
+
+    /// A model of this shape with random weights, for tests and benchmarks.
+    ///
+    /// # Errors
+    /// If the device lacks `dtype`.
+    pub fn seeded(
+        config: &LlamaConfig,
+        seed: u64,
+        dtype: FloatDType,
+        device: &Device,
+    ) -> Result<Self, Error> {
+        Self::new(config, &mut Seeded(SplitMix64::new(seed)), dtype, device)
+    }
+
+    fn new(
+        config: &LlamaConfig,
+        weights: &mut dyn Weights,
+        dtype: FloatDType,
+        device: &Device,
+    ) -> Result<Self, Error> {
+        let dtype = DType::from(dtype);
+        if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) || !device.supports_dtype(dtype)
+        {
+            return Err(Error::Unsupported { what: format!("{} on this device", dtype.name()) });
+        }
+        let mut loader = Loader { weights, config, dtype, device };
+        let (vocab_size, hidden_size) = (config.vocab_size, config.hidden_size);
+        let table = loader.tensor("model.embed_tokens.weight", [vocab_size, hidden_size])?;
+        let head = if config.tied_embeddings {
+            loader::linear(table.clone(), None)
+        } else {
+            loader.linear(&[("lm_head".into(), vocab_size)], hidden_size, false)?
+        };
+        Ok(Self {
+            config: config.clone(),
+            device: device.clone(),
+            embedding: Embedding { weight: burn::module::Param::from_tensor(table) },
+            rotary: Rotary::new(&config.rope, device),
+            blocks: (0..config.layers)
+                .map(|layer| Block::load(&mut loader, layer))
+                .collect::<Result<_, _>>()?,
+            norm: loader.norm("model.norm", hidden_size)?,
+            head,
+        })
+    }
+
+    /// Its shape.
+    pub fn config(&self) -> &LlamaConfig {
+        &self.config
+    }
+
+    /// Its device.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// An empty cache with `format` in every layer.
+    ///
+    /// # Errors
+    /// If the device cannot keep one.
+    pub fn new_cache(&self, format: Format) -> Result<ModelCache, Error> {
+        let config =
+            QuantizedKvConfig::new(self.config.kv_heads, self.config.head_dim).with_format(format);
+        let layers =
+            self.blocks.iter().map(|_| config.init(&self.device)).collect::<Result<_, _>>()?;
+        Ok(ModelCache::new(layers, &self.device))
+    }
+
+    /// Token ids as a `[batch, tokens]` tensor.
+    ///
+    /// # Errors
+    /// If there are none, if the rows differ in length, or if one is outside the vocabulary.
+    pub fn tokens(&self, rows: &[impl AsRef<[u32]>]) -> Result<Tensor<2, Int>, Error> {
+        let mut lengths = rows.iter().map(|row| row.as_ref().len());
+        let first = lengths.next().filter(|&length| length > 0).ok_or(Error::NoTokens)?;
+        if let Some(other) = lengths.find(|&length| length != first) {
+            return Err(Error::RaggedBatch { first, other });
+        }
+        let size = self.config.vocab_size;
+        let check = |&token: &u32| {
+            if (token as usize) < size {
+                Ok(token as i32)
+            } else {
+                Err(Error::Token { token, size })
+            }
+        };
+        let ids = rows.iter().flat_map(AsRef::as_ref).map(check).collect::<Result<Vec<_>, _>>()?;
+        Ok(Tensor::from_data(TensorData::new(ids, [rows.len(), first]), &self.device))
+    }
+
+    /// Runs the tokens that follow those in `cache`, and returns their final hidden states,
+    /// `[batch, tokens, hidden_size]`.
+    ///
+    /// # Errors
+    /// If they do not fit in the model's context or in the cache, or are not of the cache's batch.
+    pub fn forward(
+        &self,
+        tokens: Tensor<2, Int>,
+        cache: &mut ModelCache,
+    ) -> Result<Tensor<3>, Error> {
+        let [batch, count] = tokens.dims();
+        let (needed, available) = (cache.len() + count, self.config.max_context);
+        if batch * count == 0 {
+            return Err(Error::NoTokens);
+        } else if needed > available {
+            return Err(Error::Context { needed, available });
+        } else if cache.layers().len() != self.blocks.len() {
+            return Err(Error::ForeignCache {
+                expected: self.blocks.len(),
+                given: cache.layers().len(),
+            });
+        }
+        let mut hidden = self.embedding.forward(tokens);
+        let turns = self.rotary.turns(cache.position(), count, hidden.dtype());
+        for (layer, block) in self.blocks.iter().enumerate() {
+            hidden = block.forward(hidden, &turns, |inputs| cache.attend(layer, inputs))?;
+        }
+        cache.advance(count);
+        Ok(self.norm.forward(hidden))
+    }
+
+    /// The logits after each of these hidden states, `[batch, tokens, vocab_size]`.
+    pub fn logits(&self, hidden: Tensor<3>) -> Tensor<3> {
+        self.head.forward(hidden)
+    }
+}

@@ -1,0 +1,52 @@
+//! The rotary position encoding. Positions stay on the device, as the cache's lengths do.
+
+use crate::checkpoint::rope::Frequencies;
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+
+pub(super) struct Rotary {
+    /// `[1, head_dim]`: each pair's frequency, negated for its first channel and then as it is.
+    radians: Tensor<2>,
+    gain: f32,
+}
+
+/// The encoding of one call's positions, `[1, tokens, 1, head_dim]`.
+pub(super) struct Turns {
+    cos: Tensor<4>,
+    sin: Tensor<4>,
+}
+
+impl Rotary {
+    pub fn new(frequencies: &Frequencies, device: &Device) -> Self {
+        let Frequencies { radians, gain, .. } = frequencies;
+        let signed: Vec<f32> =
+            radians.iter().map(|radians| -radians).chain(radians.iter().copied()).collect();
+        let data = TensorData::new(signed, [1, 2 * radians.len()]);
+        Self { radians: Tensor::from_data(data, (device, DType::F32)), gain: *gain }
+    }
+
+    /// `first` is the position of the first token, in f32.
+    pub fn turns(&self, first: Tensor<1>, tokens: usize, dtype: DType) -> Turns {
+        let positions = match tokens {
+            1 => first,
+            _ => {
+                Tensor::<1, Int>::arange(0..tokens as i64, &first.device()).float().cast(DType::F32)
+                    + first
+            }
+        };
+        let angles = positions.reshape([tokens, 1]) * self.radians.clone();
+        let finish = |wave: Tensor<2>| (wave * self.gain).cast(dtype).unsqueeze_dims(&[0, 2]);
+        Turns { cos: finish(angles.clone().cos()), sin: finish(angles.sin()) }
+    }
+}
+
+impl Turns {
+    /// Encodes `[batch, tokens, heads, head_dim]`. A pair is channel `i` of each half of a head.
+    pub fn apply(&self, heads: Tensor<4>) -> Tensor<4> {
+        let half = heads.dims()[3] / 2;
+        let swapped = Tensor::cat(
+            vec![heads.clone().narrow(3, half, half), heads.clone().narrow(3, 0, half)],
+            3,
+        );
+        heads * self.cos.clone() + swapped * self.sin.clone()
+    }
+}

@@ -1,0 +1,90 @@
+//! The real model, which these tests download.
+
+use crate::support::*;
+use burn::tensor::{Device, FloatDType};
+use serde::Deserialize;
+use std::sync::LazyLock;
+use turboquant_llama::{Checkpoint, Generator, Llama, Message, Sampling, Tokenizer};
+use turboquant_testkit::{Outcome, Suite, register};
+
+pub fn register(suite: &mut Suite) {
+    register!(suite.test:
+        smollm2_unquantized_gives_the_logits_of_transformers,
+        smollm2_unquantized_gives_the_reply_of_transformers,
+        smollm2_at_k4v4_is_within_a_kl_of_one_hundredth,
+    );
+}
+
+#[derive(Deserialize)]
+struct Expected {
+    prompt: String,
+    tokens: Vec<u32>,
+    largest_logit_at_each_position: Vec<f32>,
+    every_256th_last_logit: Vec<f32>,
+    greedy_reply: String,
+}
+
+static CHECKPOINT: LazyLock<Checkpoint> =
+    LazyLock::new(|| Checkpoint::open("HuggingFaceTB/SmolLM2-135M-Instruct").unwrap());
+static MODEL: LazyLock<Llama> =
+    LazyLock::new(|| Llama::load(&CHECKPOINT, FloatDType::F32, &Device::flex()).unwrap());
+
+fn smollm2_unquantized_gives_the_logits_of_transformers() -> Outcome {
+    let expected: Expected = read_json(reference("smollm2.json"));
+    let tokens = Tokenizer::load(&CHECKPOINT)?.encode_chat(&[Message::user(expected.prompt)])?;
+    assert_eq!(tokens, expected.tokens);
+
+    let rows = logits(&MODEL, "k16v16", &tokens, &[tokens.len() - 2, 1, 1]);
+    let largest = rows.iter().map(|row| row.iter().copied().fold(f32::MIN, f32::max));
+    let given = largest.chain(rows[rows.len() - 1].iter().copied().step_by(256));
+    let expected =
+        [expected.largest_logit_at_each_position, expected.every_256th_last_logit].concat();
+    assert_eq!(given.clone().count(), expected.len());
+    for (index, (given, expected)) in given.zip(expected).enumerate() {
+        // Logits reach 30, and the cache keeps 11 bits of each f32.
+        assert!((given - expected).abs() < 5e-3, "logit {index} is {given}, expected {expected}");
+    }
+    Ok(())
+}
+
+fn smollm2_unquantized_gives_the_reply_of_transformers() -> Outcome {
+    let expected: Expected = read_json(reference("smollm2.json"));
+    let tokenizer = Tokenizer::load(&CHECKPOINT)?;
+    let mut cache = MODEL.new_cache("k16v16".parse()?)?;
+    let reply = Generator::new(&MODEL, &mut cache, expected.tokens, Sampling::greedy())
+        .until(tokenizer.stop_tokens());
+    assert_eq!(
+        tokenizer.decode(&reply.take(24).collect::<Result<Vec<_>, _>>()?)?,
+        expected.greedy_reply
+    );
+    Ok(())
+}
+
+fn log_softmax(logits: &[f32]) -> Vec<f64> {
+    let total: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
+    logits.iter().map(|&logit| f64::from(logit) - total.ln()).collect()
+}
+
+/// Each position of a chunk reads the cache just as it would while decoding.
+fn smollm2_at_k4v4_is_within_a_kl_of_one_hundredth() -> Outcome {
+    const SCORED: usize = 192;
+    let tokens = Tokenizer::load(&CHECKPOINT)?.encode(include_str!("../reference/story.txt"))?;
+    let tokens = &tokens[..512 + SCORED];
+    let scored = |format| logits(&MODEL, format, tokens, &[512, SCORED]).split_off(512);
+    let exact = scored("k16v16");
+    let kl = |format| {
+        let of_position = |(exact, other): (&Vec<f32>, Vec<f32>)| {
+            log_softmax(exact)
+                .iter()
+                .zip(log_softmax(&other))
+                .map(|(p, q)| p.exp() * (p - q))
+                .sum::<f64>()
+        };
+        exact.iter().zip(scored(format)).map(of_position).sum::<f64>() / SCORED as f64
+    };
+    let (default, smallest) = (kl("k4v4"), kl("k2.5v2"));
+    println!("KL at positions 512 to 703: k4v4 {default:.4}, k2.5v2 {smallest:.4}");
+    assert!(default < 0.01, "k4v4 has a KL of {default}");
+    assert!(smallest > 3.0 * default, "fewer bits must show: {smallest} against {default}");
+    Ok(())
+}
