@@ -40,14 +40,20 @@ fn tilings(kernels: &Kernels, routine: Routine, workload: Workload) -> Vec<Atten
         AttentionPlan { routine, rows, units, tile_tokens, table_copies, splits: 1 }
     };
     if routine == Routine::RegisterMma {
-        // A lane's registers hold its share of a tile and of each row's sums.
+        // A lane's registers hold its share of two tiles and of each row's sums. Up to 128 of them,
+        // two cubes fit on a compute unit; 16 rows need more whatever the tile.
         let is_wide = layout.values().padded_dim > 128;
-        let rows = if rows > 8 && !is_wide { 16 } else { 8 };
-        let tile_tokens = if layout.token_bytes() > 160 { 16 } else { 32 };
-        vec![plan(rows, 256, tile_tokens, 32), plan(8, 128, tile_tokens, 16)]
+        let rows = rows.next_power_of_two().clamp(4, if is_wide { 8 } else { 16 });
+        let tile_tokens =
+            if layout.token_bytes() <= 80 || (rows == 16 && layout.token_bytes() <= 160) {
+                32
+            } else {
+                16
+            };
+        vec![plan(rows, 256, tile_tokens, 32), plan(rows.min(8), 128, tile_tokens, 16)]
     } else {
         // A processor has no banks, so copies of the table would only crowd its cache.
-        let copies = if kernels.capabilities().is_software { 1 } else { 8 };
+        let copies = if kernels.capabilities().is_software { 1 } else { 16 };
         vec![plan(if rows > 4 { 8 } else { 4 }, 128, 128, copies), plan(4, 128, 128, 1)]
     }
 }

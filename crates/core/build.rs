@@ -5,13 +5,14 @@
 use std::{env, fs, io, path::PathBuf};
 
 fn main() -> io::Result<()> {
-    let root = PathBuf::from(env::var_os("CARGO_MANIFEST_DIR").expect("cargo sets it"));
-    let mut presets = root.join("formats.toml");
-    let content = fs::read_to_string(&presets)?;
-    if content.starts_with("../") {
-        presets = root.join(content.trim());
-    }
+    let mut presets = fs::read_to_string("formats.toml")?;
     println!("cargo::rerun-if-changed=formats.toml");
-    println!("cargo::rustc-env=TURBOQUANT_PRESETS={}", presets.display());
-    Ok(())
+    if presets.starts_with("../") {
+        println!("cargo::rerun-if-changed={}", presets.trim());
+        presets = fs::read_to_string(presets.trim())?;
+    }
+    fs::write(
+        PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it")).join("formats.toml"),
+        presets,
+    )
 }

@@ -1,7 +1,7 @@
 //! A dense copy of one side of the cache, for inspection. Attention never makes one.
 
 use crate::common::bits::low_bf16;
-use crate::common::codes::{Run, code_of, read_run, row_start};
+use crate::common::codes::{Run, code_of, read_run};
 use crate::common::cube_index;
 use crate::common::decoder::{Decoder, decode_pair, fill_tables};
 use crate::common::rotation::{Exchange, Rotator};
@@ -55,7 +55,7 @@ fn dequantize<E: Float, N: Size>(
     let mut block = 0usize.runtime();
     if is_coded {
         block = block_start(pages.id(stream, position, layout), stream, layout);
-        let taken = read_run(codes, row_start(block, row, run), segment, run);
+        let taken = read_run(codes, block, row, segment, run);
         let scales = pool[block + comptime!(layout.scales_start()) + row];
         let scale = low_bf16(scales >> comptime!(part.scale_shift));
         #[unroll]

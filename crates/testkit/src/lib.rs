@@ -73,7 +73,10 @@ impl Suite {
         if self.gpus.is_empty() && (is_set("CI") || is_set("TURBOQUANT_REQUIRE_GPU")) {
             self.test("an_adapter_is_present", || Gpu::named("wgpu").map(drop).map_err(Into::into));
         }
-        libtest_mimic::run(&Arguments::from_args(), self.trials).exit_code()
+        let conclusion = libtest_mimic::run(&Arguments::from_args(), self.trials);
+        // A device's own thread must have finished before exiting unloads the driver under it.
+        self.gpus.iter().for_each(Gpu::wait_until_idle);
+        conclusion.exit_code()
     }
 }
 

@@ -1,2 +1,91 @@
-//! x
-fn main() {}
+//! Set-up, tests and builds that need more than plain cargo.
+
+mod adapter;
+mod llvm;
+mod system;
+
+use anyhow::bail;
+use std::env;
+use std::process::Command;
+use system::run;
+
+const USAGE: &str = "\
+usage: cargo xtask <task> [cargo's arguments]
+
+  test    run every test; installs a software Vulkan driver if there is no adapter
+  build   build in release mode
+  run     the same, and run the turboquant command
+  lint    check the formatting, and run clippy on every target and set of features
+
+With `--features cuda` or `--features hip`, each sets up LLVM without downloading it from GitHub.";
+
+fn main() -> anyhow::Result<()> {
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    match arguments.split_first().map(|(task, rest)| (task.as_str(), rest)) {
+        Some(("test", rest)) => test(rest),
+        Some((task @ ("build" | "run"), rest)) => run(&mut cargo(task, rest)?),
+        Some(("lint", [])) => lint(),
+        Some(("help" | "--help" | "-h", _)) => {
+            println!("{USAGE}");
+            Ok(())
+        }
+        _ => bail!(USAGE),
+    }
+}
+
+/// Every task uses the release profile, so that they all share one build of the dependencies.
+fn cargo(task: &str, arguments: &[impl AsRef<str>]) -> anyhow::Result<Command> {
+    let arguments: Vec<&str> = arguments.iter().map(AsRef::as_ref).collect();
+    let mut command = system::cargo();
+    command.args([task, "--release"]).args(&arguments);
+    if feature_flags(&arguments)
+        .iter()
+        .any(|flag| ["cuda", "hip", "all-features"].iter().any(|name| flag.contains(name)))
+    {
+        llvm::configure(&mut command)?;
+    }
+    Ok(command)
+}
+
+/// Those of cargo's arguments that choose features.
+fn feature_flags<'a>(arguments: &[&'a str]) -> Vec<&'a str> {
+    let own = &arguments
+        [..arguments.iter().position(|&argument| argument == "--").unwrap_or(arguments.len())];
+    let is_flag = |index: usize| {
+        ["--features", "-F", "--all-features"].iter().any(|flag| own[index].starts_with(flag))
+            || (index > 0 && matches!(own[index - 1], "--features" | "-F"))
+    };
+    (0..own.len()).filter(|&index| is_flag(index)).map(|index| own[index]).collect()
+}
+
+fn test(arguments: &[String]) -> anyhow::Result<()> {
+    let features = feature_flags(&arguments.iter().map(String::as_str).collect::<Vec<_>>());
+    let has_adapter = adapter::provide(|| cargo("run", &features))?;
+    let mut tests = cargo("test", arguments)?;
+    if has_adapter {
+        tests.env("TURBOQUANT_REQUIRE_GPU", "1");
+    }
+    run(&mut tests)
+}
+
+fn lint() -> anyhow::Result<()> {
+    run(system::cargo().args(["fmt", "--all", "--check"]))?;
+    let cpu_only = ["--package", "turboquant-cli", "--no-default-features"];
+    for selection in [&["--all-targets"][..], &["--all-targets", "--all-features"], &cpu_only] {
+        run(cargo("clippy", selection)?.args(["--", "--deny", "warnings"]))?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::feature_flags;
+
+    #[test]
+    fn only_cargos_own_feature_flags_count() {
+        assert_eq!(
+            feature_flags(&["cuda", "-F", "hip", "--features=a,b", "--", "--features", "c"]),
+            ["-F", "hip", "--features=a,b"]
+        );
+    }
+}

@@ -18,7 +18,7 @@ const MAX_MMA_DIM: usize = 256;
 pub enum Routine {
     /// f32 arithmetic and shared memory: any GPU, any format.
     Portable,
-    /// bf16 tensor cores fed from registers: NVIDIA from Ampere on, at 2 to 8 bits and head dims up
+    /// Tensor cores fed from registers: NVIDIA from Ampere on, at 2 to 8 bits and head dims up
     /// to 256.
     RegisterMma,
 }
@@ -38,7 +38,7 @@ impl fmt::Display for Routine {
 pub struct AttentionPlan {
     /// The way to read the codes.
     pub routine: Routine,
-    /// Query rows that share a cube's pass over the codes: 4 or 8 if portable, else 8 or 16.
+    /// Query rows that share a cube's pass over the codes: 4 or 8, or 16 on tensor cores.
     pub rows: usize,
     /// Units in a cube.
     pub units: usize,
@@ -119,8 +119,8 @@ impl AttentionPlan {
                 portable::shared_bytes(blueprint)
             }
             Routine::RegisterMma => {
-                require(device.register_mma, "bf16 m16n8k16 tensor cores")?;
-                require(matches!(rows, 8 | 16), "8 or 16 rows")?;
+                require(device.register_mma, "m16n8k16 tensor cores")?;
+                require(matches!(rows, 4 | 8 | 16), "4, 8 or 16 rows")?;
                 require(tile_tokens <= 64, "a tile of at most 64 tokens")?;
                 require(widest <= MAX_MMA_DIM, "a head dim of at most 256")?;
                 require(

@@ -33,6 +33,10 @@ impl Run {
         (latest_start + self.bits()).div_ceil(32)
     }
 
+    pub fn row_vectors(&self) -> usize {
+        self.row_words / self.vector_words()
+    }
+
     /// Words in the widest load that every run is aligned to.
     pub fn vector_words(&self) -> usize {
         if self.is_aligned() {
@@ -43,19 +47,27 @@ impl Run {
     }
 }
 
-/// Starts loading run `index` of the row at [`row_start`] into place `at` of `words`. Nothing
-/// here needs the result, so the load stays in flight until [`take_run`].
+/// The vector of the pool at which run `index` of token `row` starts, in the block at word `block`.
+#[cube]
+pub(crate) fn run_start(block: usize, row: usize, index: usize, #[comptime] run: Run) -> usize {
+    let width = comptime!(run.vector_words());
+    block / width
+        + comptime!(run.codes_start / width)
+        + row * comptime!(run.row_vectors())
+        + index * comptime!(run.bits()) / comptime!(32 * width)
+}
+
+/// Starts loading the run at vector `first` into place `at` of `words`. Nothing here needs the
+/// result, so the load stays in flight until [`take_run`].
 #[cube]
 pub(crate) fn load_run<N: Size>(
     pool: &[Vector<u32, N>],
-    row_start: usize,
-    index: usize,
+    first: usize,
     words: &mut Array<u32>,
     #[comptime] at: usize,
     #[comptime] run: Run,
 ) {
     let width = comptime!(run.vector_words());
-    let first = row_start + index * comptime!(run.bits()) / comptime!(32 * width);
     #[unroll]
     for load in 0..comptime!(run.words() / width) {
         let loaded = pool[first + load];
@@ -95,20 +107,14 @@ pub(crate) fn take_run(
 #[cube]
 pub(crate) fn read_run<N: Size>(
     pool: &[Vector<u32, N>],
-    row_start: usize,
+    block: usize,
+    row: usize,
     index: usize,
     #[comptime] run: Run,
 ) -> Array<u32> {
     let mut words = Array::<u32>::new(comptime!(run.words()));
-    load_run(pool, row_start, index, &mut words, 0usize, run);
+    load_run(pool, run_start(block, row, index, run), &mut words, 0usize, run);
     take_run(&words, index, 0usize, run)
-}
-
-/// The vector at which token `row` of the block at word `block` starts.
-#[cube]
-pub(crate) fn row_start(block: usize, row: usize, #[comptime] run: Run) -> usize {
-    let width = comptime!(run.vector_words());
-    block / width + comptime!(run.codes_start / width) + row * comptime!(run.row_words / width)
 }
 
 /// The code of one pair of a taken run.

@@ -67,14 +67,13 @@ fn fill_table(
     }
 }
 
-/// A table codec's point, as two bf16.
+/// The byte of a table's row at which this unit's copy starts.
+///
+/// Addresses are formed in bytes, which saves an instruction on each look-up. The cube's z is always
+/// zero, and keeps LLVM from turning them back into words.
 #[cube]
-pub(crate) fn look_up(tables: &Shared<[u32]>, code: u32, #[comptime] decoder: Decoder) -> u32 {
-    let copies = comptime!(decoder.copies);
-    // In bytes, so that the address is one multiply-add and not two. The cube's z is always zero,
-    // and keeps LLVM from turning this back into words.
-    let copy = (4 * UNIT_POS_X + CUBE_POS_Z) & comptime!(4 * (copies as u32 - 1));
-    tables[comptime!(decoder.start) + ((code * comptime!(4 * copies as u32) + copy) >> 2) as usize]
+pub(crate) fn own_copy_byte(#[comptime] copies: usize) -> u32 {
+    (4 * UNIT_POS_X + CUBE_POS_Z) & comptime!(4 * (copies as u32 - 1))
 }
 
 /// Any codec's pair. It is finite whatever the code, so a zero weight is enough to mask it.
@@ -89,7 +88,9 @@ pub(crate) fn decode_pair(
     } else if comptime!(decoder.side.coding == Coding::Float16) {
         (low_f16(code), low_f16(code >> 16))
     } else {
-        let point = look_up(tables, code, decoder);
+        let copies = comptime!(decoder.copies);
+        let address = code * comptime!(4 * copies as u32) + own_copy_byte(copies);
+        let point = tables[comptime!(decoder.start) + (address >> 2) as usize];
         (low_bf16(point), high_bf16(point))
     }
 }

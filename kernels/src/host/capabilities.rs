@@ -26,7 +26,7 @@ pub struct Capabilities {
     pub buffer_bytes: u64,
     /// The float types that queries, keys and values can have.
     pub precisions: Vec<Precision>,
-    /// Whether it has bf16 `m16n8k16` products with the layout that the register routine assumes.
+    /// Whether it has 16-bit `m16n8k16` products with the layout that the register routine assumes.
     pub register_mma: bool,
     /// Whether it is a driver that runs kernels on the processor.
     pub is_software: bool,
@@ -67,11 +67,14 @@ fn is_software(name: &str) -> bool {
 }
 
 fn has_register_mma(client: &Client) -> bool {
-    let bf16 = element_type(Precision::Bf16);
-    let cd_type = element_type(Precision::F32);
-    let product = MmaConfig { a_type: bf16, b_type: bf16, cd_type, m: 16, n: 8, k: 16 };
+    let has_product = |operands| {
+        let (operands, cd_type) = (element_type(operands), element_type(Precision::F32));
+        let product = MmaConfig { a_type: operands, b_type: operands, cd_type, m: 16, n: 8, k: 16 };
+        client.features().matmul.mma.contains(&product)
+    };
     let fragments = &client.target_properties().mma;
-    client.features().matmul.mma.contains(&product)
+    has_product(Precision::F16)
+        && has_product(Precision::Bf16)
         && fragments.const_plane_size == 32
         && fragments.register_layout_a == MatrixLayout::RowMajor
         && fragments.register_layout_b == MatrixLayout::ColMajor

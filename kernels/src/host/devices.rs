@@ -135,6 +135,11 @@ impl Gpu {
         Self { runtime, index, name, device, capabilities: Capabilities::of(&client) }
     }
 
+    /// Waits for the work that this thread has queued, whether it succeeds or not.
+    pub fn wait_until_idle(&self) {
+        let _ = cubecl::future::block_on(self.device.client().sync());
+    }
+
     /// The name that [`named`](Self::named) takes.
     pub fn label(&self) -> String {
         format!("{}:{}", self.runtime, self.index)

@@ -1,9 +1,11 @@
 //! `generate` with its default model, which these tests download.
 
 use crate::support::*;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Once;
 use tempfile::TempDir;
+use turboquant_core::verify::compare_vectors;
 use turboquant_kernels::Gpu;
 use turboquant_testkit::{Outcome, Suite, register};
 
@@ -14,10 +16,14 @@ pub fn register(suite: &mut Suite) {
         generate_ends_quietly_at_a_closed_pipe,
         generate_names_an_unsupported_architecture,
     );
-    register!(suite.on_each_gpu: generate_answers_on_the_gpu);
+    register!(suite.on_each_gpu: generate_answers_on_the_gpu, the_models_own_tensors_give_the_cpus_attention);
 }
 
 fn ask(device: &str) -> Command {
+    generate("What is the capital of France?", device)
+}
+
+fn generate(prompt: &str, device: &str) -> Command {
     // One download, before tests that run side by side can start several.
     static DOWNLOAD: Once = Once::new();
     DOWNLOAD.call_once(|| {
@@ -31,15 +37,7 @@ fn ask(device: &str) -> Command {
             "cpu",
         ])))
     });
-    turboquant([
-        "generate",
-        "--prompt",
-        "What is the capital of France?",
-        "--max-tokens",
-        "12",
-        "--device",
-        device,
-    ])
+    turboquant(["generate", "--prompt", prompt, "--max-tokens", "12", "--device", device])
 }
 
 fn generate_streams_a_reply_with_its_size_and_speed() -> Outcome {
@@ -71,6 +69,39 @@ fn generate_dumps_tensors_that_attend_reads() -> Outcome {
             .arg(folder.path().join("dump/layer_15.safetensors")),
     );
     assert!((1e-4..0.05).contains(&number(&report["relative_error"])), "{report}");
+    Ok(())
+}
+
+/// `TURBOQUANT_TEST_DUMP` names a folder of dumped layers, for a machine that cannot download.
+fn the_models_own_tensors_give_the_cpus_attention(gpu: &Gpu) -> Outcome {
+    let folder = TempDir::new()?;
+    let dump = std::env::var_os("TURBOQUANT_TEST_DUMP").map_or_else(
+        || {
+            let story = include_str!("../../../llama/tests/reference/story.txt");
+            json(generate(story, "cpu").arg("--dump-qkv").arg(folder.path()));
+            folder.path().to_owned()
+        },
+        PathBuf::from,
+    );
+    let out = folder.path().join("out.safetensors");
+    for layer in ["00", "15", "29"] {
+        let file = dump.join(format!("layer_{layer}.safetensors"));
+        let attend = |device| {
+            (
+                json(turboquant(["attend", "--device", device, "--out"]).args([&out, &file])),
+                read_out(&out),
+            )
+        };
+        let label = gpu.label();
+        let ((report, on_gpu), (_, on_cpu)) = (attend(&label), attend("cpu"));
+        assert_eq!(report["routine"], routine_of(gpu));
+        let gap = compare_vectors(&on_gpu, &on_cpu, 1e-2)?;
+        println!(
+            "layer {layer}, {}: {gap:.1e} from the CPU, {:.1e} from exact",
+            report["routine"],
+            number(&report["relative_error"])
+        );
+    }
     Ok(())
 }
 

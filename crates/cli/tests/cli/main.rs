@@ -32,10 +32,7 @@ fn devices_lists_the_gpu(gpu: &Gpu) -> Outcome {
     let entry =
         devices.as_array().unwrap().iter().find(|entry| entry["device"] == gpu.label()).unwrap();
     assert_eq!(entry["name"], gpu.name);
-    assert_eq!(
-        entry["routine"],
-        if gpu.capabilities.register_mma { "register-mma" } else { "portable" }
-    );
+    assert_eq!(entry["routine"], support::routine_of(gpu));
     Ok(())
 }
 

@@ -3,6 +3,7 @@ use serde_json::Value;
 use std::path::Path;
 use std::process::Command;
 use turboquant_core::Precision;
+use turboquant_kernels::Gpu;
 
 /// `TURBOQUANT_BIN` is for tests that were built on one machine and are run on another.
 pub fn turboquant<const N: usize>(arguments: [&str; N]) -> Command {
@@ -40,4 +41,9 @@ pub fn read_out(path: &Path) -> Vec<f32> {
     let bytes = std::fs::read(path).unwrap();
     Precision::F32
         .from_bytes(SafeTensors::deserialize(&bytes).unwrap().tensor("out").unwrap().data())
+}
+
+/// The routine that `k4v4` must get.
+pub fn routine_of(gpu: &Gpu) -> &'static str {
+    if gpu.capabilities.register_mma { "register-mma" } else { "portable" }
 }

@@ -25,7 +25,7 @@ impl Preset {
             preset: Vec<Preset>,
         }
         static PRESETS: LazyLock<File> = LazyLock::new(|| {
-            toml::from_str(include_str!(env!("TURBOQUANT_PRESETS")))
+            toml::from_str(include_str!(concat!(env!("OUT_DIR"), "/formats.toml")))
                 .expect("the embedded presets are valid")
         });
         &PRESETS.preset

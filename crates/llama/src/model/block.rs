@@ -61,27 +61,31 @@ impl Block {
         })
     }
 
+    /// `hidden` is `[batch × tokens, hidden_size]`. With a third axis, burn would reshape each weight,
+    /// and so copy it.
     pub fn forward(
         &self,
-        hidden: Tensor<3>,
+        hidden: Tensor<2>,
         turns: &Turns,
         attend: impl FnOnce(AttentionInputs) -> Result<Tensor<4>, Error>,
-    ) -> Result<Tensor<3>, Error> {
+    ) -> Result<Tensor<2>, Error> {
+        let [rows, _] = hidden.dims();
         let attended = attend(self.attention_inputs(hidden.clone(), turns))?;
-        let hidden = hidden + self.output.forward(attended.swap_dims(1, 2).flatten(2, 3));
+        let hidden =
+            hidden + self.output.forward(attended.swap_dims(1, 2).reshape([rows as i64, -1]));
 
         let both = self.gate_and_up.forward(self.mlp_norm.forward(hidden.clone()));
-        let inner = both.dims()[2] / 2;
-        let gated = silu(both.clone().narrow(2, 0, inner)) * both.narrow(2, inner, inner);
+        let inner = both.dims()[1] / 2;
+        let gated = silu(both.clone().narrow(1, 0, inner)) * both.narrow(1, inner, inner);
         Ok(hidden + self.down.forward(gated))
     }
 
-    fn attention_inputs(&self, hidden: Tensor<3>, turns: &Turns) -> AttentionInputs {
+    fn attention_inputs(&self, hidden: Tensor<2>, turns: &Turns) -> AttentionInputs {
         let Self { heads, kv_heads, .. } = *self;
         let projected = self.qkv.forward(self.attention_norm.forward(hidden));
-        let [batch, tokens, width] = projected.dims();
+        let ([rows, width], tokens) = (projected.dims(), turns.tokens());
         let all_heads = heads + 2 * kv_heads;
-        let projected = projected.reshape([batch, tokens, all_heads, width / all_heads]);
+        let projected = projected.reshape([rows / tokens, tokens, all_heads, width / all_heads]);
         let heads_of = |tensor: &Tensor<4>, first, count| tensor.clone().narrow(2, first, count);
 
         let encoded = turns.apply(match &self.head_norms {

@@ -154,17 +154,22 @@ impl Llama {
                 given: cache.layers().len(),
             });
         }
-        let mut hidden = self.embedding.forward(tokens);
+        let mut hidden = self.embedding.forward(tokens).flatten(0, 1);
         let turns = self.rotary.turns(cache.position(), count, hidden.dtype());
         for (layer, block) in self.blocks.iter().enumerate() {
             hidden = block.forward(hidden, &turns, |inputs| cache.attend(layer, inputs))?;
         }
         cache.advance(count);
-        Ok(self.norm.forward(hidden))
+        Ok(self.norm.forward(hidden).reshape([batch, count, self.config.hidden_size]))
     }
 
     /// The logits after each of these hidden states, `[batch, tokens, vocab_size]`.
     pub fn logits(&self, hidden: Tensor<3>) -> Tensor<3> {
-        self.head.forward(hidden)
+        let [batch, tokens, _] = hidden.dims();
+        self.head.forward(hidden.flatten::<2>(0, 1)).reshape([
+            batch,
+            tokens,
+            self.config.vocab_size,
+        ])
     }
 }

@@ -40,6 +40,10 @@ impl Rotary {
 }
 
 impl Turns {
+    pub fn tokens(&self) -> usize {
+        self.cos.dims()[1]
+    }
+
     /// Encodes `[batch, tokens, heads, head_dim]`. A pair is channel `i` of each half of a head.
     pub fn apply(&self, heads: Tensor<4>) -> Tensor<4> {
         let half = heads.dims()[3] / 2;

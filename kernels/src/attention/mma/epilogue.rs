@@ -1,21 +1,23 @@
 //! Merging a cube's planes into one partial result for each row.
 
 use super::softmax::{Softmax, by_column, row_sum};
-use super::{BLOCK_ROWS, LANES, fragment_column, fragment_row, value_run};
+use super::{
+    LANES, block_rows, blocks, fragment_column, fragment_row, own_row, sums_per_block, value_run,
+};
 use crate::attention::NO_LOGIT;
 use crate::attention::plan::Blueprint;
 use crate::attention::work::{Call, Work};
 use cubecl::prelude::*;
 
-/// A row of the scratch is `[channels of a run, fragment rows]`. Four more words put the rows of
-/// the four fragment columns, two apart, eight banks from each other.
+/// A row of the scratch is `[channels of a run, fragment rows]`. The padding puts the rows of the
+/// four fragment columns eight banks from each other.
 fn row_words(blueprint: Blueprint) -> usize {
-    blueprint.spec.values.part.padded_dim + 4
+    blueprint.spec.values.part.padded_dim + 32 / block_rows(blueprint)
 }
 
-/// `[planes, BLOCK_ROWS]` rows.
+/// A row for each plane and each row of a block.
 pub(super) fn scratch_words(blueprint: Blueprint) -> usize {
-    blueprint.units / LANES * BLOCK_ROWS * row_words(blueprint)
+    blueprint.units / LANES * block_rows(blueprint) * row_words(blueprint)
 }
 
 /// A reference and a total for each plane and row.
@@ -38,38 +40,43 @@ pub(super) fn write_partials(
     let planes = comptime!(blueprint.units / LANES);
     let channels = comptime!(2 * value_run(spec).pairs);
     let stride = comptime!(row_words(blueprint));
+    let block_rows = comptime!(block_rows(blueprint));
+    let rows_per_column = comptime!(block_rows / 4);
     let plane = UNIT_POS_Y as usize;
+    let is_first_of_row = UNIT_POS_X as usize % comptime!(LANES / block_rows) == 0;
 
     let mut stats = Shared::<[f32]>::new_slice(comptime!(stats_floats(blueprint)));
     #[unroll]
-    for block in 0..comptime!(rows / BLOCK_ROWS) {
+    for block in 0..comptime!(blocks(blueprint)) {
         let total = row_sum(softmax.totals[block]);
-        if fragment_column() == 0 {
-            let at = 2 * (plane * rows + block * BLOCK_ROWS + fragment_row());
+        if is_first_of_row {
+            let at = 2 * (plane * rows + own_row(block, blueprint));
             stats[at] = softmax.reference[block];
             stats[at + 1] = total;
         }
     }
 
     #[unroll]
-    for block in 0..comptime!(rows / BLOCK_ROWS) {
+    for block in 0..comptime!(blocks(blueprint)) {
         // The stats are written, and no plane still reads the scratch.
         sync_cube();
-        let own_row = block * BLOCK_ROWS + fragment_row();
+        let own_row = own_row(block, blueprint);
         let mut reference = f32::new(NO_LOGIT);
         #[unroll]
         for other in 0..planes {
             reference = max(reference, stats[2 * (other * rows + own_row)]);
         }
         let factors = by_column((softmax.reference[block] - reference).exp());
-        let first = (plane * BLOCK_ROWS + 2 * fragment_column()) * stride + fragment_row();
+        let first =
+            (plane * block_rows + rows_per_column * fragment_column()) * stride + fragment_row();
         #[unroll]
-        for channel in 0..channels {
-            let sums = softmax.sums[block * channels + channel] * factors;
-            scratch[first + channel * 8] = u32::reinterpret(sums.extract(0usize));
-            scratch[first + channel * 8 + stride] = u32::reinterpret(sums.extract(1usize));
+        for index in 0..comptime!(2 * sums_per_block(blueprint)) {
+            let sums =
+                softmax.sums[comptime!(block * sums_per_block(blueprint) + index / 2)] * factors;
+            let at = comptime!(index / rows_per_column * 8 + index % rows_per_column * stride);
+            scratch[first + at] = u32::reinterpret(sums.extract(comptime!(index % 2)));
         }
-        if plane == 0 && fragment_column() == 0 && work.has_row(call, own_row) {
+        if plane == 0 && is_first_of_row && work.has_row(call, own_row) {
             let mut total = f32::new(0.0f32);
             #[unroll]
             for other in 0..planes {
@@ -83,16 +90,16 @@ pub(super) fn write_partials(
         sync_cube();
 
         #[unroll]
-        for pass in 0..comptime!((BLOCK_ROWS * dim).div_ceil(blueprint.units)) {
+        for pass in 0..comptime!((block_rows * dim).div_ceil(blueprint.units)) {
             let index = comptime!(pass * blueprint.units) + UNIT_POS as usize;
-            let row = block * BLOCK_ROWS + index / dim;
-            if index < BLOCK_ROWS * dim && work.has_row(call, row) {
+            let row = block * block_rows + index / dim;
+            if index < block_rows * dim && work.has_row(call, row) {
                 let word = index % dim;
                 let mut sum = f32::new(0.0f32);
                 #[unroll]
                 for other in 0..planes {
                     sum += f32::reinterpret(
-                        scratch[(other * BLOCK_ROWS + index / dim) * stride + word],
+                        scratch[(other * block_rows + index / dim) * stride + word],
                     );
                 }
                 let channel = word % 8 * channels + word / 8;

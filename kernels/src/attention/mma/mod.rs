@@ -19,6 +19,7 @@ mod epilogue;
 mod offsets;
 mod products;
 mod softmax;
+mod tables;
 mod tile;
 mod walk;
 
@@ -26,25 +27,39 @@ use super::plan::Blueprint;
 use super::queries::SharedQueries;
 use super::work::{Call, Work, share};
 use crate::common::codes::Run;
-use crate::common::decoder::{Decoder, fill_tables};
 use crate::common::spec::Spec;
 use crate::common::tokens::{Pages, Strided};
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
-use half::bf16;
 use offsets::Offsets;
+use products::QueryOperands;
 use softmax::Softmax;
 use tile::Tile;
 use walk::PageWalk;
 
 pub(super) const LANES: usize = 32;
-/// Query rows in half a fragment of queries, and in a whole fragment of weights.
-pub(super) const BLOCK_ROWS: usize = 8;
 
-/// One register of an operand.
-type Operand = Vector<bf16, Const<2>>;
 /// Two neighbouring results of a product.
 type Results = Vector<f32, Const<2>>;
+
+/// Query rows go in blocks: half a fragment of queries, which is a whole fragment of weights. Four
+/// rows are each doubled to fill one.
+fn block_rows(blueprint: Blueprint) -> usize {
+    blueprint.rows.min(8)
+}
+
+fn blocks(blueprint: Blueprint) -> usize {
+    blueprint.rows.div_ceil(8)
+}
+
+fn is_doubled(blueprint: Blueprint) -> bool {
+    blueprint.rows == 4
+}
+
+/// A lane's [`Results`] in the output of one block.
+fn sums_per_block(blueprint: Blueprint) -> usize {
+    value_run(blueprint.spec).pairs * block_rows(blueprint) / 4
+}
 
 /// The four lanes of a fragment row share a key.
 pub(super) fn key_run(spec: Spec) -> Run {
@@ -58,8 +73,7 @@ pub(super) fn value_run(spec: Spec) -> Run {
 
 /// The pair tables' memory is reused to merge the planes.
 fn scratch_words(blueprint: Blueprint) -> usize {
-    Decoder::shared_words(blueprint.spec, blueprint.table_copies)
-        .max(epilogue::scratch_words(blueprint))
+    tables::shared_words(blueprint).max(epilogue::scratch_words(blueprint))
 }
 
 pub(super) fn shared_bytes(blueprint: Blueprint) -> usize {
@@ -75,6 +89,12 @@ fn fragment_row() -> usize {
 #[cube]
 fn fragment_column() -> usize {
     UNIT_POS_X as usize % 4
+}
+
+/// The query row of a block whose scores this lane gets.
+#[cube]
+fn own_row(#[comptime] block: usize, #[comptime] blueprint: Blueprint) -> usize {
+    8 * block + fragment_row() / comptime!(8 / block_rows(blueprint))
 }
 
 #[cube(launch_unchecked,  fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
@@ -104,7 +124,7 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
     let work = Work::of_cube(call, lengths, rows, layout);
     let mut scratch = Shared::<[u32]>::new_slice(comptime!(scratch_words(blueprint)));
     let mut queries = SharedQueries::load(queries, constants, call, &work, blueprint);
-    fill_tables(constants, &mut scratch, spec, comptime!(blueprint.table_copies), units);
+    tables::fill(constants, &mut scratch, blueprint);
 
     // The broadcast shows the compiler that a plane's lanes all take the same branches.
     let part = work.split * planes + plane_broadcast(UNIT_POS_Y, 0u32);
@@ -119,7 +139,7 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
     offsets.load(pool, walk.block);
 
     queries.rotate();
-    let query_operands = products::query_operands(&queries.rotated, blueprint);
+    let query_operands = QueryOperands::new(&queries.rotated, blueprint);
     let mut softmax = Softmax::new(call, &work, blueprint);
 
     // A plane cannot wait for one of its loads without waiting for all of them. So it takes a whole

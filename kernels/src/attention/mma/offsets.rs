@@ -1,7 +1,7 @@
 //! Each query's logit for a page's key offset. It can be far larger than the scores, so it is
 //! computed in f32 and not on the tensor cores.
 
-use super::{BLOCK_ROWS, LANES};
+use super::{LANES, block_rows, blocks};
 use crate::attention::plan::Blueprint;
 use crate::attention::queries::add_dot;
 use crate::common::Quad;
@@ -12,7 +12,7 @@ use cubecl::prelude::*;
 pub(super) struct Offsets {
     /// Two words for every [`LANES`]th quad of the next offset.
     words: Array<u32>,
-    /// For the lane's fragment row in each block.
+    /// For the lane's own row in each block.
     pub logits: Array<f32>,
     #[cube(comptime)]
     blueprint: Blueprint,
@@ -25,7 +25,7 @@ fn quads(blueprint: Blueprint) -> usize {
 #[cube]
 impl Offsets {
     pub fn new(#[comptime] blueprint: Blueprint) -> Offsets {
-        let blocks = comptime!(blueprint.rows / BLOCK_ROWS);
+        let blocks = comptime!(blocks(blueprint));
         let mut logits = Array::<f32>::new(blocks);
         #[unroll]
         for block in 0..blocks {
@@ -50,12 +50,13 @@ impl Offsets {
     /// Computes the logits of the offset last loaded.
     pub fn update_logits(&mut self, plain: &Shared<[Quad]>) {
         let quads = comptime!(quads(self.blueprint));
+        let rows = comptime!(block_rows(self.blueprint));
         let lane = UNIT_POS_X as usize;
         #[unroll]
-        for block in 0..comptime!(if quads > 0 { self.blueprint.rows / BLOCK_ROWS } else { 0 }) {
-            let mut dots = Array::<f32>::new(BLOCK_ROWS);
+        for block in 0..comptime!(if quads > 0 { blocks(self.blueprint) } else { 0 }) {
+            let mut dots = Array::<f32>::new(rows);
             #[unroll]
-            for row in 0..BLOCK_ROWS {
+            for row in 0..rows {
                 dots[row] = 0.0f32;
             }
             #[unroll]
@@ -64,23 +65,24 @@ impl Offsets {
                 if quad < quads {
                     let offset = bf16_quad(self.words[2 * pass], self.words[2 * pass + 1]);
                     #[unroll]
-                    for row in 0..BLOCK_ROWS {
-                        let query = plain[comptime!((block * BLOCK_ROWS + row) * quads) + quad];
+                    for row in 0..rows {
+                        let query = plain[comptime!((block * rows + row) * quads) + quad];
                         dots[row] = add_dot(dots[row], query, offset);
                     }
                 }
             }
             // In each round a lane keeps half of its rows and sends the other half to the lane that
-            // keeps those. Seven shuffles so leave it with its own fragment row.
+            // keeps those. That leaves it with its own row, in a shuffle for each.
             #[unroll]
-            for round in 0..3usize {
-                let kept = comptime!(4usize >> round);
-                let keeps_upper = lane & (4 * kept) != 0;
+            for round in 1..4usize {
+                let kept = comptime!(rows >> round);
+                let partner = comptime!(LANES >> round);
+                let keeps_upper = lane & partner != 0;
                 #[unroll]
-                for row in 0..kept {
+                for row in 0..comptime!(kept.max(1)) {
                     let sent = select(keeps_upper, dots[row], dots[row + kept]);
                     let own = select(keeps_upper, dots[row + kept], dots[row]);
-                    dots[row] = own + plane_shuffle_xor(sent, comptime!(4 * kept as u32));
+                    dots[row] = own + plane_shuffle_xor(sent, comptime!(partner as u32));
                 }
             }
             self.logits[block] = super::softmax::row_sum(dots[0]);

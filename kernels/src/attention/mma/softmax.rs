@@ -1,19 +1,20 @@
 //! A plane's running softmax.
 
-use super::products::operand;
+use super::tables::{Operand, operand};
 use super::tile::token_of_score;
-use super::{BLOCK_ROWS, Operand, Results, fragment_column, fragment_row, value_run};
+use super::{Results, blocks, fragment_column, own_row, sums_per_block};
 use crate::attention::plan::Blueprint;
 use crate::attention::work::{Call, Work};
 use crate::attention::{MASKED, NO_LOGIT};
 use crate::common::bits::{high_bf16, low_bf16};
 use cubecl::prelude::*;
+use half::bf16;
 
 /// How far a logit may pass its row's reference before the reference is raised. bf16 weights have
 /// the range for it, and it makes rescaling the sums rare.
 const HEADROOM: f32 = 8.0;
 
-/// All but `sums` are for the lane's fragment row in each block.
+/// All but `sums` are for the lane's own row in each block.
 #[derive(CubeType)]
 pub(super) struct Softmax {
     pub reference: Array<f32>,
@@ -32,8 +33,8 @@ pub(super) struct Softmax {
 impl Softmax {
     pub fn new(call: &Call, work: &Work, #[comptime] blueprint: Blueprint) -> Softmax {
         let layout = comptime!(blueprint.spec.layout);
-        let blocks = comptime!(blueprint.rows / BLOCK_ROWS);
-        let channels = comptime!(2 * value_run(blueprint.spec).pairs);
+        let blocks = comptime!(blocks(blueprint));
+        let channels = comptime!(sums_per_block(blueprint));
         let mut reference = Array::<f32>::new(blocks);
         let mut totals = Array::<f32>::new(blocks);
         let mut ends = Array::<u32>::new(blocks);
@@ -42,7 +43,7 @@ impl Softmax {
         for block in 0..blocks {
             reference[block] = NO_LOGIT;
             totals[block] = 0.0f32;
-            ends[block] = work.coded_end(call, block * BLOCK_ROWS + fragment_row(), layout);
+            ends[block] = work.coded_end(call, own_row(block, blueprint), layout);
             #[unroll]
             for channel in 0..channels {
                 sums[block * channels + channel] = Results::new(0.0f32);
@@ -60,10 +61,10 @@ impl Softmax {
         scales: &Array<u32>,
         offset_logits: &Array<f32>,
         start: u32,
-    ) -> Array<Operand> {
+    ) -> Array<Operand<bf16>> {
         let tokens = comptime!(self.blueprint.tile_tokens);
         let sinks = comptime!(self.blueprint.spec.format().sink_tokens() as u32);
-        let blocks = comptime!(self.blueprint.rows / BLOCK_ROWS);
+        let blocks = comptime!(blocks(self.blueprint));
         let count = comptime!(tokens / 4);
 
         #[unroll]
@@ -80,7 +81,7 @@ impl Softmax {
             }
         }
 
-        let mut weights = Array::<Operand>::new(comptime!(blocks * count / 2));
+        let mut weights = Array::<Operand<bf16>>::new(comptime!(blocks * count / 2));
         #[unroll]
         for block in 0..blocks {
             let first = comptime!(block * count);
@@ -97,7 +98,7 @@ impl Softmax {
                 let low = (scores[first + 2 * pair] - self.reference[block]).exp();
                 let high = (scores[first + 2 * pair + 1] - self.reference[block]).exp();
                 self.totals[block] += low + high;
-                weights[first / 2 + pair] = operand(
+                weights[first / 2 + pair] = operand::<bf16>(
                     low * high_bf16(scales[2 * pair]),
                     high * high_bf16(scales[2 * pair + 1]),
                 );
@@ -107,10 +108,8 @@ impl Softmax {
     }
 
     fn raise(&mut self, largest: f32, #[comptime] block: usize) {
-        let channels = comptime!(2 * value_run(self.blueprint.spec).pairs);
-        let mut raised = max(self.reference[block], largest);
-        raised = max(raised, plane_shuffle_xor(raised, 1u32));
-        raised = max(raised, plane_shuffle_xor(raised, 2u32));
+        let channels = comptime!(sums_per_block(self.blueprint));
+        let raised = row_max(max(self.reference[block], largest));
         let factor = (self.reference[block] - raised).exp();
         self.reference[block] = raised;
         self.totals[block] *= factor;
@@ -127,6 +126,13 @@ impl Softmax {
 pub(super) fn row_sum(value: f32) -> f32 {
     let half = value + plane_shuffle_xor(value, 1u32);
     half + plane_shuffle_xor(half, 2u32)
+}
+
+/// The largest over them.
+#[cube]
+pub(super) fn row_max(value: f32) -> f32 {
+    let half = max(value, plane_shuffle_xor(value, 1u32));
+    max(half, plane_shuffle_xor(half, 2u32))
 }
 
 /// Queries are the rows of the scores but the columns of the sums. From a value for each fragment

@@ -6,7 +6,7 @@
 
 use super::{LANES, fragment_column, fragment_row, key_run, value_run};
 use crate::attention::plan::Blueprint;
-use crate::common::codes::{load_run, row_start, take_run};
+use crate::common::codes::{load_run, run_start, take_run};
 use cubecl::prelude::*;
 
 /// The token of a tile behind a lane's `index`th score, which is also its `index`th value.
@@ -52,10 +52,16 @@ impl Tile {
 
         let run = comptime!(key_run(spec));
         let token = first_row + fragment_row() % 2 * 4 + fragment_row() / 2;
+        let first = run_start(block, token, fragment_column(), run);
         #[unroll]
         for group in 0..comptime!(tokens / 8) {
-            let row = row_start(block, token + 8 * group, run);
-            load_run(key_codes, row, fragment_column(), &mut self.keys, group, run);
+            load_run(
+                key_codes,
+                first + comptime!(8 * group * run.row_vectors()),
+                &mut self.keys,
+                group,
+                run,
+            );
         }
         let first_scale = block + comptime!(spec.layout.scales_start()) + first_row;
         #[unroll]
@@ -63,10 +69,17 @@ impl Tile {
             self.scales[word] = pool[first_scale + word * LANES + UNIT_POS_X as usize % tokens];
         }
         let run = comptime!(value_run(spec));
+        let first =
+            run_start(block, first_row + token_of_score(0usize) as usize, fragment_row(), run);
         #[unroll]
         for index in 0..comptime!(tokens / 4) {
-            let row = row_start(block, first_row + token_of_score(index) as usize, run);
-            load_run(value_codes, row, fragment_row(), &mut self.values, index, run);
+            load_run(
+                value_codes,
+                first + comptime!(4 * index * run.row_vectors()),
+                &mut self.values,
+                index,
+                run,
+            );
         }
     }
 

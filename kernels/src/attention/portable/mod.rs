@@ -1,0 +1,211 @@
+//! The decode routine for any GPU: f32 arithmetic, shared memory and barriers, and nothing else.
+//! It has no plane operation, so the plane's width does not matter to it.
+//!
+//! A cube takes a tile at a time: its scores, their softmax, and then its output. Query rows go four
+//! to a [`Quad`] throughout.
+
+mod ahead;
+mod epilogue;
+mod keys;
+mod values;
+
+use super::plan::Blueprint;
+use super::queries::SharedQueries;
+use super::work::{Call, Work, share};
+use super::{MASKED, NO_LOGIT};
+use crate::common::Quad;
+use crate::common::bits::{high_bf16, low_bf16};
+use crate::common::codes::Run;
+use crate::common::decoder::{Decoder, fill_tables};
+use crate::common::rotation::quad_of;
+use crate::common::spec::Spec;
+use crate::common::tokens::{Pages, Strided, block_start};
+use ahead::Ahead;
+use cubecl::ir::FastMath;
+use cubecl::prelude::*;
+use epilogue::write_partials;
+use keys::{key_dots, write_offset_part};
+use turboquant_core::SEGMENT;
+use values::{add_values, value_token};
+
+const VALUE_PAIRS: usize = 4;
+/// Units in the first of the two steps that reduce over a tile.
+const REDUCERS: usize = 8;
+
+pub(super) fn key_run(spec: Spec) -> Run {
+    Run::new(spec.keys.part, SEGMENT / 2)
+}
+
+pub(super) fn value_run(spec: Spec) -> Run {
+    Run::new(spec.values.part, VALUE_PAIRS)
+}
+
+/// Units that cover one value.
+pub(super) fn value_units(spec: Spec) -> usize {
+    spec.values.part.padded_dim / (2 * VALUE_PAIRS)
+}
+
+/// Tokens whose values a cube takes at once.
+fn value_slices(blueprint: Blueprint) -> usize {
+    blueprint.units / value_units(blueprint.spec)
+}
+
+fn value_steps(blueprint: Blueprint) -> usize {
+    blueprint.tile_tokens.div_ceil(value_slices(blueprint))
+}
+
+pub(super) fn shared_bytes(blueprint: Blueprint) -> usize {
+    let Blueprint { spec, rows, units, table_copies, .. } = blueprint;
+    super::queries::shared_bytes(blueprint)
+        + 4 * Decoder::shared_words(spec, table_copies)
+        + 4 * rows * 2 * (units + REDUCERS)
+}
+
+#[cube(launch_unchecked, fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
+pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
+    queries: &Strided<E, Const<1>>,
+    key_codes: &[Vector<u32, K>],
+    value_codes: &[Vector<u32, V>],
+    pool: &[u32],
+    constants: &[u32],
+    pages: &Pages,
+    lengths: &[u32],
+    partials: &mut [f32],
+    call: &Call,
+    #[comptime] blueprint: Blueprint,
+    #[define(E)] _element: ElemType,
+) {
+    let spec = comptime!(blueprint.spec);
+    let layout = comptime!(spec.layout);
+    let rows = comptime!(blueprint.rows);
+    let row_quads = comptime!(rows / 4);
+    let units = comptime!(blueprint.units);
+    let tile = comptime!(blueprint.tile_tokens);
+    let copies = comptime!(blueprint.table_copies);
+    let unit = UNIT_POS as usize;
+
+    let work = Work::of_cube(call, lengths, rows, layout);
+    let mut tables = Shared::<[u32]>::new_slice(comptime!(Decoder::shared_words(spec, copies)));
+    fill_tables(constants, &mut tables, spec, copies, units);
+    let mut queries = SharedQueries::load(queries, constants, call, &work, blueprint);
+    queries.rotate();
+
+    // Each is `[row_quads, ..]`. The three barriers of a tile keep each from being written while
+    // it is still read.
+    let mut logits = Shared::<[Quad]>::new_slice(comptime!(row_quads * units));
+    let mut weights = Shared::<[Quad]>::new_slice(comptime!(row_quads * units));
+    let mut largest = Shared::<[Quad]>::new_slice(comptime!(row_quads * REDUCERS));
+    let mut offset_parts = Shared::<[Quad]>::new_slice(comptime!(row_quads * REDUCERS));
+
+    let mut ends = Array::<u32>::new(rows);
+    #[unroll]
+    for row in 0..rows {
+        ends[row] = work.coded_end(call, row, layout);
+    }
+    let mut reference = filled(NO_LOGIT, row_quads);
+    let mut totals = filled(0.0f32, row_quads);
+    let mut sums = filled(0.0f32, comptime!(row_quads * 2 * VALUE_PAIRS));
+
+    let span = share(ends[rows - 1], work.split, call.splits, comptime!(tile as u32), layout);
+    for start in range_stepped(span.start as usize, span.stop as usize, tile) {
+        let block = block_start(pages.id(work.stream, start, layout), work.stream, layout);
+        let first_row = start % comptime!(layout.page_tokens());
+        let position = (start + unit) as u32;
+
+        // Every load starts here, so that a tile waits for memory once.
+        let row = first_row + unit % tile;
+        let scales = pool[block + comptime!(layout.scales_start()) + row];
+        let mut keys =
+            Ahead::new(comptime!(key_run(spec)), comptime!(spec.keys.part.segments()), blueprint);
+        let mut values =
+            Ahead::new(comptime!(value_run(spec)), comptime!(value_steps(blueprint)), blueprint);
+        #[unroll]
+        for segment in 0..keys.runs {
+            keys.load(key_codes, block, row, segment, segment);
+        }
+        #[unroll]
+        for step in 0..values.runs {
+            let token = min(value_token(step, blueprint), tile - 1);
+            values.load(
+                value_codes,
+                block,
+                first_row + token,
+                unit % comptime!(value_units(spec)),
+                step,
+            );
+        }
+        if unit < REDUCERS {
+            write_offset_part(pool, &queries.plain, &mut offset_parts, block, blueprint);
+        }
+
+        let mut scores = Array::<f32>::new(rows);
+        let mut value_scale = f32::new(0.0f32);
+        #[unroll]
+        for row in 0..rows {
+            scores[row] = MASKED;
+        }
+        if unit < tile
+            && position >= comptime!(layout.format().sink_tokens() as u32)
+            && position < ends[rows - 1]
+        {
+            let dots = key_dots(key_codes, &keys, &tables, &queries.rotated, block, row, blueprint);
+            value_scale = high_bf16(scales);
+            #[unroll]
+            for row in 0..rows {
+                scores[row] = select(position < ends[row], dots[row] * low_bf16(scales), MASKED);
+            }
+        }
+        #[unroll]
+        for quad in 0..row_quads {
+            logits[quad * units + unit] = quad_of(&scores, quad);
+        }
+        sync_cube();
+
+        if unit < comptime!(row_quads * REDUCERS) {
+            let first = unit / REDUCERS * units + unit % REDUCERS;
+            let mut most = logits[first];
+            #[unroll]
+            for step in 1..comptime!(tile / REDUCERS) {
+                most = max(most, logits[first + step * REDUCERS]);
+            }
+            largest[unit] = most;
+        }
+        sync_cube();
+
+        #[unroll]
+        for quad in 0..row_quads {
+            let mut most = largest[quad * REDUCERS];
+            let mut offset = offset_parts[quad * REDUCERS];
+            #[unroll]
+            for reducer in 1..REDUCERS {
+                most = max(most, largest[quad * REDUCERS + reducer]);
+                offset += offset_parts[quad * REDUCERS + reducer];
+            }
+            let raised = max(reference[quad], most + offset);
+            let factor = (reference[quad] - raised).exp();
+            let weight = (quad_of(&scores, quad) + offset - raised).exp();
+            reference[quad] = raised;
+            totals[quad] = totals[quad] * factor + weight;
+            weights[quad * units + unit] = weight * Quad::new(value_scale);
+            #[unroll]
+            for channel in 0..comptime!(2 * VALUE_PAIRS) {
+                sums[channel * row_quads + quad] *= factor;
+            }
+        }
+        sync_cube();
+
+        add_values(value_codes, &values, &tables, &weights, &mut sums, block, first_row, blueprint);
+    }
+
+    write_partials(partials, call, &work, &mut logits, &reference, &totals, &sums, blueprint);
+}
+
+#[cube]
+fn filled(#[comptime] value: f32, #[comptime] length: usize) -> Array<Quad> {
+    let mut quads = Array::<Quad>::new(length);
+    #[unroll]
+    for index in 0..length {
+        quads[index] = Quad::new(value);
+    }
+    quads
+}
