@@ -6,6 +6,7 @@
 
 // Kernel code is traced, not run: it has no iterators, and none of the integer helpers.
 #![allow(clippy::needless_range_loop, clippy::manual_div_ceil, clippy::manual_is_multiple_of)]
+#![allow(clippy::collapsible_if, reason = "the outer `if` is resolved at compile time")]
 #![allow(clippy::too_many_arguments, reason = "a kernel's arguments are its bindings")]
 
 mod attention;
