@@ -105,11 +105,7 @@ impl Kernels {
         let (keys, values) = pending
             .map_or((&queries.tensor, &queries.tensor), |chunk| (&chunk.keys, &chunk.values));
         let width = self.vector_width(precision, &[&queries.tensor, keys, values]).min(4);
-        let blueprint = MergeBlueprint {
-            spec: self.spec,
-            reads_chunk: pending.is_some(),
-            unrolled: blueprint.unrolled,
-        };
+        let blueprint = MergeBlueprint::new(blueprint, plan.splits, pending.is_some());
         // SAFETY: a row reads only positions that it sees. Each has an exact slot if it is stored,
         // and is in the pending chunk otherwise. `output` has a vector for each row.
         unsafe {

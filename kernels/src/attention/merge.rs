@@ -7,7 +7,7 @@
 //! column is a quad of channels, and the slices share out the parts, so that a unit has only a few
 //! loads to wait for.
 
-use super::plan::MAX_SPLITS;
+use super::plan::{Blueprint, MAX_SPLITS};
 use super::work::{Call, partial_quads};
 use super::{MASKED, NO_LOGIT};
 use crate::common::rotation::{Rotator, SEGMENT_QUADS};
@@ -18,21 +18,34 @@ use crate::common::{Quad, cube_index, excess};
 use cubecl::prelude::*;
 use turboquant_core::SideLayout;
 
-/// Units that share the dot product with one exact key.
-const KEY_UNITS: usize = 4;
+/// Units that share the dot product with one exact key: 120 of a cube for the usual 20 keys.
+const KEY_UNITS: usize = 6;
 /// Parts of one kind that a unit loads before it uses any.
 const BATCH: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct MergeBlueprint {
-    pub spec: Spec,
+    spec: Spec,
     /// Whether some exact tokens are still in the chunk, and not yet in the ring.
-    pub reads_chunk: bool,
+    reads_chunk: bool,
+    /// Splits that a unit loads at a time.
+    split_batch: usize,
     /// As for the portable routine.
-    pub unrolled: bool,
+    unrolled: bool,
 }
 
 impl MergeBlueprint {
+    pub fn new(decode: Blueprint, splits: usize, reads_chunk: bool) -> Self {
+        let Blueprint { spec, unrolled, .. } = decode;
+        let single = Self { spec, reads_chunk, split_batch: 1, unrolled };
+        // Few splits mean many rows, whose cubes all fit on the device only with few registers.
+        if splits > single.slices() && unrolled {
+            Self { split_batch: BATCH, ..single }
+        } else {
+            single
+        }
+    }
+
     fn columns(&self) -> usize {
         self.spec.values.quads()
     }
@@ -158,7 +171,7 @@ pub(super) fn merge<E: Float, N: Size>(
 
     // Everything that the first batches need is loaded now, to wait for it only once.
     let mut values = Array::<Vector<E, N>>::new(comptime!(BATCH * 4 / width));
-    let mut split_sums = Array::<Quad>::new(BATCH);
+    let mut split_sums = Array::<Quad>::new(comptime!(blueprint.split_batch));
     if count > 0 {
         tokens.read_values(exact, chunk_values, slice, &mut values, blueprint);
     }
@@ -229,12 +242,12 @@ pub(super) fn merge<E: Float, N: Size>(
             }
         }
     }
-    for first in range_stepped(slice, splits, comptime!(BATCH * slices)) {
+    for first in range_stepped(slice, splits, comptime!(blueprint.split_batch * slices)) {
         if first != slice {
             read_splits(partials, first_partial, first, splits, &mut split_sums, blueprint);
         }
         #[unroll]
-        for index in 0..BATCH {
+        for index in 0..comptime!(blueprint.split_batch) {
             let split = first + index * slices;
             if split < splits {
                 let weight = (logits[places + split] - reference).exp();
@@ -303,7 +316,7 @@ fn read_splits(
 ) {
     let column = UNIT_POS as usize % comptime!(blueprint.columns());
     #[unroll]
-    for index in 0..BATCH {
+    for index in 0..comptime!(blueprint.split_batch) {
         let split = first + comptime!(index * blueprint.slices());
         if split < splits {
             sums[index] =

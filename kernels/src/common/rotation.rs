@@ -23,7 +23,7 @@ pub(crate) struct Rotator {
     /// `[segments]` of real and imaginary parts.
     mix: Array<f32>,
     #[cube(comptime)]
-    segments: usize,
+    pub segments: usize,
 }
 
 #[cube]
@@ -71,35 +71,39 @@ impl Rotator {
     fn mix_segments(&self, values: &mut Array<f32>, exchange: &Exchange, direction: f32) {
         #[unroll]
         for quad in 0..SEGMENT_QUADS {
-            let first = comptime!(quad * exchange.units) + UNIT_POS as usize - self.segment;
-            set_quad(values, quad, self.mix_quad(&exchange.quads, first, 1usize, direction));
+            let mut sum = Quad::new(0.0f32);
+            #[unroll]
+            for source in 0..self.segments {
+                let unit = UNIT_POS as usize - self.segment + source;
+                sum = self.add_mixed(
+                    sum,
+                    exchange.quads[exchange.place(quad, unit)],
+                    source,
+                    direction,
+                );
+            }
+            set_quad(values, quad, sum);
         }
     }
 
-    /// This segment's mix of one quad of every segment, the first at `first` and the rest `stride`
-    /// apart. `direction` is the sign of the imaginary part, which a power-of-two width lacks.
-    pub fn mix_quad(
+    /// Adds this segment's share of a quad of segment `source` to `sum`. `direction` is the sign of
+    /// the mix's imaginary part, which a power-of-two width lacks.
+    pub fn add_mixed(
         &self,
-        quads: &Shared<[Quad]>,
-        first: usize,
-        stride: usize,
+        sum: Quad,
+        pairs: Quad,
+        #[comptime] source: usize,
         direction: f32,
     ) -> Quad {
-        let mut sum = Quad::new(0.0f32);
-        #[unroll]
-        for source in 0..self.segments {
-            let pairs = quads[first + source * stride];
-            sum += pairs * Quad::new(self.mix[2 * source]);
-            if comptime!(!self.segments.is_power_of_two()) {
-                sum += times_i(pairs) * Quad::new(direction * self.mix[2 * source + 1]);
-            }
+        let mut total = sum + pairs * Quad::new(self.mix[2 * source]);
+        if comptime!(!self.segments.is_power_of_two()) {
+            total += times_i(pairs) * Quad::new(direction * self.mix[2 * source + 1]);
         }
-        sum
+        total
     }
 }
 
-/// A segment for each unit of a cube, as `[SEGMENT_QUADS, units]`. A vector's segments are in
-/// neighbouring units, which so write neighbouring banks.
+/// A segment for each unit of a cube. A vector's segments are in neighbouring units.
 #[derive(CubeType)]
 pub(crate) struct Exchange {
     quads: Shared<[Quad]>,
@@ -116,13 +120,20 @@ impl Exchange {
     pub fn write(&mut self, values: &Array<f32>) {
         #[unroll]
         for quad in 0..SEGMENT_QUADS {
-            self.quads[comptime!(quad * self.units) + UNIT_POS as usize] = quad_of(values, quad);
+            let place = self.place(quad, UNIT_POS as usize);
+            self.quads[place] = quad_of(values, quad);
         }
     }
 
     /// One value of what this unit wrote.
     pub fn read(&self, index: usize) -> f32 {
-        self.quads[index / 4 * self.units + UNIT_POS as usize].extract_dynamic(index % 4)
+        self.quads[self.place(index / 4, UNIT_POS as usize)].extract_dynamic(index % 4)
+    }
+
+    /// `[SEGMENT_QUADS, units]`, with each eight units, which span the banks once, in another order.
+    /// So neither neighbouring units nor the same segment of neighbouring vectors share a bank.
+    fn place(&self, quad: usize, unit: usize) -> usize {
+        quad * self.units + (unit ^ (unit / 8 % 8))
     }
 }
 

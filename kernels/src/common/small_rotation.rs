@@ -64,5 +64,11 @@ pub(crate) fn across_segments(
     index: usize,
     direction: f32,
 ) -> Quad {
-    rotator.mix_quad(vectors, index - rotator.segment * SEGMENT_QUADS, SEGMENT_QUADS, direction)
+    let first = index - rotator.segment * SEGMENT_QUADS;
+    let mut sum = Quad::new(0.0f32);
+    #[unroll]
+    for source in 0..rotator.segments {
+        sum = rotator.add_mixed(sum, vectors[first + source * SEGMENT_QUADS], source, direction);
+    }
+    sum
 }

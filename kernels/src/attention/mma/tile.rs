@@ -19,7 +19,8 @@ pub(super) fn token_of_score(#[comptime] index: usize) -> u32 {
 pub(super) struct Tile {
     keys: Array<u32>,
     values: Array<u32>,
-    /// A token to a lane: one register, where holding each score's own would take eight.
+    /// A token to a lane: one register, where holding each score's own would take eight. A short
+    /// tile loads its neighbour's too, so that memory is asked for the line only once.
     scales: Array<u32>,
     #[cube(comptime)]
     blueprint: Blueprint,
@@ -63,10 +64,10 @@ impl Tile {
                 run,
             );
         }
-        let first_scale = block + comptime!(spec.layout.scales_start()) + first_row;
+        let first_scale = block + comptime!(spec.layout.scales_start()) + first_row / LANES * LANES;
         #[unroll]
         for word in 0..comptime!(tokens.div_ceil(LANES)) {
-            self.scales[word] = pool[first_scale + word * LANES + UNIT_POS_X as usize % tokens];
+            self.scales[word] = pool[first_scale + word * LANES + UNIT_POS_X as usize];
         }
         let run = comptime!(value_run(spec));
         let first =
@@ -108,13 +109,19 @@ impl Tile {
     pub fn scales_by_score(&self, start: u32, end: u32) -> Array<u32> {
         let tokens = comptime!(self.blueprint.tile_tokens);
         let sinks = comptime!(self.blueprint.spec.format().sink_tokens() as u32);
+        let first_lane = if comptime!(tokens < LANES) {
+            start % comptime!(LANES as u32)
+        } else {
+            0u32.runtime()
+        };
         let mut by_score = Array::<u32>::new(comptime!(tokens / 4));
         #[unroll]
         for index in 0..comptime!(tokens / 4) {
             let word = comptime!(4 * index / LANES);
-            let position = start + comptime!((word * LANES) as u32) + UNIT_POS_X;
+            let position = start - first_lane + comptime!((word * LANES) as u32) + UNIT_POS_X;
             let own = select(position >= sinks && position < end, self.scales[word], 0u32);
-            by_score[index] = plane_shuffle(own, token_of_score(index) % comptime!(LANES as u32));
+            by_score[index] =
+                plane_shuffle(own, first_lane + token_of_score(index) % comptime!(LANES as u32));
         }
         by_score
     }
