@@ -1,14 +1,22 @@
 //! A good plan from the device's properties alone.
 
-use turboquant_core::Workload;
+use turboquant_core::{QueryShape, Workload};
 use turboquant_kernels::{AttentionPlan, KernelError, Kernels, MAX_SPLITS, Routine};
+
+/// Query rows from which decoding a tile once for all of them pays.
+const STAGED_ROWS: usize = 96;
+/// Tokens that take a cube about as long as its start and end do.
+const OVERHEAD_TOKENS: usize = 384;
 
 /// The plan of the fastest routine that the device and format allow.
 ///
 /// # Errors
 /// If not even the portable routine fits the device.
 pub fn default_plan(kernels: &Kernels, workload: Workload) -> Result<AttentionPlan, KernelError> {
-    default_plan_of(kernels, Routine::RegisterMma, workload)
+    let is_long = workload.queries.rows() >= STAGED_ROWS;
+    let first = if is_long { Routine::StagedMma } else { Routine::RegisterMma };
+    default_plan_of(kernels, first, workload)
+        .or_else(|_| default_plan_of(kernels, Routine::RegisterMma, workload))
         .or_else(|_| default_plan_of(kernels, Routine::Portable, workload))
 }
 
@@ -31,6 +39,21 @@ pub fn default_plan_of(
     Err(refusal.expect("every routine has a tiling"))
 }
 
+/// `plan` with the splits that the longest of a ragged batch should get in a
+/// [`SplitTable`](turboquant_kernels::SplitTable).
+pub fn for_lengths(
+    kernels: &Kernels,
+    plan: AttentionPlan,
+    lengths: &[usize],
+    queries: QueryShape,
+) -> AttentionPlan {
+    let context = lengths.iter().copied().fold(1, usize::max);
+    let cost = |length: &usize| (length + OVERHEAD_TOKENS) as f64;
+    let share = cost(&context) / lengths.iter().map(cost).sum::<f64>();
+    let alone = splits(kernels, plan, Workload { sequences: 1, context, queries });
+    AttentionPlan { splits: ((alone as f64 * share).round() as usize).clamp(1, alone), ..plan }
+}
+
 /// The preferred tiling, and then ones that ask less of the device.
 fn tilings(kernels: &Kernels, routine: Routine, workload: Workload) -> Vec<AttentionPlan> {
     let layout = kernels.layout();
@@ -39,7 +62,9 @@ fn tilings(kernels: &Kernels, routine: Routine, workload: Workload) -> Vec<Atten
         let tile_tokens = tile_tokens.min(layout.page_tokens());
         AttentionPlan { routine, rows, units, tile_tokens, table_copies, splits: 1 }
     };
-    if routine == Routine::RegisterMma {
+    if routine == Routine::StagedMma {
+        vec![plan(192, 384, 32, 16), plan(128, 256, 32, 8)]
+    } else if routine == Routine::RegisterMma {
         // A lane's registers hold its share of two tiles and of each row's sums. Up to 128 of them,
         // two cubes fit on a compute unit; 16 rows need more whatever the tile.
         let is_wide = layout.values().padded_dim > 128;
@@ -64,6 +89,7 @@ fn splits(kernels: &Kernels, plan: AttentionPlan, workload: Workload) -> usize {
         Routine::RegisterMma => {
             (if plan.rows > 8 { 1 } else { 2 }, plan.tile_tokens * plan.units / 32)
         }
+        Routine::StagedMma => (1, plan.units),
         _ => (8, plan.tile_tokens),
     };
     let cubes = workload.sequences

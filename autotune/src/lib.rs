@@ -2,4 +2,4 @@
 
 mod heuristic;
 
-pub use heuristic::{default_plan, default_plan_of};
+pub use heuristic::{default_plan, default_plan_of, for_lengths};

@@ -1,13 +1,21 @@
 //! What one benchmark measures.
 
-use anyhow::{Context, ensure};
+use crate::{Batch, Heads};
+use anyhow::ensure;
 use serde::{Deserialize, Serialize};
+use std::convert::Infallible;
+use std::path::PathBuf;
 use std::{fmt, str::FromStr};
-use turboquant_core::{Format, HeadShape, Layout, Masking, QueryShape, Workload};
+use turboquant_core::{
+    Format, HeadShape, Layout, Masking, Precision, QueryShape, SparseValues, Workload,
+};
+
+const MAX_QUERIES: usize = 1 << 16;
 
 /// The call that is timed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Work {
     /// A whole attention call over the context, without the append.
     Decode,
@@ -19,94 +27,181 @@ pub enum Work {
     Prefill,
 }
 
-/// A model's attention heads, written `32/8x128`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Heads {
-    /// Query heads.
-    pub query: usize,
-    /// KV heads.
-    pub kv: usize,
-    /// Channels of each.
-    pub dim: usize,
-}
-
-impl FromStr for Heads {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> anyhow::Result<Self> {
-        let numbers: Option<Vec<usize>> =
-            text.split(['/', 'x', 'X', '×']).map(|number| number.trim().parse().ok()).collect();
-        let [query, kv, dim] =
-            numbers.and_then(|numbers| numbers.try_into().ok()).with_context(|| {
-                format!("expected heads as QUERY/KVxDIM, such as 32/8x128, got `{text}`")
-            })?;
-        ensure!(
-            query > 0 && query.is_multiple_of(kv),
-            "{query} query heads do not divide among {kv} KV heads"
-        );
-        Ok(Self { query, kv, dim })
+impl fmt::Display for Work {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
     }
 }
 
-impl fmt::Display for Heads {
+/// Where queries, keys and values come from.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Data {
+    /// Standard normal values, which spread attention evenly.
+    #[default]
+    Random,
+    /// The same, but one token in 509, a sink among them, has all the weight.
+    Peaked,
+    /// A layer that `generate --dump-qkv` wrote. Every sequence is its first tokens.
+    File(PathBuf),
+}
+
+impl FromStr for Data {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(match &*text.trim().to_lowercase() {
+            "random" => Self::Random,
+            "peaked" => Self::Peaked,
+            _ => Self::File(text.into()),
+        })
+    }
+}
+
+impl fmt::Display for Data {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}x{}", self.query, self.kv, self.dim)
+        match self {
+            Self::Random => f.pad("random"),
+            Self::Peaked => f.pad("peaked"),
+            Self::File(path) => path.display().fmt(f),
+        }
     }
 }
 
 /// One benchmark.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, clap::Args)]
+#[non_exhaustive]
 pub struct Cell {
-    /// The call.
+    /// The call
+    #[arg(long, value_enum, default_value = "decode")]
     pub work: Work,
-    /// Sequences.
-    pub batch: usize,
-    /// Tokens in each.
-    pub context: usize,
-    /// Queries per sequence and head.
+    /// The context of each sequence
+    #[arg(long, default_value = "32x8K")]
+    pub batch: Batch,
+    /// Queries per sequence and head
+    #[arg(long, default_value_t = 1)]
     pub queries: usize,
-    /// The model's heads.
+    /// The model's heads
+    #[arg(long, default_value = "32/8x128")]
     pub heads: Heads,
-    /// The cache's format.
+    /// The cache's format
+    #[arg(long, default_value = "k4v4")]
+    #[serde(with = "crate::text")]
     pub format: Format,
+    /// random, peaked, or a file
+    #[arg(long, default_value = "random")]
+    pub data: Data,
+    /// Skip values whose weights are under 1e-6
+    #[arg(long)]
+    pub sparse_values: bool,
 }
 
 impl Cell {
+    /// One query for each of 32 heads over 8 of dim 128, on random data in `k4v4`.
+    pub fn new(work: Work, batch: Batch) -> Self {
+        let heads = Heads { query: 32, kv: 8, dim: 128 };
+        Self {
+            work,
+            batch,
+            queries: 1,
+            heads,
+            format: Format::default(),
+            data: Data::Random,
+            sparse_values: false,
+        }
+    }
+
     /// The cache's layout.
+    ///
+    /// # Errors
+    /// If the cell's sizes do not make a call.
     pub fn layout(&self) -> anyhow::Result<Layout> {
+        let shortest = self.batch.lengths().iter().copied().fold(usize::MAX, usize::min);
+        let most = match self.work {
+            Work::Decode | Work::Step => Format::SPARE_TOKENS.min(shortest),
+            Work::Store => 1,
+            Work::Prefill => MAX_QUERIES,
+        };
+        ensure!(
+            (1..=most).contains(&self.queries),
+            "expected 1 to {most} queries for this {}, got {}",
+            self.work,
+            self.queries
+        );
+        ensure!(
+            self.work == Work::Decode || !self.batch.is_ragged(),
+            "only a decode can have a ragged batch"
+        );
         Ok(Layout::new(self.format, HeadShape::new(self.heads.kv, self.heads.dim))?)
     }
 
-    /// Tokens in a sequence before the call.
-    pub fn length_before(&self) -> usize {
-        self.length_after() - self.appended()
-    }
-
-    /// Tokens that the call appends.
+    /// Tokens that the call appends to each sequence.
     pub fn appended(&self) -> usize {
         match self.work {
             Work::Decode => 0,
             Work::Step | Work::Prefill => self.queries,
-            Work::Store => self.context,
+            Work::Store => self.batch.longest(),
         }
     }
 
-    /// Tokens in a sequence after the call.
-    pub fn length_after(&self) -> usize {
-        self.context + if self.work == Work::Prefill { self.queries } else { 0 }
+    /// Bytes that the call has to move: the cache once, and the tokens that it appends.
+    pub fn bytes(&self, precision: Precision) -> anyhow::Result<usize> {
+        let layout = self.layout()?;
+        let cache: usize =
+            self.lengths_after().map(|length| layout.used_bytes(length, precision)).sum();
+        let appended = self.batch.sequences() * self.appended() * layout.shape().values_per_token();
+        Ok(cache + appended * precision.bytes())
+    }
+
+    /// Tokens in each sequence after the call.
+    pub fn lengths_after(&self) -> impl Iterator<Item = usize> {
+        let added = if self.work == Work::Prefill { self.queries } else { 0 };
+        self.batch.lengths().iter().map(move |length| length + added)
+    }
+
+    pub(crate) fn lengths_before(&self) -> impl Iterator<Item = usize> {
+        self.lengths_after().map(|length| length - self.appended())
+    }
+
+    /// The `lengths` buffer of a cache before the call.
+    pub(crate) fn stream_lengths_before(&self) -> Vec<u32> {
+        self.lengths_before().flat_map(|length| vec![length as u32; self.heads.kv]).collect()
+    }
+
+    pub(crate) fn sparse(&self) -> Option<SparseValues> {
+        self.sparse_values.then(SparseValues::default)
+    }
+
+    pub(crate) fn scale(&self) -> f32 {
+        1.0 / (self.heads.dim as f32).sqrt()
     }
 
     /// The attention that a plan is chosen for.
-    pub fn workload(&self) -> Workload {
+    pub(crate) fn workload(&self) -> Workload {
         let group = self.heads.query / self.heads.kv;
         let queries = QueryShape { group, tokens: self.queries, masking: Masking::Causal };
-        Workload { sequences: self.batch, context: self.length_after(), queries }
+        Workload {
+            sequences: self.batch.sequences(),
+            context: self.lengths_after().fold(0, usize::max),
+            queries,
+        }
     }
 }
 
 impl fmt::Display for Cell {
+    /// What differs from [`Cell::new`].
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { work, batch, context, queries, heads, format } = self;
-        write!(f, "{work:?} {batch}x{context} q{queries} {heads} {format}")
+        let usual = Self::new(self.work, self.batch.clone());
+        let parts = [
+            (true, format!("{} {}", self.work, self.batch)),
+            (self.queries != usual.queries, format!("{} queries", self.queries)),
+            (self.heads != usual.heads, format!("heads {}", self.heads)),
+            (self.format != usual.format, self.format.to_string()),
+            (self.data != usual.data, self.data.to_string()),
+            (self.sparse_values, "sparse values".into()),
+        ];
+        let shown: Vec<String> =
+            parts.into_iter().filter(|(is_shown, _)| *is_shown).map(|(_, part)| part).collect();
+        f.pad(&shown.join(", "))
     }
 }

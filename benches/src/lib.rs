@@ -1,10 +1,21 @@
-//! Benchmarks of the TurboQuant kernels. Each result is checked against the oracle before it is
-//! timed, and is timed on the device with a cold cache.
+//! Benchmarks of the TurboQuant kernels and CPU path. A call is checked against the oracle before it
+//! is timed, on random data in shuffled pages, with a cold cache. A GPU is timed by its own clock.
+//!
+//! This crate does not link burn. `turboquant-matrix` adds the peers, the model and the report.
 
+mod bandwidth;
 mod cell;
-mod fixture;
+mod check;
+mod cpu;
+mod gpu;
+mod shapes;
+mod source;
+pub mod text;
 mod timing;
 
-pub use cell::{Cell, Heads, Work};
-pub use fixture::Fixture;
-pub use timing::Timing;
+pub use bandwidth::{cpu_read_bandwidth, gpu_read_bandwidth};
+pub use cell::{Cell, Data, Work};
+pub use cpu::CpuFixture;
+pub use gpu::{GpuFixture, Plan};
+pub use shapes::{Batch, Heads};
+pub use timing::{Rounds, Sampler, Timing};

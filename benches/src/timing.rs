@@ -1,14 +1,23 @@
-//! Timing launches on the device.
+//! Turning samples into a time.
 
 use anyhow::Context;
+use cubecl::client::Graph;
 use cubecl::future::block_on;
 use cubecl::prelude::Client;
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
 
 const SAMPLES: usize = 21;
+/// A slow call gets fewer samples, down to these, so as to end in about [`PATIENCE`].
+const FEWEST_SAMPLES: usize = 5;
+const PATIENCE: Duration = Duration::from_secs(3);
 /// Long enough for an idle GPU to raise its clocks.
 const WARM_UP: Duration = Duration::from_millis(30);
+/// Several times any processor's last-level cache.
+const COLD_BYTES: usize = 512 << 20;
+
+/// Runs a few calls, and returns the time of one in microseconds.
+pub type Sampler<'a> = Box<dyn FnMut() -> anyhow::Result<f64> + 'a>;
 
 /// The time of one call, over several samples.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,38 +31,74 @@ pub struct Timing {
 }
 
 impl Timing {
-    pub(crate) fn of(mut samples_us: Vec<f64>) -> Self {
-        samples_us.sort_by(f64::total_cmp);
-        let quartile = |index: usize| samples_us[(samples_us.len() - 1) * index / 4];
-        Self { median_us: quartile(2), low_us: quartile(1), high_us: quartile(3) }
+    /// Warms up, and takes the samples.
+    pub fn measure(mut sample: impl FnMut() -> anyhow::Result<f64>) -> anyhow::Result<Self> {
+        let start = Instant::now();
+        while start.elapsed() < WARM_UP {
+            sample()?;
+        }
+        let (start, mut samples) = (Instant::now(), Vec::new());
+        while samples.len() < if start.elapsed() < PATIENCE { SAMPLES } else { FEWEST_SAMPLES } {
+            samples.push(sample()?);
+        }
+        samples.sort_by(f64::total_cmp);
+        // More digits would only be noise in a result file.
+        let quartile =
+            |index: usize| (samples[(samples.len() - 1) * index / 4] * 100.0).round() / 100.0;
+        Ok(Self { median_us: quartile(2), low_us: quartile(1), high_us: quartile(3) })
+    }
+
+    /// From the first quartile to the third.
+    pub fn spread_us(&self) -> f64 {
+        self.high_us - self.low_us
     }
 }
 
-/// Captures `launch`, which makes `calls` calls, and times replays of it, each after a `reset`.
-pub(crate) fn time_replays(
-    client: &Client,
-    calls: usize,
-    reset: impl Fn(),
-    mut launch: impl FnMut() -> anyhow::Result<()>,
-) -> anyhow::Result<Timing> {
-    reset();
-    client.graph_prepare()?;
-    launch()?;
-    client.start_capture()?;
-    launch()?;
-    let graph = client.stop_capture()?;
+/// The calls of one sample. They cycle through copies of their memory, so that none finds its bytes
+/// in the processor's cache.
+#[derive(Clone, Copy, Debug)]
+pub struct Rounds {
+    /// Copies of the memory.
+    pub copies: usize,
+    /// Calls in all.
+    pub calls: usize,
+}
 
-    let sample = || {
-        reset();
-        // SAFETY: the graph keeps its buffers alive, and nothing else runs on them meanwhile.
-        let (replayed, duration) = client.profile(|| unsafe { graph.replay() }, "replay")?;
-        replayed?;
-        let ticks = block_on(duration.resolve()).context("the device gave no timestamps")?;
-        anyhow::Ok(ticks.duration().as_secs_f64() * 1e6 / calls as f64)
-    };
-    let start = Instant::now();
-    while start.elapsed() < WARM_UP {
-        sample()?;
+impl Rounds {
+    /// Calls that spread the cost of starting a graph.
+    pub const AMORTIZING: usize = 20;
+
+    /// For calls that each touch `bytes`: at least `calls`, and as many on each copy.
+    pub fn new(bytes: usize, calls: usize) -> Self {
+        let copies = COLD_BYTES.div_ceil(bytes.max(1)).min(256);
+        Self { copies, calls: calls.next_multiple_of(copies) }
     }
-    Ok(Timing::of((0..SAMPLES).map(|_| sample()).collect::<anyhow::Result<_>>()?))
+
+    /// The copy of each call.
+    pub fn each(self) -> impl Iterator<Item = usize> {
+        (0..self.calls).map(move |call| call % self.copies)
+    }
+}
+
+/// Records what `launch` queues. It is run once before that.
+pub(crate) fn record(
+    client: &Client,
+    mut launch: impl FnMut() -> anyhow::Result<()>,
+) -> anyhow::Result<Graph> {
+    client.graph_prepare()?;
+    let warmed = launch();
+    client.start_capture()?;
+    let launched = warmed.and_then(|()| launch());
+    let graph = client.stop_capture();
+    launched?;
+    Ok(graph?)
+}
+
+/// One replay, in microseconds on the device's clock.
+pub(crate) fn time_replay(client: &Client, graph: &Graph) -> anyhow::Result<f64> {
+    // SAFETY: the graph keeps its buffers alive, and nothing else runs on them meanwhile.
+    let (replayed, duration) = client.profile(|| unsafe { graph.replay() }, "replay")?;
+    replayed?;
+    let ticks = block_on(duration.resolve()).context("the device gave no timestamps")?;
+    Ok(ticks.duration().as_secs_f64() * 1e6)
 }

@@ -16,10 +16,13 @@ mod host;
 mod store;
 
 pub use attention::plan::{AttentionPlan, MAX_SPLITS, Routine};
+pub use attention::split_table::SplitTable;
 pub use host::cache::{CacheHandles, DeviceCache};
 pub use host::capabilities::Capabilities;
 pub use host::conformance::{KernelSubject, Planner};
 pub use host::devices::{Gpu, GpuError, Runtime};
 pub use host::error::KernelError;
-pub use host::kernels::{Chunk, Kernels, Queries};
+pub use host::inputs::{Chunk, Queries};
+pub use host::kernels::Kernels;
 pub use host::tensor::DeviceTensor;
+pub use store::plan::StorePlan;

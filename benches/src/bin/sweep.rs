@@ -1,10 +1,8 @@
 //! Times one cell under several plans: the tool for work on the kernels. It does not link burn.
 
 use clap::Parser;
-use turboquant_autotune::{default_plan, default_plan_of};
-use turboquant_benches::{Cell, Fixture, Heads, Work};
-use turboquant_core::Format;
-use turboquant_kernels::{AttentionPlan, Gpu, Routine};
+use turboquant_benches::{Cell, GpuFixture, Plan, Timing};
+use turboquant_kernels::{AttentionPlan, Gpu, KernelError, Routine};
 
 /// Checks and times one call. Each plan option takes a list, and defaults to the library's choice.
 #[derive(Parser)]
@@ -12,21 +10,11 @@ struct Arguments {
     /// wgpu, cuda or hip, with an optional :N
     #[arg(long, default_value = "cuda")]
     device: String,
-    #[arg(long, value_enum, default_value = "decode")]
-    work: Work,
-    #[arg(long, default_value_t = 32)]
-    batch: usize,
-    #[arg(long, default_value_t = 8192)]
-    context: usize,
-    #[arg(long, default_value_t = 1)]
-    queries: usize,
-    #[arg(long, default_value = "32/8x128")]
-    heads: Heads,
-    #[arg(long, default_value = "k4v4")]
-    format: Format,
-    /// Use the portable routine even where there is a faster one
-    #[arg(long)]
-    portable: bool,
+    #[command(flatten)]
+    cell: Cell,
+    /// portable, register-mma or staged-mma
+    #[arg(long, value_parser = routine)]
+    routine: Option<Routine>,
     #[arg(long, value_delimiter = ',')]
     rows: Vec<usize>,
     #[arg(long, value_delimiter = ',')]
@@ -35,6 +23,7 @@ struct Arguments {
     tile: Vec<usize>,
     #[arg(long, value_delimiter = ',')]
     copies: Vec<usize>,
+    /// For a store, cubes for each compute unit
     #[arg(long, value_delimiter = ',')]
     splits: Vec<usize>,
     /// Time a plan even if it is wrong
@@ -42,12 +31,13 @@ struct Arguments {
     unchecked: bool,
 }
 
+fn routine(name: &str) -> Result<Routine, String> {
+    let found = Routine::ALL.iter().find(|routine| routine.to_string() == name);
+    found.copied().ok_or_else(|| format!("there is no routine `{name}`"))
+}
+
 /// Each of `plans` with each of `choices`, or as it is if there are none.
-fn vary(
-    plans: Vec<AttentionPlan>,
-    choices: &[usize],
-    field: fn(&mut AttentionPlan) -> &mut usize,
-) -> Vec<AttentionPlan> {
+fn vary<P: Copy>(plans: Vec<P>, choices: &[usize], field: fn(&mut P) -> &mut usize) -> Vec<P> {
     if choices.is_empty() {
         return plans;
     }
@@ -61,36 +51,47 @@ fn vary(
         .collect()
 }
 
+impl Arguments {
+    fn plans(&self, default: Plan) -> Vec<Plan> {
+        match default {
+            Plan::Store(plan) => {
+                let plans = vary(vec![plan], &self.units, |plan| &mut plan.units);
+                let plans = vary(plans, &self.splits, |plan| &mut plan.cubes_per_compute_unit);
+                plans.into_iter().map(Plan::Store).collect()
+            }
+            Plan::Attention(plan) => {
+                let mut plans: Vec<AttentionPlan> =
+                    vary(vec![plan], &self.rows, |plan| &mut plan.rows);
+                plans = vary(plans, &self.units, |plan| &mut plan.units);
+                plans = vary(plans, &self.tile, |plan| &mut plan.tile_tokens);
+                plans = vary(plans, &self.copies, |plan| &mut plan.table_copies);
+                plans = vary(plans, &self.splits, |plan| &mut plan.splits);
+                plans.into_iter().map(Plan::Attention).collect()
+            }
+        }
+    }
+}
+
 fn main() -> anyhow::Result<()> {
     let arguments = Arguments::parse();
-    let Arguments { work, batch, context, queries, heads, format, .. } = arguments;
-    let cell = Cell { work, batch, context, queries, heads, format };
     let gpu = Gpu::named(&arguments.device)?;
-    let mut fixture = Fixture::new(&gpu.device.client(), cell)?;
-
-    let mut plans = vec![if arguments.portable {
-        default_plan_of(fixture.kernels(), Routine::Portable, cell.workload())?
-    } else {
-        default_plan(fixture.kernels(), cell.workload())?
-    }];
-    plans = vary(plans, &arguments.rows, |plan| &mut plan.rows);
-    plans = vary(plans, &arguments.units, |plan| &mut plan.units);
-    plans = vary(plans, &arguments.tile, |plan| &mut plan.tile_tokens);
-    plans = vary(plans, &arguments.copies, |plan| &mut plan.table_copies);
-    plans = vary(plans, &arguments.splits, |plan| &mut plan.splits);
-
-    println!("{cell} on {}", gpu.name);
-    for plan in plans {
-        if let Err(refusal) = fixture.kernels().check_plan(plan) {
-            println!("  skipped: {refusal}");
-            continue;
-        }
-        let error = if arguments.unchecked { f64::NAN } else { fixture.check(plan)? };
-        let timing = fixture.time(plan)?;
+    let mut fixture = GpuFixture::new(&gpu.device.client(), &arguments.cell)?;
+    println!("{} on {}", arguments.cell, gpu.name);
+    for plan in arguments.plans(fixture.default_plan(arguments.routine)?) {
+        let error = match fixture.check(plan) {
+            Err(refusal) if refusal.is::<KernelError>() => {
+                println!("  skipped: {refusal}");
+                continue;
+            }
+            Err(_) if arguments.unchecked => Some(f64::NAN),
+            checked => checked?,
+        };
+        let error = error.map_or(String::new(), |error| format!(", error {error:.0e}"));
+        let timing = Timing::measure(fixture.sampler(plan)?)?;
         println!(
-            "  {:8.1} us  (spread {:.1}, error {error:.0e})  {plan}",
+            "  {:8.1} us  (spread {:.1}{error})  {plan}",
             timing.median_us,
-            timing.high_us - timing.low_us
+            timing.spread_us()
         );
     }
     Ok(())

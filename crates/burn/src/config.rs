@@ -1,6 +1,6 @@
 use crate::{Error, QuantizedKv};
 use burn::tensor::Device;
-use turboquant_core::{Format, HeadShape, Layout};
+use turboquant_core::{Format, HeadShape, Layout, SparseValues};
 
 /// The settings of a [`QuantizedKv`].
 ///
@@ -22,6 +22,16 @@ pub struct QuantizedKvConfig {
     format: Format,
     scale: Option<f32>,
     budget: Option<Budget>,
+    sparse_values: Option<SparseValues>,
+}
+
+/// A config that has been checked.
+#[derive(Clone, Copy)]
+pub(crate) struct Settings {
+    pub layout: Layout,
+    pub scale: f32,
+    pub budget: Option<Budget>,
+    pub sparse_values: Option<SparseValues>,
 }
 
 /// A fixed size, which the first append allocates in full.
@@ -39,6 +49,7 @@ impl QuantizedKvConfig {
             format: Format::default(),
             scale: None,
             budget: None,
+            sparse_values: None,
         }
     }
 
@@ -67,6 +78,12 @@ impl QuantizedKvConfig {
         Self { budget: Some(Budget::Bytes(bytes)), ..self }
     }
 
+    /// Lets attention skip values of next to no weight. That is faster only where attention is
+    /// sharply peaked, and otherwise slower.
+    pub fn with_sparse_values(self, sparse_values: SparseValues) -> Self {
+        Self { sparse_values: Some(sparse_values), ..self }
+    }
+
     /// An empty cache on `device`.
     ///
     /// # Errors
@@ -78,6 +95,7 @@ impl QuantizedKvConfig {
         if !scale.is_finite() {
             return Err(Error::Scale { given: scale });
         }
-        QuantizedKv::new(layout, scale, self.budget, device)
+        let Self { budget, sparse_values, .. } = *self;
+        QuantizedKv::new(Settings { layout, scale, budget, sparse_values }, device)
     }
 }

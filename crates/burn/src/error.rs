@@ -29,6 +29,12 @@ pub enum Error {
     Device { operand: Operand, expected: String, given: String },
     #[error("cannot keep a cache on {device}: {reason}")]
     UnsupportedDevice { device: String, reason: String },
+    #[error("cannot capture the step: {reason}")]
+    Capture { reason: &'static str },
+    #[error("expected an input like the captured one, {expected}, got {given}")]
+    StepInput { expected: String, given: String },
+    #[error("the device could not replay the step: {reason}")]
+    Replay { reason: String },
     #[error("the cache is empty: append tokens first")]
     Empty,
     #[error("{needed} tokens per sequence do not fit in the cache's budget of {available}")]

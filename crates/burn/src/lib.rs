@@ -27,6 +27,7 @@
 //! and `fusion` (a default) turns on burn's own.
 
 mod cache;
+mod capture;
 mod config;
 mod engine;
 mod error;
@@ -38,10 +39,12 @@ mod ops;
 mod storage;
 
 pub use cache::QuantizedKv;
+pub use capture::{CapturedStep, StepTensors};
 pub use config::QuantizedKvConfig;
 pub use engine::Routine;
 pub use error::{Axis, Error, Operand};
 pub use memory::Memory;
 pub use turboquant_core::{
-    Codec, Format, FormatBuilder, FormatError, PairWidth, Preset, ShapeError,
+    Codec, Format, FormatBuilder, FormatError, PairWidth, Preset, ShapeError, SparseValues,
+    ThresholdError,
 };

@@ -1,5 +1,6 @@
 //! A cache's tensors, and how they grow.
 
+use crate::capture::tensors::Fixed;
 use crate::inputs::{Batch, dtype_of};
 use crate::ops::Buffers;
 use burn::backend::Dispatch;
@@ -24,6 +25,12 @@ pub(crate) struct Storage {
     /// Every operation takes them and gives them back, even one that only reads. That is what
     /// orders operations under fusion.
     tensors: Mutex<Option<Tensors>>,
+}
+
+/// What an append overwrites that still had a meaning.
+pub(crate) struct Snapshot {
+    exact: Tensor<1>,
+    lengths: Tensor<1, Int>,
 }
 
 const LOST: &str = "the cache was lost when an earlier operation on it panicked";
@@ -85,6 +92,21 @@ impl Storage {
         Self { batch: self.batch, table: self.table.clone(), tensors: Mutex::new(Some(tensors)) }
     }
 
+    pub fn snapshot(&self) -> Snapshot {
+        let guard = self.lock();
+        let Tensors { exact, lengths, .. } = guard.as_ref().expect(LOST);
+        Snapshot { exact: exact.duplicate(), lengths: lengths.duplicate() }
+    }
+
+    /// In place, since a graph may hold the buffers.
+    pub fn restore(&self, snapshot: &Snapshot) {
+        self.update(|old| Tensors {
+            exact: old.exact.overwrite(&snapshot.exact),
+            lengths: old.lengths.overwrite(&snapshot.lengths),
+            ..old
+        });
+    }
+
     /// Lends the tensors to an operation.
     pub fn run<T>(&self, operation: impl FnOnce(Buffers<Dispatch>) -> (Buffers<Dispatch>, T)) -> T {
         let mut guard = self.lock();
@@ -105,7 +127,7 @@ impl Storage {
         result
     }
 
-    fn update(&mut self, change: impl FnOnce(Tensors) -> Tensors) {
+    fn update(&self, change: impl FnOnce(Tensors) -> Tensors) {
         let mut guard = self.lock();
         *guard = Some(change(guard.take().expect(LOST)));
     }

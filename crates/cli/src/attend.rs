@@ -1,14 +1,14 @@
 //! `turboquant attend`.
 
-use crate::device::DeviceArgument;
+use crate::device::{DeviceArgument, download};
 use crate::failure::BadInput;
 use crate::output::{Output, note};
-use crate::tensor_file::{self, Stored};
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_turboquant::{Format, QuantizedKvConfig};
 use serde::Serialize;
 use std::fmt;
 use std::path::PathBuf;
+use turboquant_core::verify::tensor_file::{self, Stored};
 use turboquant_core::verify::{HostTensor, exact_attention, relative_error};
 use turboquant_core::{Masking, Precision};
 
@@ -80,8 +80,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     }
     let [new_keys, new_values] =
         [keys, values].map(|tensor| upload(tensor.tokens(earlier..length)));
-    let attended =
-        tensor_file::download(cache.forward(upload(queries.clone()), new_keys, new_values)?)?;
+    let attended = download(cache.forward(upload(queries.clone()), new_keys, new_values)?)?;
     if !attended.data().iter().all(|value| value.is_finite()) {
         return Err(BadInput(format!(
             "{}: its values or logits overflow f32",

@@ -1,8 +1,9 @@
 //! `--device`.
 
 use crate::failure::BadInput;
-use burn::tensor::Device;
+use burn::tensor::{DType, Device, Tensor};
 use std::fmt;
+use turboquant_core::verify::HostTensor;
 use turboquant_kernels::{Gpu, GpuError};
 
 #[derive(clap::Args)]
@@ -17,7 +18,7 @@ pub struct Chosen {
     pub device: Device,
     /// As `--device` takes it.
     pub label: String,
-    gpu_name: Option<String>,
+    pub gpu: Option<Gpu>,
 }
 
 impl DeviceArgument {
@@ -44,7 +45,7 @@ impl DeviceArgument {
 
 impl Chosen {
     pub fn cpu() -> Self {
-        Self { device: Device::flex(), label: "cpu".into(), gpu_name: None }
+        Self { device: Device::flex(), label: "cpu".into(), gpu: None }
     }
 
     pub fn gpu(gpu: &Gpu) -> Self {
@@ -52,21 +53,21 @@ impl Chosen {
         return Self {
             device: Device::new(gpu.device.clone()),
             label: gpu.label(),
-            gpu_name: Some(gpu.name.clone()),
+            gpu: Some(gpu.clone()),
         };
         #[cfg(not(any(feature = "wgpu", feature = "cuda", feature = "hip")))]
         unreachable!("a build with no GPU feature found {}", gpu.label())
     }
 
     pub fn is_gpu(&self) -> bool {
-        self.gpu_name.is_some()
+        self.gpu.is_some()
     }
 }
 
 impl fmt::Display for Chosen {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.label)?;
-        self.gpu_name.as_ref().map_or(Ok(()), |name| write!(f, " ({name})"))
+        self.gpu.as_ref().map_or(Ok(()), |gpu| write!(f, " ({})", gpu.name))
     }
 }
 
@@ -77,4 +78,9 @@ impl Drop for Chosen {
             let _ = self.device.sync();
         }
     }
+}
+
+pub fn download(tensor: Tensor<4>) -> anyhow::Result<HostTensor> {
+    let dims = tensor.dims();
+    Ok(HostTensor::new(dims, tensor.try_into_data()?.convert_dtype(DType::F32).try_to_vec()?))
 }

@@ -21,6 +21,8 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     note(format_args!("error: {error:#}"));
     let is_bad_input = error.is::<BadInput>()
         || error.is::<GpuError>()
+        || error.is::<turboquant_core::verify::tensor_file::ReadError>()
+        || error.is::<turboquant_matrix::InputError>()
         || error.is::<burn_turboquant::Error>()
         || error.downcast_ref().is_some_and(turboquant_llama::Error::is_bad_input);
     ExitCode::from(if is_bad_input { 2 } else { 1 })

@@ -2,7 +2,6 @@
 
 use crate::device::{Chosen, DeviceArgument};
 use crate::output::{Output, note};
-use crate::tensor_file;
 use anyhow::Context;
 use burn::tensor::{DType, FloatDType};
 use burn_turboquant::Format;
@@ -11,6 +10,7 @@ use serde::Serialize;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fmt, fs};
+use turboquant_core::verify::tensor_file;
 use turboquant_llama::{Checkpoint, Generator, Llama, Message, ModelCache, Sampling, Tokenizer};
 
 #[derive(clap::Args)]
@@ -189,7 +189,7 @@ impl Arguments {
 fn dump(cache: &ModelCache, folder: &Path) -> anyhow::Result<()> {
     for (layer, inputs) in cache.recorded().into_iter().enumerate() {
         let [queries, keys, values] =
-            [inputs.queries, inputs.keys, inputs.values].map(tensor_file::download);
+            [inputs.queries, inputs.keys, inputs.values].map(crate::device::download);
         let path = folder.join(format!("layer_{layer:02}.safetensors"));
         tensor_file::write(&path, &[("q", &queries?), ("k", &keys?), ("v", &values?)])?;
     }

@@ -1,12 +1,13 @@
 //! The `turboquant` command.
 
 mod attend;
+mod bench;
 mod device;
 mod devices;
 mod failure;
 mod generate;
 mod output;
-mod tensor_file;
+mod report;
 
 use clap::{Parser, Subcommand};
 use output::Output;
@@ -36,6 +37,10 @@ enum Command {
     Generate(generate::Arguments),
     /// Try a format on your own queries, keys and values
     Attend(attend::Arguments),
+    /// Run the benchmark matrix on a device
+    Bench(bench::Arguments),
+    /// Turn saved benchmark results into tables and a chart
+    Report(report::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -45,6 +50,8 @@ fn main() -> ExitCode {
         Command::Devices => devices::run(output),
         Command::Generate(arguments) => generate::run(arguments, output),
         Command::Attend(arguments) => attend::run(arguments, output),
+        Command::Bench(arguments) => bench::run(arguments, output),
+        Command::Report(arguments) => report::run(arguments, output),
     };
     match panic::catch_unwind(run) {
         Ok(Ok(())) => ExitCode::SUCCESS,

@@ -12,8 +12,13 @@ pub struct Output {
 impl Output {
     /// Prints a result, as JSON or for people.
     pub fn result(self, result: &(impl Serialize + Display)) -> anyhow::Result<()> {
+        self.either(result, result)
+    }
+
+    /// The same, where the two are different values.
+    pub fn either(self, as_json: &impl Serialize, for_people: &impl Display) -> anyhow::Result<()> {
         let text =
-            if self.json { serde_json::to_string_pretty(result)? } else { result.to_string() };
+            if self.json { serde_json::to_string_pretty(as_json)? } else { for_people.to_string() };
         Ok(writeln!(io::stdout(), "{text}")?)
     }
 

@@ -14,6 +14,7 @@ mod layout;
 mod pages;
 mod random;
 mod rotation;
+mod sparse;
 mod step;
 pub mod verify;
 
@@ -23,4 +24,5 @@ pub use layout::{HeadShape, Layout, MAX_HEAD_DIM, ShapeError, Side, SideLayout};
 pub use pages::{PageError, PageTable};
 pub use random::SplitMix64;
 pub use rotation::{Rotation, SEGMENT};
+pub use sparse::{SparseValues, ThresholdError};
 pub use step::{Masking, QueryShape, Workload};

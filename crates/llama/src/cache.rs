@@ -1,7 +1,7 @@
 //! The caches of all of a model's layers.
 
 use crate::Error;
-use burn::tensor::{DType, Device, Tensor};
+use burn::tensor::{Device, Tensor};
 use burn_turboquant::{Memory, QuantizedKv};
 
 /// What a layer gives its cache, each `[batch, heads, tokens, head_dim]`.
@@ -20,15 +20,14 @@ pub struct AttentionInputs {
 #[derive(Debug)]
 pub struct ModelCache {
     layers: Vec<QuantizedKv>,
-    /// The next token's, on the device.
-    position: Tensor<1>,
+
     /// By layer, then by call.
     recording: Option<Vec<Vec<AttentionInputs>>>,
 }
 
 impl ModelCache {
-    pub(crate) fn new(layers: Vec<QuantizedKv>, device: &Device) -> Self {
-        Self { layers, position: Tensor::zeros([1], (device, DType::F32)), recording: None }
+    pub(crate) fn new(layers: Vec<QuantizedKv>) -> Self {
+        Self { layers, recording: None }
     }
 
     /// Tokens in each sequence.
@@ -66,9 +65,7 @@ impl ModelCache {
     pub fn to_device(&self, device: &Device) -> Result<Self, Error> {
         let layers =
             self.layers.iter().map(|layer| layer.to_device(device)).collect::<Result<_, _>>()?;
-        let mut copy = Self::new(layers, device);
-        copy.advance(self.len());
-        Ok(copy)
+        Ok(Self::new(layers))
     }
 
     /// From now on, also keeps an exact copy of what each layer gives its cache.
@@ -103,12 +100,10 @@ impl ModelCache {
         }
         Ok(output)
     }
+}
 
-    pub(crate) fn position(&self) -> Tensor<1> {
-        self.position.clone()
-    }
-
-    pub(crate) fn advance(&mut self, tokens: usize) {
-        self.position.inplace(|position| position + tokens as f32);
+impl AsMut<[QuantizedKv]> for ModelCache {
+    fn as_mut(&mut self) -> &mut [QuantizedKv] {
+        &mut self.layers
     }
 }

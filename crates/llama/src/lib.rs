@@ -32,7 +32,7 @@ mod tokenizer;
 
 pub use cache::{AttentionInputs, ModelCache};
 pub use checkpoint::Checkpoint;
-pub use checkpoint::config::LlamaConfig;
+pub use checkpoint::config::{LlamaConfig, ModelShape};
 pub use error::Error;
 pub use generate::Generator;
 pub use model::Llama;

@@ -2,10 +2,11 @@
 
 use super::merge::{self, MergeBlueprint};
 use super::plan::{AttentionPlan, Blueprint, Routine};
+use super::sparse::{Sparse, SparseLaunch};
 use super::work::{CallLaunch, partial_quads};
 use super::{mma, portable};
 use crate::host::tensor::{element_type, whole};
-use crate::{Chunk, DeviceCache, DeviceTensor, KernelError, Kernels, Queries};
+use crate::{Chunk, DeviceCache, DeviceTensor, KernelError, Kernels, Queries, SplitTable};
 use cubecl::prelude::*;
 use turboquant_core::{Masking, QueryShape};
 
@@ -51,6 +52,10 @@ impl Kernels {
         let Attention { plan, blueprint, shape, scratch_bytes } = *attention;
         let (handles, precision) = (cache.handles(), cache.precision());
         let partials = self.client.empty(scratch_bytes);
+        let table = queries.split_table.as_ref();
+        let parts = table.map_or(cache.sequences() * plan.splits, |table| table.parts);
+        let cubes = parts * self.spec.layout.kv_heads() * shape.rows().div_ceil(plan.rows);
+        let blueprint = Blueprint { sparse: queries.sparse_values.is_some(), ..blueprint };
         let call = || {
             CallLaunch::new(
                 cache.streams() as u32,
@@ -60,17 +65,19 @@ impl Kernels {
                 pending.map_or(0, Chunk::tokens) as u32,
                 cache.capacity() as u32,
                 plan.splits as u32,
+                parts as u32,
                 queries.scale,
+                table.map(SplitTable::argument).into(),
             )
         };
 
         let [key_run, value_run] = plan.runs(self.spec);
         // The routines take the same arguments, but as types of their own.
         macro_rules! launch {
-            ($($kernel:ident)::+, $cube_dim:expr) => {
+            ($($kernel:ident)::+, $cube_dim:expr $(, $sparse:expr)?) => {
                 $($kernel)::+::launch_unchecked(
                     &self.client,
-                    self.grid(cache.streams() * shape.rows().div_ceil(plan.rows) * plan.splits),
+                    self.grid(cubes),
                     $cube_dim,
                     key_run.vector_words(),
                     value_run.vector_words(),
@@ -83,21 +90,29 @@ impl Kernels {
                     whole(&handles.lengths, 4),
                     whole(&partials, 4),
                     call(),
+                    $($sparse,)?
                     blueprint,
                     element_type(precision),
                 )
             };
         }
         let (units, lanes) = (plan.units as u32, mma::LANES as u32);
+        let planes = CubeDim::new_2d(lanes, units / lanes);
         // SAFETY: the queries' strides stay inside their buffer, and rows are clamped to the call's.
         // Pages are clamped to the sequence's, whose ids are inside the pool, and a tile lies in one
-        // page. `partials` has a place for each stream, row and split.
+        // page. `partials` has a place for each stream, row and split. A split table has the
+        // cache's sequences, and no more splits than the plan.
         unsafe {
             match plan.routine {
-                Routine::Portable => launch!(portable::decode_portable, CubeDim::new_1d(units)),
+                Routine::Portable => launch!(
+                    portable::decode_portable,
+                    CubeDim::new_1d(units),
+                    sparse(cache, queries)
+                ),
                 Routine::RegisterMma => {
-                    launch!(mma::decode_mma, CubeDim::new_2d(lanes, units / lanes))
+                    launch!(mma::decode_mma, planes, sparse(cache, queries))
                 }
+                Routine::StagedMma => launch!(mma::staged::decode_staged, planes),
             }
         }
 
@@ -128,4 +143,9 @@ impl Kernels {
             );
         }
     }
+}
+
+fn sparse<E: Float>(cache: &DeviceCache, queries: &Queries) -> ComptimeOptionArgs<Sparse<E>> {
+    let exact = || whole(&cache.handles().exact, cache.precision().bytes());
+    queries.sparse_values.map(|sparse| SparseLaunch::new(exact(), sparse.threshold().ln())).into()
 }

@@ -151,12 +151,12 @@ pub(super) fn merge<E: Float, N: Size>(
     let unit = UNIT_POS as usize;
     let slice = unit / columns;
     let column = unit % columns;
-    let splits = call.splits as usize;
 
     let stream = cube_index() / call.rows() as usize;
     if stream >= call.streams as usize {
         terminate!();
     }
+    let splits = call.splits_of(stream / heads) as usize;
     let row = cube_index() as u32 % call.rows();
     let head = stream % heads * call.group as usize + (row % call.group) as usize;
     let token = (row / call.group) as usize;

@@ -10,6 +10,8 @@ mod mma;
 pub(crate) mod plan;
 mod portable;
 mod queries;
+mod sparse;
+pub(crate) mod split_table;
 mod work;
 
 /// The reference of a softmax that has seen nothing. It is finite, so that the difference of two

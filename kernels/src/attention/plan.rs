@@ -4,6 +4,7 @@ use super::{mma, portable};
 use crate::common::codes::Run;
 use crate::common::spec::{Coding, Spec};
 use crate::{Capabilities, KernelError};
+use serde::{Deserialize, Serialize};
 use std::fmt;
 
 /// The most parts that a sequence's tokens are split into.
@@ -12,8 +13,12 @@ pub const MAX_SPLITS: usize = 256;
 /// The widest head whose sums and queries fit in the registers of [`Routine::RegisterMma`].
 const MAX_MMA_DIM: usize = 256;
 
+/// The same, for the more rows that a plane of [`Routine::StagedMma`] has.
+const MAX_STAGED_DIM: usize = 128;
+
 /// A way to read the codes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Routine {
     /// f32 arithmetic and shared memory: any GPU, any format.
@@ -21,6 +26,14 @@ pub enum Routine {
     /// Tensor cores fed from registers: NVIDIA from Ampere on, at 2 to 8 bits and head dims up
     /// to 256.
     RegisterMma,
+    /// The same tensor cores, fed from tiles that a cube decodes once into shared memory: for long
+    /// chunks of queries, at head dims up to 128.
+    StagedMma,
+}
+
+impl Routine {
+    /// Every routine.
+    pub const ALL: &[Self] = &[Self::Portable, Self::RegisterMma, Self::StagedMma];
 }
 
 impl fmt::Display for Routine {
@@ -28,6 +41,7 @@ impl fmt::Display for Routine {
         f.pad(match self {
             Self::Portable => "portable",
             Self::RegisterMma => "register-mma",
+            Self::StagedMma => "staged-mma",
         })
     }
 }
@@ -38,7 +52,8 @@ impl fmt::Display for Routine {
 pub struct AttentionPlan {
     /// The way to read the codes.
     pub routine: Routine,
-    /// Query rows that share a cube's pass over the codes: 4 or 8, or 16 on tensor cores.
+    /// Query rows that share a cube's pass over the codes: 4 or 8, or 16 on tensor cores. Staged, it
+    /// is 16 or 32 for each plane.
     pub rows: usize,
     /// Units in a cube.
     pub units: usize,
@@ -70,6 +85,8 @@ pub(crate) struct Blueprint {
     pub table_copies: usize,
     /// Whether the portable routine unrolls its loops over a vector, which lets their loads overlap.
     pub unrolled: bool,
+    /// Whether values of next to no weight are skipped.
+    pub sparse: bool,
 }
 
 impl AttentionPlan {
@@ -77,7 +94,7 @@ impl AttentionPlan {
     pub(super) fn runs(&self, spec: Spec) -> [Run; 2] {
         match self.routine {
             Routine::Portable => [portable::key_run(spec), portable::value_run(spec)],
-            Routine::RegisterMma => [mma::key_run(spec), mma::value_run(spec)],
+            Routine::RegisterMma | Routine::StagedMma => [mma::key_run(spec), mma::value_run(spec)],
         }
     }
 
@@ -107,7 +124,16 @@ impl AttentionPlan {
         )?;
         // Unrolling only costs compile time on a processor, and too much of it for a wide head.
         let unrolled = !device.is_software && widest <= 256;
-        let blueprint = Blueprint { spec, rows, units, tile_tokens, table_copies, unrolled };
+        let blueprint =
+            Blueprint { spec, rows, units, tile_tokens, table_copies, unrolled, sparse: false };
+        let require_tensor_cores = || {
+            require(device.register_mma, "m16n8k16 tensor cores")?;
+            require(tile_tokens <= 64, "a tile of at most 64 tokens")?;
+            require(
+                spec.keys.coding != Coding::Float16 && spec.values.coding != Coding::Float16,
+                "quantized keys and values",
+            )
+        };
         let shared_bytes = match routine {
             Routine::Portable => {
                 require(matches!(rows, 4 | 8), "4 or 8 rows")?;
@@ -119,15 +145,20 @@ impl AttentionPlan {
                 portable::shared_bytes(blueprint)
             }
             Routine::RegisterMma => {
-                require(device.register_mma, "m16n8k16 tensor cores")?;
+                require_tensor_cores()?;
                 require(matches!(rows, 4 | 8 | 16), "4, 8 or 16 rows")?;
-                require(tile_tokens <= 64, "a tile of at most 64 tokens")?;
                 require(widest <= MAX_MMA_DIM, "a head dim of at most 256")?;
-                require(
-                    spec.keys.coding != Coding::Float16 && spec.values.coding != Coding::Float16,
-                    "quantized keys and values",
-                )?;
                 mma::shared_bytes(blueprint)
+            }
+            Routine::StagedMma => {
+                require_tensor_cores()?;
+                require(rows == units / 2 || rows == units, "16 or 32 rows for each plane")?;
+                require(
+                    (units / 2).is_multiple_of(tile_tokens),
+                    "a tile that divides 16 tokens for each plane",
+                )?;
+                require(widest <= MAX_STAGED_DIM, "a head dim of at most 128")?;
+                mma::staged::shared_bytes(blueprint)
             }
         };
 

@@ -39,7 +39,7 @@ impl SharedQueries {
         #[comptime] blueprint: Blueprint,
     ) -> SharedQueries {
         let side = comptime!(blueprint.spec.keys);
-        let heads = comptime!(blueprint.spec.layout.kv_heads());
+        let layout = comptime!(blueprint.spec.layout);
         let units = comptime!(blueprint.units);
         let count = comptime!(quads(blueprint));
         let mut plain = Shared::<[Quad]>::new_slice(count);
@@ -52,21 +52,15 @@ impl SharedQueries {
             let column = index % comptime!(side.quads());
             let rotator = Rotator::new(constants, column / SEGMENT_QUADS, side);
             if is_within(index, count, units) {
-                let row = work.row(call, index / comptime!(side.quads()));
-                let head = work.stream % heads * call.group as usize + (row % call.group) as usize;
-                let mut quad = Quad::new(0.0f32);
+                let row = index / comptime!(side.quads());
+                let mut quad = Quad::empty();
                 #[unroll]
                 for within in 0..4usize {
                     let channel = 4 * column + within;
-                    if channel < comptime!(side.part.dim) {
-                        let value = queries.read(
-                            work.stream / heads,
-                            head,
-                            (row / call.group) as usize,
-                            channel,
-                        );
-                        quad.insert(within, f32::cast_from(value) * call.scale);
-                    }
+                    quad.insert(
+                        within,
+                        work.query(queries, call, row, channel, layout) * call.scale,
+                    );
                 }
                 plain[index] = quad;
                 rotated[index] = if comptime!(side.part.codec.is_rotated()) {

@@ -1,8 +1,9 @@
 //! How an attention call is divided among cubes, and where their partial results go.
 
+use super::split_table::{PART_WORDS, SplitWords};
 use crate::common::cube_index;
 use crate::common::spec::Spec;
-use crate::common::tokens::{coded_end, length_after};
+use crate::common::tokens::{Strided, coded_end, length_after};
 use cubecl::prelude::*;
 use turboquant_core::Layout;
 
@@ -26,8 +27,12 @@ pub(super) struct Call {
     pub pending: u32,
     /// Tokens that a sequence has room for.
     pub capacity: u32,
+    /// The most splits of a sequence.
     pub splits: u32,
+    /// Splits of all sequences together.
+    pub parts: u32,
     pub scale: f32,
+    pub split_table: ComptimeOption<SplitWords>,
 }
 
 #[cube]
@@ -47,19 +52,57 @@ impl Call {
         max(length, later) - later
     }
 
+    pub fn splits_of(&self, sequence: usize) -> u32 {
+        #[comptime]
+        let splits = match &self.split_table {
+            ComptimeOption::Some(table) => table.words[sequence],
+            ComptimeOption::None => self.splits,
+        };
+        splits
+    }
+
+    fn part(&self, part: u32, #[comptime] heads: u32) -> Part {
+        #[comptime]
+        let found = match &self.split_table {
+            ComptimeOption::Some(table) => {
+                let at = (self.streams / heads) as usize + PART_WORDS * part as usize;
+                Part {
+                    sequence: table.words[at],
+                    split: table.words[at + 1],
+                    splits: table.words[at + 2],
+                }
+            }
+            ComptimeOption::None => Part {
+                sequence: part / self.splits,
+                split: part % self.splits,
+                splits: self.splits,
+            },
+        };
+        found
+    }
+
     pub fn partial_index(&self, stream: usize, row: u32, split: u32) -> usize {
         ((stream as u32 * self.rows() + row) * self.splits + split) as usize
     }
 }
 
-/// One decode cube's share. Cubes are numbered `[sequences, splits, row blocks, kv_heads]`, so those
-/// that run together read the same pages.
+/// One of a sequence's splits.
+#[derive(CubeType, Clone, Copy)]
+struct Part {
+    sequence: u32,
+    split: u32,
+    splits: u32,
+}
+
+/// One decode cube's share. Cubes are numbered `[parts, row blocks, kv_heads]`, so those that run
+/// together read the same pages. The last rows see the most, and start first.
 #[derive(CubeType, Clone, Copy)]
 pub(super) struct Work {
     pub stream: usize,
     pub split: u32,
+    pub splits: u32,
+    pub stored: u32,
     first_row: u32,
-    stored: u32,
 }
 
 #[cube]
@@ -76,16 +119,51 @@ impl Work {
         let cube = cube_index() as u32;
         let row_blocks = (call.rows() + rows - 1) / rows;
         let part = cube / heads / row_blocks;
-        let stream = part / call.splits * heads + cube % heads;
-        if stream >= call.streams {
+        if part >= call.parts {
             terminate!();
         }
+        let part = call.part(part, heads);
+        let stream = (part.sequence * heads + cube % heads) as usize;
         Work {
-            stream: stream as usize,
-            split: part % call.splits,
-            first_row: cube / heads % row_blocks * rows,
-            stored: lengths[stream as usize],
+            stream,
+            split: part.split,
+            splits: part.splits,
+            stored: lengths[stream],
+            first_row: (row_blocks - 1 - cube / heads % row_blocks) * rows,
         }
+    }
+
+    /// The same, with a block that starts `rows` later.
+    pub fn skip_rows(&self, rows: u32) -> Work {
+        Work {
+            stream: self.stream,
+            split: self.split,
+            splits: self.splits,
+            stored: self.stored,
+            first_row: self.first_row + rows,
+        }
+    }
+
+    /// One channel of the query of the block's `index`th row, with zeros for the padding.
+    pub fn query<E: Float>(
+        &self,
+        queries: &Strided<E, Const<1>>,
+        call: &Call,
+        index: usize,
+        channel: usize,
+        #[comptime] layout: Layout,
+    ) -> f32 {
+        let heads = comptime!(layout.kv_heads());
+        let dim = comptime!(layout.keys().dim);
+        let row = self.row(call, index);
+        let head = self.stream % heads * call.group as usize + (row % call.group) as usize;
+        let value = queries.read(
+            self.stream / heads,
+            head,
+            (row / call.group) as usize,
+            min(channel, dim - 1),
+        );
+        select(channel < dim, f32::cast_from(value), 0.0f32)
     }
 
     /// Whether the block has an `index`th row.

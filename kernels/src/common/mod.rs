@@ -31,3 +31,17 @@ pub(crate) fn excess(left: usize, right: usize) -> usize {
 pub(crate) fn is_within(index: usize, #[comptime] count: usize, #[comptime] units: usize) -> bool {
     if comptime!(count.is_multiple_of(units)) { true.runtime() } else { index < count }
 }
+
+#[cube]
+pub(crate) fn largest_of(quad: Quad) -> f32 {
+    max(
+        max(quad.extract(0usize), quad.extract(1usize)),
+        max(quad.extract(2usize), quad.extract(3usize)),
+    )
+}
+
+/// `count`, where no compiler can see it: a cube's z is always zero.
+#[cube]
+pub(crate) fn opaque(count: usize) -> usize {
+    count + CUBE_POS_Z as usize
+}

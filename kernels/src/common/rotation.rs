@@ -24,6 +24,8 @@ pub(crate) struct Rotator {
     mix: Array<f32>,
     #[cube(comptime)]
     pub segments: usize,
+    #[cube(comptime)]
+    side: SideSpec,
 }
 
 #[cube]
@@ -41,7 +43,7 @@ impl Rotator {
                     f32::reinterpret(constants[start + (2 * segment + 1) * segments + index]);
             }
         }
-        Rotator { segment, signs: constants[start + segment], mix, segments }
+        Rotator { segment, signs: constants[start + segment], mix, segments, side }
     }
 
     pub fn start_forward(&self, values: &mut Array<f32>, exchange: &mut Exchange) {
@@ -60,10 +62,13 @@ impl Rotator {
         self.flip_signs(values);
     }
 
+    /// Four segments have only 16 patterns of signs between them. Taken by pattern, the masks that
+    /// a loop keeps are a few registers and not one for each channel.
     fn flip_signs(&self, values: &mut Array<f32>) {
         #[unroll]
         for index in 0..SEGMENT {
-            let sign = (self.signs << comptime!(31 - index as u32)) & 0x8000_0000u32;
+            let pattern = comptime!(self.side.signs_by_segment(index)).runtime();
+            let sign = (pattern >> self.segment as u32) << 31;
             values[index] = f32::reinterpret(u32::reinterpret(values[index]) ^ sign);
         }
     }
@@ -114,7 +119,12 @@ pub(crate) struct Exchange {
 #[cube]
 impl Exchange {
     pub fn new(#[comptime] units: usize) -> Exchange {
-        Exchange { quads: Shared::<[Quad]>::new_slice(comptime!(SEGMENT_QUADS * units)), units }
+        Exchange::over(Shared::<[Quad]>::new_slice(comptime!(SEGMENT_QUADS * units)), units)
+    }
+
+    /// In memory that has another use later: [`SEGMENT_QUADS`] for each unit, or more.
+    pub fn over(quads: Shared<[Quad]>, #[comptime] units: usize) -> Exchange {
+        Exchange { quads, units }
     }
 
     pub fn write(&mut self, values: &Array<f32>) {

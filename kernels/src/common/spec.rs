@@ -17,7 +17,8 @@ pub(crate) enum Coding {
 pub(crate) struct PairTable {
     pub points: usize,
     pub points_start: usize,
-    /// The grid, four cells to a word, and then the entries.
+    /// The grid, and then the entries. A word has a cell of each quarter of the grid, so neighbouring
+    /// cells are in different banks.
     pub encoder_start: usize,
     pub encoder_words: usize,
 }
@@ -28,6 +29,7 @@ pub(crate) struct SideSpec {
     pub coding: Coding,
     /// Word of the constants at which the rotation starts: its signs, then its mix.
     pub rotation_start: usize,
+    seed: u64,
 }
 
 impl SideSpec {
@@ -36,6 +38,12 @@ impl SideSpec {
             Coding::Table(table) => Some(table),
             Coding::Int8 | Coding::Float16 => None,
         }
+    }
+
+    /// Bit `s` is set if the rotation negates this channel of segment `s`.
+    pub fn signs_by_segment(&self, channel: usize) -> u32 {
+        let rotation = Rotation::new(self.seed, self.part.side, self.part.segments());
+        rotation.signs().iter().rev().fold(0, |bits, signs| bits << 1 | signs >> channel & 1)
     }
 
     /// [`Quad`](super::Quad)s in a padded vector.
@@ -105,14 +113,16 @@ fn push_side(
         (Codec::Float16, _) => Coding::Float16,
         (codec, _) => return Err(KernelError::Codec { codec }),
     };
-    Ok(SideSpec { part, coding, rotation_start })
+    Ok(SideSpec { part, coding, rotation_start, seed: layout.format().seed() })
 }
 
 fn push_table(words: &mut Vec<u32>, codebook: &Codebook) -> PairTable {
     let points_start = words.len();
     words.extend(codebook.words());
     let encoder_start = words.len();
-    words.extend(codebook.grid().as_chunks().0.iter().copied().map(u32::from_le_bytes));
+    let (grid, quarter) = (codebook.grid(), codebook.grid().len() / 4);
+    let cells = |word| u32::from_le_bytes(std::array::from_fn(|byte| grid[byte * quarter + word]));
+    words.extend((0..quarter).map(cells));
     words.extend(codebook.entries());
     PairTable {
         points: codebook.words().len(),

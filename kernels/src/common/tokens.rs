@@ -22,7 +22,9 @@ impl<E: Float, N: Size> Strided<E, N> {
     pub fn read(&self, sequence: usize, head: usize, token: usize, column: usize) -> Vector<E, N> {
         let row =
             sequence * self.sequence_stride + head * self.head_stride + token * self.token_stride;
-        self.data[row + column * self.channel_stride]
+        let width = N::value();
+        // Vectors are wider than an element only where channels are contiguous.
+        self.data[row + if comptime!(width == 1) { column * self.channel_stride } else { column }]
     }
 
     /// The same, of keys or values.

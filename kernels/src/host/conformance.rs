@@ -40,7 +40,7 @@ impl Routine {
     pub fn tolerance(self) -> Tolerance {
         match self {
             Self::Portable => Tolerance::Single,
-            Self::RegisterMma => Tolerance::Half,
+            Self::RegisterMma | Self::StagedMma => Tolerance::Half,
         }
     }
 }
@@ -53,7 +53,7 @@ impl Subject for KernelSubject {
             self.client
                 .write(handle, Bytes::from_bytes_vec(vec![0xff; handle.size_in_used() as usize]));
         }
-        Ok(Box::new(KernelCache { subject: self.clone(), kernels, cache, splits: setup.splits }))
+        Ok(Box::new(KernelCache { subject: self.clone(), kernels, cache, setup: setup.clone() }))
     }
 
     fn tolerance(&self) -> Tolerance {
@@ -65,7 +65,7 @@ struct KernelCache {
     subject: KernelSubject,
     kernels: Kernels,
     cache: DeviceCache,
-    splits: Option<usize>,
+    setup: Setup,
 }
 
 impl KernelCache {
@@ -88,8 +88,9 @@ impl KernelCache {
         let KernelSubject { routine, planner, .. } = self.subject;
         let workload = Workload { sequences, context: self.cache.capacity(), queries: shape };
         let plan = planner(&self.kernels, routine, workload)?;
-        let plan = AttentionPlan { splits: self.splits.unwrap_or(plan.splits), ..plan };
-        Ok((Queries { tensor: self.upload(queries)?, masking, scale }, plan))
+        let plan = AttentionPlan { splits: self.setup.splits.unwrap_or(plan.splits), ..plan };
+        let queries = Queries::new(self.upload(queries)?, masking, scale);
+        Ok((Queries { sparse_values: self.setup.sparse_values, ..queries }, plan))
     }
 }
 

@@ -1,4 +1,4 @@
-use crate::AttentionPlan;
+use crate::{AttentionPlan, StorePlan};
 use turboquant_core::{Codec, Precision};
 
 /// Why a launch was refused. Nothing has run when one is returned.
@@ -34,6 +34,12 @@ pub enum KernelError {
         "expected at most {most} causal queries, got {given}: the exact tokens of earlier ones are gone"
     )]
     CausalQueries { given: usize, most: usize },
+    #[error("expected 64 to {max_units} units in steps of 64, and 1 to 1,024 cubes, got `{plan}`")]
+    StorePlan { plan: StorePlan, max_units: usize },
+    #[error("there is no sequence {given}: the cache has {sequences}")]
+    Sequence { given: usize, sequences: usize },
+    #[error("expected a split table of {expected} sequences, got one of {given}")]
+    SplitTable { expected: usize, given: usize },
     #[error("the cache was made for another layout")]
     ForeignCache,
 }

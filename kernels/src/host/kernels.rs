@@ -2,41 +2,18 @@
 
 use crate::common::spec::Spec;
 use crate::store::Phase;
-use crate::{AttentionPlan, Capabilities, DeviceCache, DeviceTensor, KernelError};
+use crate::{
+    AttentionPlan, Capabilities, Chunk, DeviceCache, DeviceTensor, KernelError, Queries, StorePlan,
+};
 use cubecl::prelude::*;
 use cubecl::server::Handle;
+use std::ops::Range;
 use turboquant_core::{Format, Layout, Masking, Precision, QueryShape, Side};
 
-/// Buffers of the kernels that have the most.
+/// Buffers of the kernels that have the most. A split table and sparse values take one more each.
 const BINDINGS: usize = 8;
 /// The grid's limit on every axis under wgpu.
 const MAX_CUBES_PER_AXIS: usize = 65_535;
-
-/// New tokens for every sequence.
-#[derive(Clone, Debug)]
-pub struct Chunk {
-    /// `[sequences, kv_heads, tokens, key_dim]`.
-    pub keys: DeviceTensor,
-    /// `[sequences, kv_heads, tokens, value_dim]`.
-    pub values: DeviceTensor,
-}
-
-impl Chunk {
-    pub(crate) fn tokens(&self) -> usize {
-        self.keys.dims()[2]
-    }
-}
-
-/// The queries of every sequence.
-#[derive(Clone, Debug)]
-pub struct Queries {
-    /// `[sequences, kv_heads × group, tokens, key_dim]`.
-    pub tensor: DeviceTensor,
-    /// What they see.
-    pub masking: Masking,
-    /// The factor on each logit.
-    pub scale: f32,
-}
 
 /// The kernels of one layout on one device.
 ///
@@ -48,6 +25,7 @@ pub struct Kernels {
     pub(crate) capabilities: Capabilities,
     pub(crate) spec: Spec,
     pub(crate) constants: Handle,
+    pub(crate) store_plan: StorePlan,
 }
 
 impl Kernels {
@@ -56,17 +34,22 @@ impl Kernels {
     /// # Errors
     /// If the kernels lack one of the codecs, or the device has too few bindings.
     pub fn new(client: &Client, layout: Layout) -> Result<Self, KernelError> {
-        let available = client.properties().hardware.max_bindings as usize;
-        if available < BINDINGS {
-            return Err(KernelError::Bindings { needed: BINDINGS, available });
-        }
+        check_bindings(client, BINDINGS)?;
         let (spec, constants) = Spec::new(layout)?;
         Ok(Self {
             client: client.clone(),
             capabilities: Capabilities::of(client),
             spec,
             constants: client.create_from_slice(bytemuck::cast_slice(&constants)),
+            store_plan: StorePlan::default(),
         })
+    }
+
+    /// Codes long chunks by another plan.
+    pub fn set_store_plan(&mut self, plan: StorePlan) -> Result<(), KernelError> {
+        plan.check(&self.capabilities)?;
+        self.store_plan = plan;
+        Ok(())
     }
 
     /// The device's client.
@@ -86,8 +69,25 @@ impl Kernels {
 
     /// Adds `chunk` to the end of every sequence.
     pub fn append(&self, cache: &mut DeviceCache, chunk: &Chunk) -> Result<(), KernelError> {
-        self.check_chunk(cache, chunk)?;
-        self.store_around(cache, chunk, |_| ());
+        self.check_chunk(cache, chunk, cache.sequences())?;
+        self.store_around(cache, chunk, 0..cache.sequences(), |_| ());
+        Ok(())
+    }
+
+    /// Adds `chunk`, a batch of one, to the end of one sequence.
+    pub fn append_to(
+        &self,
+        cache: &mut DeviceCache,
+        sequence: usize,
+        chunk: &Chunk,
+    ) -> Result<(), KernelError> {
+        self.check_chunk(cache, chunk, 1)?;
+        if sequence >= cache.sequences() {
+            return Err(KernelError::Sequence { given: sequence, sequences: cache.sequences() });
+        }
+        let [keys, values] =
+            [&chunk.keys, &chunk.values].map(|side| side.repeated(cache.sequences()));
+        self.store_around(cache, &Chunk { keys, values }, sequence..sequence + 1, |_| ());
         Ok(())
     }
 
@@ -100,12 +100,15 @@ impl Kernels {
         queries: &Queries,
         plan: AttentionPlan,
     ) -> Result<DeviceTensor, KernelError> {
-        self.check_chunk(cache, chunk)?;
+        self.check_chunk(cache, chunk, cache.sequences())?;
         check_causal(queries, chunk.tokens())?;
-        let attention =
-            self.prepare_attention(cache.sequences(), self.check_queries(cache, queries)?, plan)?;
+        let attention = self.prepare_attention(
+            cache.sequences(),
+            self.check_queries(cache, queries, plan)?,
+            plan,
+        )?;
         let output = self.attention_output(queries)?;
-        self.store_around(cache, chunk, |pending| {
+        self.store_around(cache, chunk, 0..cache.sequences(), |pending| {
             self.launch_attention(cache, queries, pending, &attention, &output)
         });
         Ok(output)
@@ -120,8 +123,11 @@ impl Kernels {
         plan: AttentionPlan,
     ) -> Result<DeviceTensor, KernelError> {
         check_causal(queries, 0)?;
-        let attention =
-            self.prepare_attention(cache.sequences(), self.check_queries(cache, queries)?, plan)?;
+        let attention = self.prepare_attention(
+            cache.sequences(),
+            self.check_queries(cache, queries, plan)?,
+            plan,
+        )?;
         let output = self.attention_output(queries)?;
         self.launch_attention(cache, queries, None, &attention, &output);
         Ok(output)
@@ -198,15 +204,16 @@ impl Kernels {
         &self,
         cache: &DeviceCache,
         chunk: &Chunk,
+        sequences: Range<usize>,
         attend: impl FnOnce(Option<&Chunk>),
     ) {
         if chunk.tokens() <= Format::SPARE_TOKENS {
-            self.launch_store(cache, chunk, Phase::Both);
+            self.launch_store(cache, chunk, &sequences, Phase::Both);
             attend(None);
         } else {
-            self.launch_store(cache, chunk, Phase::Encode);
+            self.launch_store(cache, chunk, &sequences, Phase::Encode);
             attend(Some(chunk));
-            self.launch_store(cache, chunk, Phase::Commit);
+            self.launch_store(cache, chunk, &sequences, Phase::Commit);
         }
     }
 
@@ -214,10 +221,15 @@ impl Kernels {
         if cache.layout() == self.layout() { Ok(()) } else { Err(KernelError::ForeignCache) }
     }
 
-    fn check_chunk(&self, cache: &DeviceCache, chunk: &Chunk) -> Result<(), KernelError> {
+    fn check_chunk(
+        &self,
+        cache: &DeviceCache,
+        chunk: &Chunk,
+        sequences: usize,
+    ) -> Result<(), KernelError> {
         self.check_layout(cache)?;
         let shape = self.layout().shape();
-        let dims = |dim| [cache.sequences(), shape.kv_heads, chunk.tokens(), dim];
+        let dims = |dim| [sequences, shape.kv_heads, chunk.tokens(), dim];
         check_argument("keys", &chunk.keys, dims(shape.key_dim), cache.precision())?;
         check_argument("values", &chunk.values, dims(shape.value_dim), cache.precision())
     }
@@ -226,8 +238,15 @@ impl Kernels {
         &self,
         cache: &DeviceCache,
         queries: &Queries,
+        plan: AttentionPlan,
     ) -> Result<QueryShape, KernelError> {
         self.check_layout(cache)?;
+        if let Some(table) = &queries.split_table {
+            table.check(cache.sequences(), plan)?;
+        }
+        let extras = usize::from(queries.split_table.is_some())
+            + usize::from(queries.sparse_values.is_some());
+        check_bindings(&self.client, BINDINGS + extras)?;
         let shape = self.layout().shape();
         let [_, heads, tokens, _] = queries.tensor.dims();
         let group = heads.div_ceil(shape.kv_heads);
@@ -293,6 +312,11 @@ impl Kernels {
         };
         [8, 4, 2].into_iter().find(suits).unwrap_or(1)
     }
+}
+
+fn check_bindings(client: &Client, needed: usize) -> Result<(), KernelError> {
+    let available = client.properties().hardware.max_bindings as usize;
+    if needed <= available { Ok(()) } else { Err(KernelError::Bindings { needed, available }) }
 }
 
 /// The ring has the windows of the tokens just added, or else of the last few.

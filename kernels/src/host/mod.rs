@@ -5,5 +5,6 @@ pub(crate) mod capabilities;
 pub(crate) mod conformance;
 pub(crate) mod devices;
 pub(crate) mod error;
+pub(crate) mod inputs;
 pub(crate) mod kernels;
 pub(crate) mod tensor;

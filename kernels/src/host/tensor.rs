@@ -88,6 +88,13 @@ impl DeviceTensor {
         self.precision
     }
 
+    /// A batch of one, as each of `sequences`.
+    pub(crate) fn repeated(&self, sequences: usize) -> Self {
+        let mut view = self.clone();
+        (view.dims[0], view.strides[0]) = (sequences, 0);
+        view
+    }
+
     /// Whether every run of `width` channels is contiguous and aligned to its size.
     pub(crate) fn is_vectorized_by(&self, width: usize) -> bool {
         let start = self.handle.offset_start.unwrap_or(0) as usize;

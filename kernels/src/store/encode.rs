@@ -2,10 +2,10 @@
 
 use super::quantize::{Quantizer, Seat};
 use super::{Growth, StoreBlueprint};
-use crate::common::Quad;
 use crate::common::bits::{bf16_quad, to_bf16_bits};
 use crate::common::rotation::{Rotator, SEGMENT_QUADS};
-use crate::common::tokens::{Pages, Strided, block_start, coded_end, read_original};
+use crate::common::tokens::{Pages, Strided, block_start, coded_end, exact_start, read_original};
+use crate::common::{Quad, is_within};
 use cubecl::prelude::*;
 use turboquant_core::{Format, SEGMENT, Side, SideLayout};
 
@@ -192,21 +192,32 @@ fn load_segment<E: Float, N: Size>(
     let width = N::value();
     let loads = comptime!(SEGMENT / width);
     let mut vectors = Array::<Vector<E, N>>::new(loads);
+    let first = seat.segment * loads;
+    let columns = comptime!(part.dim / width);
     #[unroll]
     for load in 0..loads {
-        let column = seat.segment * loads + load;
         vectors[load] = Vector::<E, N>::new(E::new(0.0f32));
-        if seat.active && column < comptime!(part.dim / width) {
-            vectors[load] = read_original(
-                exact,
-                chunk,
-                growth.stream,
-                growth.stored,
-                position,
-                column,
-                part,
-                layout,
-            );
+    }
+    // One branch for all loads: `read_original` would take one for each.
+    if seat.active && position < growth.stored {
+        let start = exact_start(growth.stream, position, part, layout) / width;
+        #[unroll]
+        for load in 0..loads {
+            if is_within(first + load, columns, loads) {
+                vectors[load] = exact[start + first + load];
+            }
+        }
+    } else if seat.active {
+        #[unroll]
+        for load in 0..loads {
+            if is_within(first + load, columns, loads) {
+                vectors[load] = chunk.read_stream(
+                    growth.stream,
+                    position - growth.stored,
+                    first + load,
+                    layout,
+                );
+            }
         }
     }
     vectors

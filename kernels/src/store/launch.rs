@@ -1,24 +1,27 @@
 //! Launching the store.
 
-use super::{Phase, StoreBlueprint, store};
+use super::{Phase, store};
 use crate::host::tensor::{element_type, whole};
 use crate::{Chunk, DeviceCache, Kernels};
 use cubecl::prelude::*;
-
-/// Cubes for each compute unit when a long chunk is coded. Past that, a cube takes several pages,
-/// which spreads the cost of copying the encoder.
-const CUBES_PER_COMPUTE_UNIT: usize = 8;
+use std::ops::Range;
 
 impl Kernels {
-    /// `chunk` has been checked against `cache`.
-    pub(crate) fn launch_store(&self, cache: &DeviceCache, chunk: &Chunk, phase: Phase) {
+    /// `chunk` has been checked against `cache`, and `sequences` are among its own.
+    pub(crate) fn launch_store(
+        &self,
+        cache: &DeviceCache,
+        chunk: &Chunk,
+        sequences: &Range<usize>,
+        phase: Phase,
+    ) {
         let (layout, tokens) = (self.spec.layout, chunk.tokens());
-        let streams = cache.streams();
-        let blueprint = self.store_blueprint(phase);
+        let streams = sequences.len() * layout.kv_heads();
+        let first_stream = sequences.start * layout.kv_heads();
+        let blueprint = self.store_plan.blueprint(self.spec, phase, &self.capabilities);
         let cubes_per_stream = if phase == Phase::Encode {
-            let enough =
-                (CUBES_PER_COMPUTE_UNIT * self.capabilities.compute_units).div_ceil(streams);
-            enough.min(layout.pages_for(tokens) + 1)
+            let cubes = self.store_plan.cubes_per_compute_unit * self.capabilities.compute_units;
+            (cubes / streams).clamp(1, layout.pages_for(tokens) + 1)
         } else {
             1
         };
@@ -41,27 +44,12 @@ impl Kernels {
                 whole(&handles.exact, cache.precision().bytes()),
                 whole(&handles.lengths, 4),
                 tokens,
-                streams,
+                first_stream,
+                first_stream + streams,
                 cubes_per_stream,
                 blueprint,
                 element_type(cache.precision()),
             );
         }
-    }
-
-    /// The fastest that fits in shared memory. The last fits in the 16 KiB that every GPU has.
-    fn store_blueprint(&self, phase: Phase) -> StoreBlueprint {
-        let blueprint = |units, shared_encoder| StoreBlueprint {
-            spec: self.spec,
-            phase,
-            units,
-            shared_encoder,
-            unrolled: !self.capabilities.is_software,
-        };
-        let is_long = phase == Phase::Encode;
-        [blueprint(128, is_long), blueprint(64, is_long)]
-            .into_iter()
-            .find(|blueprint| blueprint.shared_bytes() <= self.capabilities.shared_bytes)
-            .unwrap_or(blueprint(64, false))
     }
 }

@@ -7,6 +7,7 @@
 mod commit;
 mod encode;
 pub(crate) mod launch;
+pub(crate) mod plan;
 mod quantize;
 
 use crate::common::cube_index;
@@ -73,13 +74,14 @@ fn store<E: Float, N: Size>(
     exact: &mut [Vector<E, N>],
     lengths: &mut [u32],
     tokens: usize,
-    streams: usize,
+    first_stream: usize,
+    end_stream: usize,
     cubes_per_stream: usize,
     #[comptime] blueprint: StoreBlueprint,
     #[define(E)] _element: ElemType,
 ) {
-    let stream = cube_index() / cubes_per_stream;
-    if stream >= streams {
+    let stream = first_stream + cube_index() / cubes_per_stream;
+    if stream >= end_stream {
         terminate!();
     }
     let stored = lengths[stream] as usize;

@@ -199,19 +199,14 @@ impl Quantizer {
             *energy += (low * low + high * high) & 0xffffu32;
             (low & 0xffu32) | ((high & 0xffu32) << 8)
         } else {
-            let column = grid_cell(x);
-            let cells = self.encoder_word(
-                constants,
-                grid_cell(y) * comptime!(GRID_CELLS as u32 / 4) + column / 4,
-                side,
-            );
-            let point = (cells >> (column % 4 * 8)) & 0xffu32;
-            let signs = (u32::reinterpret(y) >> 31) * 2 + (u32::reinterpret(x) >> 31);
-            let entry = self.encoder_word(
-                constants,
-                comptime!(GRID_WORDS as u32) + point * 4 + signs,
-                side,
-            );
+            // The remainders drop the cells' high bits, and keep NaN inside the grid too.
+            let row = grid_cell(y);
+            let word =
+                (row * comptime!(GRID_CELLS as u32) + grid_cell(x)) % comptime!(GRID_WORDS as u32);
+            let quarter = row / comptime!(GRID_CELLS as u32 / 4) % 4;
+            let point = (self.encoder_word(constants, word, side) >> (8 * quarter)) & 0xffu32;
+            let image = with_sign(with_sign(point, y), x);
+            let entry = self.encoder_word(constants, comptime!(GRID_WORDS as u32) + image, side);
             *energy += entry >> 8;
             entry & 0xffu32
         }
@@ -293,11 +288,16 @@ fn ratio(numerator: f32, denominator: f32) -> f32 {
     select(denominator > 0.0f32, numerator / denominator, 0.0f32)
 }
 
-/// The mask keeps NaN inside the grid too.
+/// The cell is in the low bits, under others that are not zero.
 #[cube]
 fn grid_cell(value: f32) -> u32 {
-    let last = comptime!(GRID_CELLS as u32 - 1);
-    round_into_low_bits(min(value.abs(), comptime!(last as f32))) & last
+    round_into_low_bits(min(value.abs(), comptime!((GRID_CELLS - 1) as f32)))
+}
+
+/// One funnel shift.
+#[cube]
+fn with_sign(bits: u32, value: f32) -> u32 {
+    (bits << 1) | (u32::reinterpret(value) >> 31)
 }
 
 #[cube]

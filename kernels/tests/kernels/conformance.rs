@@ -12,7 +12,7 @@ pub fn register(suite: &mut Suite) {
         }
     }
     for gpu in suite.gpus() {
-        for routine in [Routine::Portable, Routine::RegisterMma] {
+        for &routine in Routine::ALL {
             let subject =
                 KernelSubject { client: gpu.device.client(), routine, planner: default_plan_of };
             for case in Case::all() {

@@ -7,6 +7,7 @@ use turboquant_core::{
 };
 use turboquant_kernels::{
     AttentionPlan, Chunk, DeviceCache, DeviceTensor, Gpu, KernelError, Kernels, Queries,
+    SplitTable, StorePlan,
 };
 use turboquant_testkit::{Outcome, Suite, register};
 
@@ -18,6 +19,8 @@ pub fn register(suite: &mut Suite) {
         a_long_append_codes_its_last_vectors,
         more_rows_than_a_grid_axis_are_all_attended,
         a_captured_step_replays_as_the_sequence_grows,
+        a_ragged_batch_gives_each_sequence_its_own_result,
+        every_store_plan_writes_the_same_bytes,
     );
 }
 
@@ -46,7 +49,7 @@ impl Fixture {
     }
 
     fn chunk(&self, tokens: &HostTensor) -> Chunk {
-        Chunk { keys: self.upload(tokens), values: self.upload(tokens) }
+        Chunk::new(self.upload(tokens), self.upload(tokens))
     }
 
     fn append(&mut self, tokens: &HostTensor) -> Result<(), KernelError> {
@@ -59,7 +62,7 @@ impl Fixture {
         let shape = QueryShape { group: heads / self.kernels.layout().kv_heads(), tokens, masking };
         let workload = Workload { sequences: 1, context: self.cache.capacity(), queries: shape };
         (
-            Queries { tensor: self.upload(queries), masking, scale: 0.125 },
+            Queries::new(self.upload(queries), masking, 0.125),
             default_plan(&self.kernels, workload).unwrap(),
         )
     }
@@ -178,5 +181,60 @@ fn a_captured_step_replays_as_the_sequence_grows(gpu: &Gpu) -> Outcome {
     let expected = (0..300).map(|_| step(&mut eager)).last().unwrap();
     assert_eq!(replayed.length(), 500);
     assert_eq!(replayed.download(&output), eager.download(&expected));
+    Ok(())
+}
+
+fn a_ragged_batch_gives_each_sequence_its_own_result(gpu: &Gpu) -> Outcome {
+    let lengths = [300, 0, 3000, 17, 1100];
+    let mut batch = Fixture::new(gpu, 2, 1);
+    let table = PageTable::interleaved(lengths.len(), 24)?.shuffled(1);
+    batch.cache = DeviceCache::new(&batch.kernels, &table, Precision::F32)?;
+    let query = HostTensor::normal([1, 2, 1, DIM], 9);
+
+    let mut expected = Vec::new();
+    for (sequence, length) in lengths.into_iter().enumerate() {
+        let mut alone = Fixture::new(gpu, 2, 24);
+        if length > 0 {
+            let tokens = HostTensor::normal([1, 2, length, DIM], sequence as u64);
+            let chunk = batch.chunk(&tokens);
+            batch.kernels.append_to(&mut batch.cache, sequence, &chunk)?;
+            alone.append(&tokens)?;
+        }
+        let (queries, plan) = alone.queries(&query, Masking::Full);
+        expected.push(alone.download(&alone.kernels.attend(&alone.cache, &queries, plan)?));
+    }
+
+    let repeated = HostTensor::new([lengths.len(), 2, 1, DIM], query.data().repeat(lengths.len()));
+    let (mut queries, plan) = batch.queries(&repeated, Masking::Full);
+    let plan = AttentionPlan { splits: 7, ..plan };
+    queries.split_table = Some(SplitTable::new(&batch.kernels, &lengths, plan)?);
+    let output = batch.download(&batch.kernels.attend(&batch.cache, &queries, plan)?);
+    for (given, expected) in output.data().chunks(2 * DIM).zip(&expected) {
+        compare_vectors(given, expected.data(), plan.routine.tolerance().bound())?;
+    }
+
+    let too_few = batch.kernels.attend(&batch.cache, &queries, AttentionPlan { splits: 6, ..plan });
+    assert!(matches!(too_few, Err(KernelError::Plan { .. })));
+    queries.split_table = Some(SplitTable::new(&batch.kernels, &lengths[1..], plan)?);
+    let refusal = batch.kernels.attend(&batch.cache, &queries, plan).unwrap_err();
+    assert_eq!(refusal.to_string(), "expected a split table of 5 sequences, got one of 4");
+    let chunk = batch.chunk(&query);
+    let refusal = batch.kernels.append_to(&mut batch.cache, 5, &chunk).unwrap_err();
+    assert_eq!(refusal.to_string(), "there is no sequence 5: the cache has 5");
+    Ok(())
+}
+
+fn every_store_plan_writes_the_same_bytes(gpu: &Gpu) -> Outcome {
+    let tokens = HostTensor::normal([1, 2, 1000, DIM], 1);
+    let mut plan = StorePlan::default();
+    let mut stored = |units| {
+        let mut fixture = Fixture::new(gpu, 2, 8);
+        (plan.units, plan.cubes_per_compute_unit) = (units, units / 64);
+        fixture.kernels.set_store_plan(plan)?;
+        fixture.append(&tokens)?;
+        Ok::<_, KernelError>(fixture.values(1000))
+    };
+    assert_eq!(stored(64)?, stored(256)?);
+    assert!(matches!(stored(100), Err(KernelError::StorePlan { .. })));
     Ok(())
 }

@@ -4,9 +4,12 @@ use super::{Attention, Buffers, Context, KvOps};
 use crate::engine::{Engine, Plan};
 use crate::inputs::precision_of;
 use burn::backend::TensorMetadata;
+use burn::backend::cubecl::dtype_to_storage_type;
 use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::untile;
+use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
 use burn_cubecl::tensor::CubeTensor;
+use cubecl::std::tensor::copy_into;
 use turboquant_core::{Precision, Side};
 use turboquant_kernels::{
     AttentionPlan, CacheHandles, Chunk, DeviceCache, DeviceTensor, Kernels, Queries,
@@ -22,9 +25,7 @@ impl KvOps for CubeBackend {
         context: Context,
     ) -> Buffers<Self> {
         let (kernels, mut cache) = open(&buffers, &context);
-        kernels
-            .append(&mut cache, &Chunk { keys: view(keys), values: view(values) })
-            .expect(CHECKED);
+        kernels.append(&mut cache, &Chunk::new(view(keys), view(values))).expect(CHECKED);
         buffers
     }
 
@@ -38,7 +39,7 @@ impl KvOps for CubeBackend {
     ) -> (Buffers<Self>, CubeTensor) {
         let (kernels, mut cache) = open(&buffers, &context);
         let (queries, plan) = planned(queries, attention);
-        let chunk = Chunk { keys: view(keys), values: view(values) };
+        let chunk = Chunk::new(view(keys), view(values));
         with_output(buffers, kernels.forward(&mut cache, &chunk, &queries, plan).expect(CHECKED))
     }
 
@@ -61,6 +62,27 @@ impl KvOps for CubeBackend {
     ) -> (Buffers<Self>, CubeTensor) {
         let (kernels, cache) = open(&buffers, &context);
         with_output(buffers, kernels.dequantize(&cache, side, dims[2]).expect(CHECKED))
+    }
+
+    fn kv_length(buffers: Buffers<Self>) -> (Buffers<Self>, CubeTensor) {
+        let CubeTensor { client, device, handle, dtype, .. } = buffers.lengths.clone();
+        (buffers, duplicate(CubeTensor::new_contiguous(client, device, [1].into(), handle, dtype)))
+    }
+
+    fn overwrite_floats(target: CubeTensor, source: CubeTensor) -> CubeTensor {
+        overwrite(target, source)
+    }
+
+    fn overwrite_ints(target: CubeTensor, source: CubeTensor) -> CubeTensor {
+        overwrite(target, source)
+    }
+
+    fn duplicate_floats(source: CubeTensor) -> CubeTensor {
+        duplicate(source)
+    }
+
+    fn duplicate_ints(source: CubeTensor) -> CubeTensor {
+        duplicate(source)
     }
 }
 
@@ -102,10 +124,20 @@ fn view(tensor: CubeTensor) -> DeviceTensor {
 
 fn planned(queries: CubeTensor, attention: Attention) -> (Queries, AttentionPlan) {
     let Plan::Gpu(plan) = attention.plan else { unreachable!("a plan is its engine's") };
-    (
-        Queries { tensor: view(queries), masking: attention.shape.masking, scale: attention.scale },
-        plan,
-    )
+    let mut queries = Queries::new(view(queries), attention.shape.masking, attention.scale);
+    queries.sparse_values = attention.sparse_values;
+    (queries, plan)
+}
+
+fn overwrite(target: CubeTensor, source: CubeTensor) -> CubeTensor {
+    let element = dtype_to_storage_type(target.dtype);
+    copy_into(&target.client, untile(source).binding(), target.clone().binding(), element);
+    target
+}
+
+fn duplicate(source: CubeTensor) -> CubeTensor {
+    let CubeTensor { client, device, dtype, .. } = source.clone();
+    overwrite(empty_device_contiguous_dtype(client, device, source.shape(), dtype), source)
 }
 
 fn with_output(

@@ -90,6 +90,28 @@ impl KvOps for Flex {
         ));
         (buffers, output)
     }
+
+    fn kv_length(buffers: Buffers<Self>) -> (Buffers<Self>, FlexTensor) {
+        let length = elements::<u32>(&buffers.lengths)[0];
+        (buffers, FlexTensor::from_data(TensorData::from([length])))
+    }
+
+    // There are no graphs here, and a shared tensor is copied when it is written.
+    fn overwrite_floats(_: FlexTensor, source: FlexTensor) -> FlexTensor {
+        source
+    }
+
+    fn overwrite_ints(_: FlexTensor, source: FlexTensor) -> FlexTensor {
+        source
+    }
+
+    fn duplicate_floats(source: FlexTensor) -> FlexTensor {
+        source
+    }
+
+    fn duplicate_ints(source: FlexTensor) -> FlexTensor {
+        source
+    }
 }
 
 fn engine(context: &Context) -> &cpu::Engine {
@@ -115,7 +137,9 @@ fn queries_of<E: Element + bytemuck::Pod>(
     queries: &FlexTensor,
     attention: Attention,
 ) -> cpu::Queries<'_, E> {
-    cpu::Queries { data: elements(queries), shape: attention.shape, scale: attention.scale }
+    let mut queries = cpu::Queries::new(elements(queries), attention.shape, attention.scale);
+    queries.sparse_values = attention.sparse_values;
+    queries
 }
 
 fn tensor<E: Element>(data: Vec<E>, dims: [usize; 4]) -> FlexTensor {

@@ -8,7 +8,7 @@ use crate::engine::{Engine, Plan};
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, ExtensionType, backend_extension};
 use std::sync::Arc;
-use turboquant_core::{PageTable, QueryShape, Side};
+use turboquant_core::{PageTable, QueryShape, Side, SparseValues};
 
 /// The macros below name `burn::backend::fusion`, which burn has only when its fusion is on. With
 /// this in its place the extension is there for fusion whichever crate turns that on.
@@ -45,6 +45,7 @@ pub(crate) struct Attention {
     pub plan: Plan,
     pub shape: QueryShape,
     pub scale: f32,
+    pub sparse_values: Option<SparseValues>,
     pub value_dim: usize,
 }
 
@@ -95,4 +96,22 @@ pub(crate) trait KvOps: Backend {
         side: Side,
         dims: [usize; 4],
     ) -> (Buffers<Self>, FloatTensor<Self>);
+
+    /// A copy of the first length.
+    #[fusion(meta = |buffers| (buffers.clone(), TensorSpec::new([1].into(), buffers.lengths.dtype)))]
+    fn kv_length(#[extension_type] buffers: Buffers<Self>) -> (Buffers<Self>, IntTensor<Self>);
+
+    /// Writes `source` into the very buffer of `target`, which no operation of burn's promises.
+    #[fusion(meta = |target, _| target.clone())]
+    fn overwrite_floats(target: FloatTensor<Self>, source: FloatTensor<Self>) -> FloatTensor<Self>;
+
+    #[fusion(meta = |target, _| target.clone())]
+    fn overwrite_ints(target: IntTensor<Self>, source: IntTensor<Self>) -> IntTensor<Self>;
+
+    /// A copy in a buffer of its own.
+    #[fusion(meta = |source| source.clone())]
+    fn duplicate_floats(source: FloatTensor<Self>) -> FloatTensor<Self>;
+
+    #[fusion(meta = |source| source.clone())]
+    fn duplicate_ints(source: IntTensor<Self>) -> IntTensor<Self>;
 }

@@ -2,8 +2,10 @@
 
 mod across_devices;
 mod attention;
+mod capture;
 mod life_cycle;
 mod refusals;
+mod sparse;
 mod support;
 
 use burn::tensor::Device;
@@ -42,7 +44,9 @@ fn main() -> ExitCode {
     let mut devices = Devices(Suite::default());
     attention::register(&mut devices);
     across_devices::register(&mut devices);
+    capture::register(&mut devices);
     life_cycle::register(&mut devices);
+    sparse::register(&mut devices);
     refusals::register(&mut devices);
     let Devices(mut suite) = devices;
     register!(suite.test: the_readme_shows_the_compiled_example);

@@ -14,7 +14,8 @@ pub fn register(suite: &mut Suite) {
     register!(suite.test: a_sharded_model_downloads_once, a_failed_download_says_why);
 }
 
-/// Serves a tiny sharded checkpoint as `owner/tiny`, to those who have the token.
+/// Serves a tiny sharded checkpoint to those who have the token: as `owner/tiny`, and as
+/// `mirror/tiny` with its revision only in answer to `HEAD`.
 fn serve() -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
@@ -28,8 +29,7 @@ fn answer(mut stream: TcpStream) {
         .map_while(Result::ok)
         .take_while(|line| !line.is_empty())
         .collect();
-    let file =
-        lines[0].split(' ').nth(1).and_then(|path| path.strip_prefix("/owner/tiny/resolve/main/"));
+    let file = lines[0].split(' ').nth(1).and_then(|path| path.split("/tiny/resolve/main/").nth(1));
     let tokenizer = json!({"model": {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}});
     let (status, body) = match file {
         _ if lines[0].contains("/owner/broken/") => (500, None),
@@ -44,9 +44,10 @@ fn answer(mut stream: TcpStream) {
     };
     let body = body.unwrap_or_default();
     let (length, etag) = (body.len(), file.unwrap_or_default());
-    let headers = format!(
-        "etag: {etag}\r\nx-repo-commit: abc\r\ncontent-range: bytes 0-0/{length}\r\ncontent-length: {length}"
-    );
+    let mut headers = format!("content-range: bytes 0-0/{length}\r\ncontent-length: {length}");
+    if !lines[0].starts_with("GET /mirror/") {
+        headers += &format!("\r\netag: {etag}\r\nx-repo-commit: abc");
+    }
     // The client hangs up early when it wants only the headers.
     let _ = write!(stream, "HTTP/1.1 {status} -\r\n{headers}\r\nconnection: close\r\n\r\n")
         .and_then(|()| stream.write_all(&body));
@@ -70,17 +71,14 @@ fn generate(model: &str, endpoint: &str, home: &TempDir) -> Command {
 
 fn a_sharded_model_downloads_once() -> Outcome {
     let (endpoint, home) = (serve(), TempDir::new()?);
-    let first = json(generate("owner/tiny", &endpoint, &home).env("HF_TOKEN", "secret"));
-    assert!(
-        home.path()
-            .join("hub/models--owner--tiny/snapshots/abc/model-00003-of-00003.safetensors")
-            .is_file()
-    );
-    // Without the token, any request would be refused.
-    assert_eq!(
-        json(&mut generate("owner/tiny", &endpoint, &home))["token_ids"],
-        first["token_ids"]
-    );
+    for owner in ["owner", "mirror"] {
+        let model = format!("{owner}/tiny");
+        let first = json(generate(&model, &endpoint, &home).env("HF_TOKEN", "secret"));
+        let snapshot = home.path().join(format!("hub/models--{owner}--tiny/snapshots/abc"));
+        assert!(snapshot.join("model-00003-of-00003.safetensors").is_file());
+        // Without the token, any request would be refused.
+        assert_eq!(json(&mut generate(&model, &endpoint, &home))["token_ids"], first["token_ids"]);
+    }
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use super::simd::{self, ROWS};
 use super::{Buffers, Chunk, Engine, Originals, widen_into};
 use crate::codebook::unpack_bf16;
-use crate::{Element, QueryShape, Side};
+use crate::{Element, QueryShape, Side, SparseValues};
 use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
 use std::ops::Range;
@@ -17,6 +17,7 @@ const TOKENS_PER_TASK: usize = 2048;
 
 /// The queries of every sequence.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Queries<'a, E> {
     /// `[sequences, kv_heads × group, tokens, key_dim]`.
     pub data: &'a [E],
@@ -24,6 +25,15 @@ pub struct Queries<'a, E> {
     pub shape: QueryShape,
     /// The factor on each logit.
     pub scale: f32,
+    /// Whether values of next to no weight are skipped.
+    pub sparse_values: Option<SparseValues>,
+}
+
+impl<'a, E> Queries<'a, E> {
+    /// Queries that skip nothing.
+    pub fn new(data: &'a [E], shape: QueryShape, scale: f32) -> Self {
+        Self { data, shape, scale, sparse_values: None }
+    }
 }
 
 /// Up to [`ROWS_PER_TASK`] query rows of one stream, followed by zero rows up to whole [`ROWS`].
@@ -33,6 +43,10 @@ struct RowBlock {
     plain: Vec<f32>,
     rotated: Vec<f32>,
     visible: Vec<usize>,
+    /// Where each row's softmax starts: no higher than its largest logit.
+    floors: Vec<f32>,
+    /// How far under its row's reference a logit has no weight worth a value.
+    negligible: f32,
 }
 
 /// A softmax in progress, for each row of a block.
@@ -43,8 +57,9 @@ struct Partial {
 }
 
 impl Partial {
-    fn new(rows: usize, dim: usize) -> Self {
-        Self { max: vec![f32::MIN; rows], total: vec![0.0; rows], sums: vec![0.0; rows * dim] }
+    fn new(floors: &[f32], dim: usize) -> Self {
+        let rows = floors.len();
+        Self { max: floors.to_vec(), total: vec![0.0; rows], sums: vec![0.0; rows * dim] }
     }
 
     #[inline(always)]
@@ -95,7 +110,10 @@ impl Engine {
             .map(|task| {
                 let stream = task / blocks_per_stream;
                 let length = cache.lengths[stream] as usize + chunk.tokens;
-                let block = self.row_block(queries, stream, rows_of(task), length);
+                let mut block = self.row_block(queries, stream, rows_of(task), length);
+                if queries.sparse_values.is_some() {
+                    self.start_at_sinks(&originals, &mut block);
+                }
                 let mut partial = self.attend_codes(cache, &block);
                 self.attend_exact(&originals, &block, &mut partial);
                 partial
@@ -134,7 +152,21 @@ impl Engine {
         plain.iter_mut().for_each(|value| *value *= queries.scale);
         let mut rotated = plain.clone();
         rotated.chunks_exact_mut(part.padded_dim).for_each(|query| self.keys.rotate(query));
-        RowBlock { stream, plain, rotated, visible }
+        let floors = vec![f32::MIN; visible.len()];
+        let negligible =
+            queries.sparse_values.map_or(f32::NEG_INFINITY, |sparse| sparse.threshold().ln());
+        RowBlock { stream, plain, rotated, visible, floors, negligible }
+    }
+
+    /// The sinks often have a row's largest logits, so against them far more values are negligible.
+    fn start_at_sinks<E: Element>(&self, originals: &Originals<E>, block: &mut RowBlock) {
+        let mut key = vec![0.0; self.keys.part.padded_dim];
+        for (row, query) in block.plain.chunks_exact(key.len()).enumerate() {
+            for position in 0..self.layout.format().sink_tokens().min(block.visible[row]) {
+                widen_into(originals.get(Side::Keys, block.stream, position), &mut key);
+                block.floors[row] = block.floors[row].max(simd::dot(query, &key));
+            }
+        }
     }
 
     /// The result is in the model's basis.
@@ -152,7 +184,7 @@ impl Engine {
                 .map(|split| split * TOKENS_PER_TASK)
                 .map(|start| pass(start.max(coded.start)..coded.end.min(start + TOKENS_PER_TASK)))
                 .collect();
-            let mut merged = Partial::new(rows, dim);
+            let mut merged = Partial::new(&block.floors, dim);
             for part in parts {
                 for (row, sums) in part.sums.chunks_exact(dim).enumerate() {
                     merged.add(row, part.max[row], part.total[row], sums);
@@ -204,7 +236,7 @@ impl<E> WithSimd for CodePass<'_, E> {
         let layout = &engine.layout;
         let (key_dim, value_dim) = (layout.keys().padded_dim, layout.values().padded_dim);
         let rows = block.visible.len();
-        let mut partial = Partial::new(rows, value_dim);
+        let mut partial = Partial::new(&block.floors, value_dim);
         let (mut keys, mut values) = (vec![0.0; TILE * key_dim], vec![0.0; TILE * value_dim]);
         let mut offset = vec![0.0; key_dim];
         let mut offset_logits = vec![[0.0; ROWS]; rows / ROWS];
@@ -227,7 +259,7 @@ impl<E> WithSimd for CodePass<'_, E> {
             }
             let scales = &words[layout.scales_start() + first_row..][..tokens];
             engine.keys.decode(words, first_row, &mut keys[..tokens * key_dim]);
-            engine.values.decode(words, first_row, &mut values[..tokens * value_dim]);
+            let mut has_values = false;
 
             for (group, queries) in block.rotated.chunks_exact(ROWS * key_dim).enumerate() {
                 let mut weights = [[f32::NEG_INFINITY; TILE]; ROWS];
@@ -238,12 +270,16 @@ impl<E> WithSimd for CodePass<'_, E> {
                             dots[row] * engine.keys.scale(scale) + offset_logits[group][row];
                     }
                 }
+                let mut needs_values = false;
                 for (index, logits) in weights.iter_mut().enumerate() {
                     let row = group * ROWS + index;
                     let end = layout.format().coded_positions(block.visible[row]).end;
                     let seen = end.saturating_sub(start).min(tokens);
                     logits[seen..].fill(f32::NEG_INFINITY);
-                    partial.raise(row, simd::max(simd, logits));
+                    let largest = simd::max(simd, logits);
+                    let is_negligible = largest - partial.max[row] < block.negligible;
+                    needs_values |= seen > 0 && !is_negligible;
+                    partial.raise(row, largest);
                     for logit in logits.iter_mut() {
                         *logit = simd::exp(*logit - partial.max[row]);
                     }
@@ -251,6 +287,12 @@ impl<E> WithSimd for CodePass<'_, E> {
                     for (weight, &scale) in logits[..seen].iter_mut().zip(scales) {
                         *weight *= engine.values.scale(scale);
                     }
+                }
+                if !needs_values {
+                    continue;
+                }
+                if !std::mem::replace(&mut has_values, true) {
+                    engine.values.decode(words, first_row, &mut values[..tokens * value_dim]);
                 }
                 let sums = &mut partial.sums[group * ROWS * value_dim..][..ROWS * value_dim];
                 simd::accumulate(simd, &weights, &values[..tokens * value_dim], sums);

@@ -1,7 +1,9 @@
 //! Running one conformance case on one implementation.
 
 use super::{HostTensor, Mismatch, Oracle, Tolerance, compare_vectors};
-use crate::{Format, HeadShape, Layout, Masking, PageTable, Precision, QueryShape, Side};
+use crate::{
+    Format, HeadShape, Layout, Masking, PageTable, Precision, QueryShape, Side, SparseValues,
+};
 use std::error::Error;
 
 /// Why a case did not pass.
@@ -19,12 +21,14 @@ pub struct Setup {
     pub precision: Precision,
     /// A number of splits to force, where the implementation has the choice.
     pub splits: Option<usize>,
+    /// Whether values of next to no weight are skipped.
+    pub sparse_values: Option<SparseValues>,
 }
 
 impl Setup {
     /// One that leaves the splits to the implementation.
     pub fn new(layout: Layout, table: PageTable, precision: Precision) -> Self {
-        Self { layout, table, precision, splits: None }
+        Self { layout, table, precision, splits: None, sparse_values: None }
     }
 }
 
@@ -91,6 +95,7 @@ pub struct Case {
     pub(super) sequences: usize,
     pub(super) precision: Precision,
     pub(super) splits: Option<usize>,
+    pub(super) sparse_values: Option<SparseValues>,
     pub(super) steps: Vec<Step>,
     pub(super) queries: Shaping,
     pub(super) keys: Shaping,
@@ -119,7 +124,13 @@ impl Case {
         let layout = Layout::new(self.format, self.shape).expect("cases have valid shapes");
         let table = PageTable::interleaved(self.sequences, layout.pages_for(self.length()));
         let table = table.expect("cases have tokens").shuffled(1);
-        Setup { layout, table, precision: self.precision, splits: self.splits }
+        Setup {
+            layout,
+            table,
+            precision: self.precision,
+            splits: self.splits,
+            sparse_values: self.sparse_values,
+        }
     }
 
     fn length(&self) -> usize {

@@ -2,7 +2,7 @@
 
 use super::Case;
 use super::case::Step::{Append, Attend, Forward};
-use crate::{Codec, Format, HeadShape, Precision};
+use crate::{Codec, Format, HeadShape, Precision, SparseValues};
 
 fn format(name: &str) -> Format {
     name.parse().expect("cases name real formats")
@@ -19,6 +19,7 @@ fn case(name: impl Into<String>) -> Case {
         sequences: 2,
         precision: Precision::F32,
         splits: None,
+        sparse_values: None,
         steps: vec![
             Forward(40),
             Append(101),
@@ -38,7 +39,7 @@ fn case(name: impl Into<String>) -> Case {
 impl Case {
     /// Every case.
     pub fn all() -> Vec<Self> {
-        [widths(), shapes(), settings(), numbers(), lengths()].concat()
+        [widths(), shapes(), settings(), numbers(), lengths(), sparse()].concat()
     }
 
     /// Every key width with every value width: 49 cases, each of which a GPU compiles anew.
@@ -161,6 +162,13 @@ fn lengths() -> Vec<Case> {
             ..case("length/chunks_around_the_ring")
         },
         Case {
+            steps: vec![Append(4100), Forward(150)],
+            splits: Some(1),
+            sequences: 1,
+            keys: |[_, _, token, channel], value| value + ((token / 128 + channel) % 5) as f32,
+            ..case("length/a_long_chunk_over_34_offsets")
+        },
+        Case {
             steps: vec![Append(4200), Forward(1)],
             splits: Some(1),
             sequences: 1,
@@ -182,6 +190,32 @@ fn lengths() -> Vec<Case> {
             keys: |[_, _, token, channel], _| if channel == 0 && token != 50 { -14.0 } else { 0.0 },
             values: |[_, _, token, channel], _| f32::from(channel == usize::from(token == 50)),
             ..case("length/many_small_weights")
+        },
+    ]
+}
+
+/// What is skipped here has far less weight than the tolerance, so the oracle skips nothing.
+fn sparse() -> Vec<Case> {
+    let sparse = |name: &str| Case {
+        sparse_values: Some(SparseValues::default()),
+        queries: |[.., channel], value| if channel == 0 { 8.0 } else { value },
+        steps: vec![Forward(40), Append(1200), Forward(1), Forward(4), Attend(2), Forward(21)],
+        ..case(format!("sparse/{name}"))
+    };
+    vec![
+        sparse("nothing_to_skip"),
+        Case {
+            keys: |[_, _, token, channel], value| {
+                if channel == 0 && token == 1 { 40.0 } else { value }
+            },
+            ..sparse("a_sink_has_all_the_weight")
+        },
+        Case {
+            keys: |[_, _, token, channel], value| {
+                if channel == 0 && token % 300 == 70 { 40.0 } else { value }
+            },
+            splits: Some(1),
+            ..sparse("a_few_peaks")
         },
     ]
 }

@@ -62,8 +62,10 @@ impl<E: Element> CpuCache<E> {
         let [sequences, heads, tokens, _] = queries.dims();
         let layout = self.setup.layout;
         let shape = QueryShape { group: heads / layout.kv_heads(), tokens, masking };
+        let (data, sparse_values) = (narrow(queries), self.setup.sparse_values);
         let (engine, mut buffers) = self.parts();
-        let output = call(engine, &mut buffers, Queries { data: &narrow(queries), shape, scale });
+        let output =
+            call(engine, &mut buffers, Queries { data: &data, shape, scale, sparse_values });
         widen([sequences, heads, tokens, layout.values().dim], output)
     }
 }

@@ -9,6 +9,7 @@ mod exact;
 mod host;
 mod oracle;
 mod tensor;
+pub mod tensor_file;
 
 pub use case::{Cache, Case, Failure, Setup, Subject};
 pub use compare::{Mismatch, Tolerance, compare_vectors, relative_error};

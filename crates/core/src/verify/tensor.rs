@@ -14,7 +14,7 @@ impl HostTensor {
     /// # Panics
     /// If `data` is not as long as `dims` says.
     pub fn new(dims: [usize; 4], data: Vec<f32>) -> Self {
-        assert_eq!(data.len(), dims.iter().product(), "elements in a tensor of {dims:?}");
+        assert_eq!(data.len(), dims.iter().product::<usize>(), "elements in a tensor of {dims:?}");
         Self { dims, data }
     }
 

@@ -50,7 +50,20 @@ enum Family {
     Qwen3,
 }
 
-#[derive(Deserialize)]
+/// The sizes of a [`LlamaConfig`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "`LlamaConfig` documents them")]
+pub struct ModelShape {
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
+    pub layers: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+}
+
+#[derive(Default, Deserialize)]
 struct ConfigFile {
     vocab_size: usize,
     hidden_size: usize,
@@ -97,6 +110,26 @@ impl LlamaConfig {
         let file: ConfigFile = read_json(path)?.ok_or_else(|| missing(path))?;
         file.check_supported()?;
         file.into_config(family, path)
+    }
+
+    /// A Llama of this shape, for [`Llama::seeded`](crate::Llama::seeded).
+    ///
+    /// # Errors
+    /// If the sizes do not make a model.
+    pub fn of_shape(shape: ModelShape) -> Result<Self, Error> {
+        let file = ConfigFile {
+            vocab_size: shape.vocab_size,
+            hidden_size: shape.hidden_size,
+            intermediate_size: shape.intermediate_size,
+            num_hidden_layers: shape.layers,
+            num_attention_heads: shape.heads,
+            num_key_value_heads: Some(shape.kv_heads),
+            head_dim: Some(shape.head_dim),
+            max_position_embeddings: Some(MAX_SIZE),
+            rope_theta: Some(500_000.0),
+            ..ConfigFile::default()
+        };
+        file.into_config(Family::Llama, Path::new("the model's shape"))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Downloading from the Hugging Face Hub.
 
+use super::mirror::Mirror;
 use super::weights::{SHARD_INDEX, WEIGHTS, weight_files};
 use super::{CHAT_TEMPLATE, CONFIG, Checkpoint, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG};
 use crate::Error;
@@ -35,8 +36,9 @@ pub(super) fn fetch(model: &str) -> Result<Checkpoint, Error> {
             "HF_HUB_OFFLINE is set, and the model is not in the cache".into(),
         ));
     }
-    let mut builder = ApiBuilder::from_cache(cache)
-        .with_token(variable("HF_TOKEN").or_else(|| Cache::new(home().join("hub")).token()))
+    let token = variable("HF_TOKEN").or_else(|| Cache::new(home().join("hub")).token());
+    let mut builder = ApiBuilder::from_cache(cache.clone())
+        .with_token(token.clone())
         .with_progress(!is_on("HF_HUB_DISABLE_PROGRESS_BARS"))
         .with_retries(RETRIES);
     if let Some(endpoint) = variable("HF_ENDPOINT") {
@@ -45,8 +47,14 @@ pub(super) fn fetch(model: &str) -> Result<Checkpoint, Error> {
     let repo =
         builder.build().map_err(|error| failed(CONFIG, error.to_string()))?.model(model.to_owned());
 
+    let mirror = Mirror { model, repo: &repo, cache: &cache, token: token.as_deref() };
+    let or_from_mirror = |result, file: &str| match result {
+        Err(ApiError::MissingHeader(_)) => mirror.download(file),
+        result => result,
+    };
+
     // Downloading this one again points the cache at the latest revision, so the rest join it.
-    let checkpoint = match repo.download(CONFIG) {
+    let checkpoint = match or_from_mirror(repo.download(CONFIG), CONFIG) {
         Ok(config) => Checkpoint::from_folder(folder_of(config))?,
         Err(error) if matches!(status(&error), Some(401 | 403 | 404)) => {
             return Err(no_such_model(
@@ -55,7 +63,7 @@ pub(super) fn fetch(model: &str) -> Result<Checkpoint, Error> {
         }
         Err(error) => return Err(failed(CONFIG, error.to_string())),
     };
-    let get_if_present = |file: &str| match repo.get(file) {
+    let get_if_present = |file: &str| match or_from_mirror(repo.get(file), file) {
         Ok(_) => Ok(true),
         Err(error) if status(&error) == Some(404) => Ok(false),
         Err(error) => Err(failed(file, error.to_string())),

@@ -2,6 +2,7 @@
 
 pub(crate) mod config;
 mod hub;
+mod mirror;
 pub(crate) mod rope;
 pub(crate) mod weights;
 

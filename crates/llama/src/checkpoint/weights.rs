@@ -1,8 +1,8 @@
-//! Where a model's tensors come from: safetensors files, or a seed.
+//! Reading a model's tensors from safetensors files.
 
 use super::read_json;
 use crate::Error;
-use burn::tensor::{DType, TensorData};
+use burn::tensor::{DType, Device, Tensor, TensorData};
 use memmap2::Mmap;
 use safetensors::tensor::Metadata;
 use safetensors::{Dtype, SafeTensors};
@@ -10,14 +10,19 @@ use serde::Deserialize;
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use turboquant_core::SplitMix64;
 
 pub(super) const WEIGHTS: &str = "model.safetensors";
 pub(super) const SHARD_INDEX: &str = "model.safetensors.index.json";
 
 pub(crate) trait Weights {
-    /// The tensor of this name, which must have these dimensions.
-    fn tensor(&mut self, name: &str, dims: &[usize]) -> Result<TensorData, Error>;
+    /// The tensor of this name, flattened. It must have these dimensions.
+    fn tensor(
+        &mut self,
+        name: &str,
+        dims: &[usize],
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor<1>, Error>;
 }
 
 /// The names of a folder's weight files.
@@ -78,12 +83,18 @@ impl SafetensorsFiles {
 }
 
 impl Weights for SafetensorsFiles {
-    fn tensor(&mut self, name: &str, dims: &[usize]) -> Result<TensorData, Error> {
+    fn tensor(
+        &mut self,
+        name: &str,
+        dims: &[usize],
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor<1>, Error> {
         let found = self.shards.iter().find_map(|shard| Some((shard, shard.header.info(name)?)));
         let (shard, info) = found
             .ok_or_else(|| Error::file(&self.folder, format!("its weights have no `{name}`")))?;
         let refuse = |reason: String| Err(Error::file(&shard.path, reason));
-        let dtype = match info.dtype {
+        let stored = match info.dtype {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
             Dtype::BF16 => DType::BF16,
@@ -96,21 +107,8 @@ impl Weights for SafetensorsFiles {
             ));
         }
         let bytes = &shard.bytes[shard.data_start..][info.data_offsets.0..info.data_offsets.1];
-        Ok(TensorData::from_bytes_vec(bytes.to_vec(), dims.to_vec(), dtype))
-    }
-}
-
-/// Random weights of a size that keeps activations near 1, the same on every device.
-pub(crate) struct Seeded(pub SplitMix64);
-
-impl Weights for Seeded {
-    fn tensor(&mut self, name: &str, dims: &[usize]) -> Result<TensorData, Error> {
-        let (centre, spread) = match dims {
-            _ if name.ends_with("norm.weight") => (1.0, 0.2),
-            [_, inputs] => (0.0, (3.0 / *inputs as f64).sqrt()),
-            _ => (0.0, 0.5),
-        };
-        let weight = |_| (centre + spread * (2.0 * self.0.uniform() - 1.0)) as f32;
-        Ok(TensorData::new((0..dims.iter().product()).map(weight).collect(), dims.to_vec()))
+        let data =
+            TensorData::from_bytes_vec(bytes.to_vec(), [dims.iter().product::<usize>()], stored);
+        Ok(Tensor::from_data(data, (device, dtype)))
     }
 }

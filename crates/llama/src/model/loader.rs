@@ -19,7 +19,7 @@ impl Loader<'_> {
         name: &str,
         dims: [usize; D],
     ) -> Result<Tensor<D>, Error> {
-        Ok(Tensor::from_data(self.weights.tensor(name, &dims)?, (self.device, self.dtype)))
+        Ok(self.weights.tensor(name, &dims, self.dtype, self.device)?.reshape(dims))
     }
 
     /// One layer for all of `parts`, each a name and a number of outputs: one product, not several.

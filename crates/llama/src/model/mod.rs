@@ -3,16 +3,17 @@
 mod block;
 mod loader;
 mod rotary;
+mod seeded;
 
-use crate::checkpoint::weights::{SafetensorsFiles, Seeded, Weights};
-use crate::{Checkpoint, Error, LlamaConfig, ModelCache};
+use crate::checkpoint::weights::{SafetensorsFiles, Weights};
+use crate::{AttentionInputs, Checkpoint, Error, LlamaConfig, ModelCache};
 use block::Block;
 use burn::nn::{Embedding, Linear, RmsNorm};
 use burn::tensor::{DType, Device, FloatDType, Int, Tensor, TensorData};
 use burn_turboquant::{Format, QuantizedKvConfig};
 use loader::Loader;
 use rotary::Rotary;
-use turboquant_core::SplitMix64;
+use seeded::Seeded;
 
 /// A Llama-family model on one device.
 pub struct Llama {
@@ -53,7 +54,7 @@ impl Llama {
         dtype: FloatDType,
         device: &Device,
     ) -> Result<Self, Error> {
-        Self::new(config, &mut Seeded(SplitMix64::new(seed)), dtype, device)
+        Self::new(config, &mut Seeded::new(seed, device), dtype, device)
     }
 
     fn new(
@@ -107,7 +108,7 @@ impl Llama {
             QuantizedKvConfig::new(self.config.kv_heads, self.config.head_dim).with_format(format);
         let layers =
             self.blocks.iter().map(|_| config.init(&self.device)).collect::<Result<_, _>>()?;
-        Ok(ModelCache::new(layers, &self.device))
+        Ok(ModelCache::new(layers))
     }
 
     /// Token ids as a `[batch, tokens]` tensor.
@@ -154,12 +155,27 @@ impl Llama {
                 given: cache.layers().len(),
             });
         }
+        let position = cache.layers()[0].len_on_device();
+        self.forward_with(tokens, position, |layer, inputs| cache.attend(layer, inputs))
+    }
+
+    /// The same with any cache: `attend` is given each layer's number and inputs, and returns its
+    /// attention output. `position` has one element, the position of the first token.
+    ///
+    /// # Errors
+    /// Those of `attend`.
+    pub fn forward_with(
+        &self,
+        tokens: Tensor<2, Int>,
+        position: Tensor<1, Int>,
+        mut attend: impl FnMut(usize, AttentionInputs) -> Result<Tensor<4>, Error>,
+    ) -> Result<Tensor<3>, Error> {
+        let [batch, count] = tokens.dims();
         let mut hidden = self.embedding.forward(tokens).flatten(0, 1);
-        let turns = self.rotary.turns(cache.position(), count, hidden.dtype());
+        let turns = self.rotary.turns(position.cast(FloatDType::F32), count, hidden.dtype());
         for (layer, block) in self.blocks.iter().enumerate() {
-            hidden = block.forward(hidden, &turns, |inputs| cache.attend(layer, inputs))?;
+            hidden = block.forward(hidden, &turns, |inputs| attend(layer, inputs))?;
         }
-        cache.advance(count);
         Ok(self.norm.forward(hidden).reshape([batch, count, self.config.hidden_size]))
     }
 

@@ -19,12 +19,14 @@ mod epilogue;
 mod offsets;
 mod products;
 mod softmax;
+pub(super) mod staged;
 mod tables;
 mod tile;
 mod walk;
 
 use super::plan::Blueprint;
 use super::queries::SharedQueries;
+use super::sparse::{SinkLogits, Sparse};
 use super::work::{Call, Work, share};
 use crate::common::codes::Run;
 use crate::common::spec::Spec;
@@ -78,6 +80,7 @@ fn scratch_words(blueprint: Blueprint) -> usize {
 
 pub(super) fn shared_bytes(blueprint: Blueprint) -> usize {
     super::queries::shared_bytes(blueprint)
+        + super::sparse::shared_bytes(blueprint)
         + 4 * (scratch_words(blueprint) + epilogue::stats_floats(blueprint))
 }
 
@@ -108,6 +111,7 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
     lengths: &[u32],
     partials: &mut [f32],
     call: &Call,
+    sparse: &ComptimeOption<Sparse<E>>,
     #[comptime] blueprint: Blueprint,
     #[define(E)] _element: ElemType,
 ) {
@@ -129,23 +133,45 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
     // The broadcast shows the compiler that a plane's lanes all take the same branches.
     let part = work.split * planes + plane_broadcast(UNIT_POS_Y, 0u32);
     let end = work.coded_end(call, comptime!(rows - 1), layout);
-    let span = share(end, part, call.splits * planes, tokens, layout);
+    let span = share(end, part, work.splits * planes, tokens, layout);
     let mut walk = PageWalk::new(pages, work.stream, span.start, layout);
 
     // An empty span loads a tile that it never uses.
     let mut next = Tile::new(blueprint);
     let mut offsets = Offsets::new(blueprint);
-    next.load(key_codes, value_codes, pool, walk.block, span.start % page_tokens);
+    next.load_keys(key_codes, pool, walk.block, span.start % page_tokens);
+    if comptime!(!blueprint.sparse) {
+        next.load_values(value_codes, walk.block, span.start % page_tokens);
+    }
     offsets.load(pool, walk.block);
 
     queries.rotate();
-    let query_operands = QueryOperands::new(&queries.rotated, blueprint);
+    let mut query_operands = QueryOperands::new(blueprint);
+    #[unroll]
+    for block in 0..comptime!(blocks(blueprint)) {
+        query_operands.fill(&queries.rotated, own_row(block, blueprint), block);
+    }
     let mut softmax = Softmax::new(call, &work, blueprint);
+
+    // With sparse values, a tile's are loaded once its logits call for them, and added in the next step.
+    let mut negligible = f32::new(0.0f32);
+    let mut owes_values = false.runtime();
+    let mut weights = softmax.no_weights();
+    #[comptime]
+    if let ComptimeOption::Some(sparse) = sparse {
+        let sinks = SinkLogits::new(sparse, &queries.plain, &work, blueprint);
+        #[unroll]
+        for block in 0..comptime!(blocks(blueprint)) {
+            softmax.reference[block] = sinks.largest(own_row(block, blueprint));
+        }
+        negligible = sparse.negligible;
+    }
 
     // A plane cannot wait for one of its loads without waiting for all of them. So it takes a whole
     // tile, and at once starts every load of the next.
     for start in range_stepped(span.start, span.stop, tokens) {
         let tile = next.take();
+        let block = walk.block;
         if start == span.start || start % page_tokens == 0 {
             offsets.update_logits(&queries.plain);
         }
@@ -155,12 +181,33 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
             walk.advance(pages, ahead);
             offsets.load(pool, walk.block);
         }
-        next.load(key_codes, value_codes, pool, walk.block, ahead % page_tokens);
+        next.load_keys(key_codes, pool, walk.block, ahead % page_tokens);
+        if comptime!(!blueprint.sparse) {
+            next.load_values(value_codes, walk.block, ahead % page_tokens);
+        }
 
         let mut scores = products::scores(&tile, &query_operands, &scratch, blueprint);
         let scales = tile.scales_by_score(start, end);
-        let weights = softmax.weigh(&mut scores, &scales, &offsets.logits, start);
-        products::add_values(&tile, &weights, &scratch, &mut softmax.sums, blueprint);
+        softmax.make_logits(&mut scores, &scales, &offsets.logits, start);
+        if comptime!(blueprint.sparse) {
+            let is_needed = !softmax.is_all_under(&scores, negligible);
+            if is_needed {
+                next.load_values(value_codes, block, start % page_tokens);
+            }
+            if owes_values {
+                products::add_values(&tile, &weights, &scratch, &mut softmax.sums, blueprint);
+            }
+            owes_values = is_needed;
+            softmax.weigh(&scores, &scales, &mut weights);
+        } else {
+            softmax.weigh(&scores, &scales, &mut weights);
+            products::add_values(&tile, &weights, &scratch, &mut softmax.sums, blueprint);
+        }
+    }
+    if comptime!(blueprint.sparse) {
+        if owes_values {
+            products::add_values(&next, &weights, &scratch, &mut softmax.sums, blueprint);
+        }
     }
 
     epilogue::write_partials(partials, call, &work, &mut scratch, &softmax, blueprint);

@@ -3,61 +3,135 @@
 use super::softmax::row_max;
 use super::tables::{Operand, decode, operand};
 use super::tile::Tile;
-use super::{
-    Results, blocks, fragment_column, fragment_row, is_doubled, key_run, own_row, value_run,
-};
+use super::{Results, blocks, fragment_column, fragment_row, is_doubled, key_run, value_run};
 use crate::attention::plan::Blueprint;
-use crate::common::Quad;
+use crate::common::{Quad, largest_of};
 use cubecl::prelude::*;
 use half::{bf16, f16};
 use turboquant_core::Side;
 
 /// The A operands of the scores.
 ///
-/// A product takes one quad of each lane's channels. With two blocks of rows, the upper and lower
-/// halves of a fragment hold that quad for each block. With one block they hold two successive
-/// quads instead, and the fragment serves two products, each of which keeps half of its result.
+/// A product takes one quad of each lane's channels. The upper and lower halves of a fragment hold
+/// that quad for two blocks of rows. With one block they hold two successive quads instead, and the
+/// fragment serves two products, each of which keeps half of its result.
 #[derive(CubeType)]
 pub(super) struct QueryOperands {
     /// Four to a fragment.
     registers: Array<Operand<f16>>,
     /// What the lane's row in each block was divided by, to bring it into the range of f16.
     sizes: Array<f32>,
+    #[cube(comptime)]
+    blueprint: Blueprint,
+}
+
+/// Products that cover a key.
+fn steps(blueprint: Blueprint) -> usize {
+    blueprint.spec.keys.quads() / 4
+}
+
+/// The first of the two registers, two apart, that hold a block's quad for a product.
+fn first_register(blueprint: Blueprint, block: usize, step: usize) -> usize {
+    let half = step * blocks(blueprint) + block;
+    half / 2 * 4 + half % 2
 }
 
 #[cube]
 impl QueryOperands {
-    pub fn new(rotated: &Shared<[Quad]>, #[comptime] blueprint: Blueprint) -> QueryOperands {
-        let quads = comptime!(blueprint.spec.keys.quads());
+    /// Each block must be filled.
+    pub fn new(#[comptime] blueprint: Blueprint) -> QueryOperands {
         let blocks = comptime!(blocks(blueprint));
-        let steps = comptime!(quads / 4);
-        let mut registers = Array::<Operand<f16>>::new(comptime!(2 * blocks * steps));
-        let mut sizes = Array::<f32>::new(blocks);
+        QueryOperands {
+            registers: Array::new(comptime!(2 * blocks * steps(blueprint))),
+            sizes: Array::new(blocks),
+            blueprint,
+        }
+    }
+
+    /// Takes the lane's query in `block` from a row of `rotated`.
+    pub fn fill(&mut self, rotated: &Shared<[Quad]>, row: usize, #[comptime] block: usize) {
+        let steps = comptime!(steps(self.blueprint));
+        let first_quad = (4 * row + fragment_column()) * steps;
+        let mut largest = Quad::new(1.0e-30f32);
         #[unroll]
-        for block in 0..blocks {
-            let first_quad = own_row(block, blueprint) * quads + fragment_column() * steps;
-            let mut largest = Quad::new(1.0e-30f32);
+        for step in 0..steps {
+            largest = max(largest, rotated[first_quad + step].abs());
+        }
+        self.sizes[block] = row_max(largest_of(largest));
+        let gain = Quad::new(1.0f32 / self.sizes[block]);
+        #[unroll]
+        for step in 0..steps {
+            let quad = rotated[first_quad + step] * gain;
+            let first = comptime!(first_register(self.blueprint, block, step));
+            self.registers[first] = operand::<f16>(quad.extract(0usize), quad.extract(1usize));
+            self.registers[first + 2] = operand::<f16>(quad.extract(2usize), quad.extract(3usize));
+        }
+    }
+
+    /// Sets the scores of a group of eight tokens, of which `key` is this lane's decoded run.
+    /// `scores` is `[blocks, tile_tokens / 4]`, and lacks the keys' scales.
+    pub fn score(
+        &self,
+        key: &Array<Operand<f16>>,
+        scores: &mut Array<f32>,
+        #[comptime] group: usize,
+    ) {
+        let mma = cmma::MmaDefinition::<f16, f16, f32>::new(16usize, 8usize, 16usize);
+        let blocks = comptime!(blocks(self.blueprint));
+        let per_block = comptime!(self.blueprint.tile_tokens / 4);
+        #[unroll]
+        for fragment in 0..comptime!(blocks.div_ceil(2)) {
+            let mut upper = zero_results();
+            let mut lower = zero_results();
             #[unroll]
-            for step in 0..steps {
-                largest = max(largest, rotated[first_quad + step].abs());
+            for step in 0..comptime!(steps(self.blueprint)) {
+                let first = comptime!(first_register(self.blueprint, 2 * fragment, step) / 4 * 4);
+                let mut a = Array::<Operand<f16>>::new(4usize);
+                let mut b = Array::<Operand<f16>>::new(2usize);
+                #[unroll]
+                for register in 0..4usize {
+                    a[register] = self.registers[first + register];
+                }
+                b[0] = key[2 * step];
+                b[1] = key[2 * step + 1];
+                if comptime!(blocks == 1 && step % 2 == 1) {
+                    mma.execute_inplace(&a, &b, &mut lower);
+                } else {
+                    mma.execute_inplace(&a, &b, &mut upper);
+                }
             }
-            let low = max(largest.extract(0usize), largest.extract(1usize));
-            sizes[block] = row_max(max(low, max(largest.extract(2usize), largest.extract(3usize))));
-            let gain = Quad::new(1.0f32 / sizes[block]);
+            if comptime!(blocks == 1) {
+                upper[0] += lower[1];
+            }
             #[unroll]
-            for step in 0..steps {
-                let quad = rotated[first_quad + step] * gain;
-                let half = comptime!(step * blocks + block);
-                let first = comptime!(half / 2 * 4 + half % 2);
-                registers[first] = operand::<f16>(quad.extract(0usize), quad.extract(1usize));
-                registers[first + 2] = operand::<f16>(quad.extract(2usize), quad.extract(3usize));
+            for index in 0..comptime!(2 * blocks.min(2)) {
+                let block = comptime!(2 * fragment + index / 2);
+                scores[comptime!(block * per_block + 2 * group + index % 2)] =
+                    upper[comptime!(index / 2)].extract(comptime!(index % 2)) * self.sizes[block];
             }
         }
-        QueryOperands { registers, sizes }
     }
 }
 
-/// This lane's scores, without the keys' scales: `[blocks, tile_tokens / 4]`.
+/// This lane's run of its key in a group of a tile's tokens, decoded.
+#[cube]
+pub(super) fn key_operands(
+    tile: &Tile,
+    tables: &Shared<[u32]>,
+    #[comptime] group: usize,
+    #[comptime] blueprint: Blueprint,
+) -> Array<Operand<f16>> {
+    let pairs = comptime!(key_run(blueprint.spec).pairs);
+    let taken = tile.key(group);
+    let mut key = Array::<Operand<f16>>::new(pairs);
+    #[unroll]
+    for pair in 0..pairs {
+        key[pair] = decode::<f16>(&taken, tables, pair, comptime!(Side::Keys), blueprint);
+    }
+    key
+}
+
+/// This lane's scores for a tile.
 #[cube]
 pub(super) fn scores(
     tile: &Tile,
@@ -65,54 +139,16 @@ pub(super) fn scores(
     tables: &Shared<[u32]>,
     #[comptime] blueprint: Blueprint,
 ) -> Array<f32> {
-    let mma = cmma::MmaDefinition::<f16, f16, f32>::new(16usize, 8usize, 16usize);
-    let blocks = comptime!(blocks(blueprint));
-    let per_block = comptime!(blueprint.tile_tokens / 4);
-    let mut scores = Array::<f32>::new(comptime!(blocks * per_block));
+    let mut scores = Array::<f32>::new(comptime!(blocks(blueprint) * blueprint.tile_tokens / 4));
     #[unroll]
     for group in 0..comptime!(blueprint.tile_tokens / 8) {
-        let taken = tile.key(group);
-        let mut upper = zero_results();
-        let mut lower = zero_results();
-        #[unroll]
-        for step in 0..comptime!(key_run(blueprint.spec).pairs / 2) {
-            let mut a = Array::<Operand<f16>>::new(4usize);
-            let mut b = Array::<Operand<f16>>::new(2usize);
-            #[unroll]
-            for register in 0..4usize {
-                a[register] = queries.registers[comptime!(step * blocks / 2 * 4 + register)];
-            }
-            #[unroll]
-            for half in 0..2usize {
-                b[half] = decode::<f16>(
-                    &taken,
-                    tables,
-                    comptime!(2 * step + half),
-                    comptime!(Side::Keys),
-                    blueprint,
-                );
-            }
-            if comptime!(blocks == 1 && step % 2 == 1) {
-                mma.execute_inplace(&a, &b, &mut lower);
-            } else {
-                mma.execute_inplace(&a, &b, &mut upper);
-            }
-        }
-        if comptime!(blocks == 1) {
-            upper[0] += lower[1];
-        }
-        #[unroll]
-        for index in 0..comptime!(2 * blocks) {
-            let block = comptime!(index / 2);
-            scores[comptime!(block * per_block + 2 * group + index % 2)] =
-                upper[block].extract(comptime!(index % 2)) * queries.sizes[block];
-        }
+        queries.score(&key_operands(tile, tables, group, blueprint), &mut scores, group);
     }
     scores
 }
 
 #[cube]
-fn zero_results() -> Array<Results> {
+pub(super) fn zero_results() -> Array<Results> {
     let mut results = Array::<Results>::new(2usize);
     results[0] = Results::new(0.0f32);
     results[1] = Results::new(0.0f32);
@@ -187,47 +223,68 @@ fn add_transposed(
     sums: &mut Array<Results>,
     #[comptime] blueprint: Blueprint,
 ) {
+    #[unroll]
+    for step in 0..comptime!(blueprint.tile_tokens / 16) {
+        #[unroll]
+        for pair in 0..comptime!(value_run(blueprint.spec).pairs) {
+            let values = value_fragment(tile, tables, step, pair, blueprint);
+            add_fragment(&values, weights, sums, step, pair, blueprint);
+        }
+    }
+}
+
+/// One pair of channels of each lane's run, for the `step`th 16 tokens of a tile.
+#[cube]
+pub(super) fn value_fragment(
+    tile: &Tile,
+    tables: &Shared<[u32]>,
+    #[comptime] step: usize,
+    #[comptime] pair: usize,
+    #[comptime] blueprint: Blueprint,
+) -> Array<Operand<bf16>> {
     let side = comptime!(Side::Values);
+    let mut fragment = Array::<Operand<bf16>>::new(4usize);
+    #[unroll]
+    for half in 0..2usize {
+        let index = comptime!(4 * step + 2 * half);
+        let first = decode::<bf16>(&tile.value(index), tables, pair, side, blueprint);
+        let second =
+            decode::<bf16>(&tile.value(comptime!(index + 1)), tables, pair, side, blueprint);
+        #[unroll]
+        for channel in 0..2usize {
+            let mut tokens = Operand::<bf16>::empty();
+            tokens.insert(0usize, first.extract(channel));
+            tokens.insert(1usize, second.extract(channel));
+            fragment[2 * half + channel] = tokens;
+        }
+    }
+    fragment
+}
+
+/// Adds a [`value_fragment`] to the sums of every block.
+#[cube]
+pub(super) fn add_fragment(
+    values: &Array<Operand<bf16>>,
+    weights: &Array<Operand<bf16>>,
+    sums: &mut Array<Results>,
+    #[comptime] step: usize,
+    #[comptime] pair: usize,
+    #[comptime] blueprint: Blueprint,
+) {
     let pairs = comptime!(value_run(blueprint.spec).pairs);
     let groups = comptime!(blueprint.tile_tokens / 8);
     #[unroll]
-    for step in 0..comptime!(groups / 2) {
-        #[unroll]
-        for pair in 0..pairs {
-            let mut a = Array::<Operand<bf16>>::new(4usize);
-            #[unroll]
-            for half in 0..2usize {
-                let index = comptime!(4 * step + 2 * half);
-                let first = decode::<bf16>(&tile.value(index), tables, pair, side, blueprint);
-                let second = decode::<bf16>(
-                    &tile.value(comptime!(index + 1)),
-                    tables,
-                    pair,
-                    side,
-                    blueprint,
-                );
-                #[unroll]
-                for channel in 0..2usize {
-                    let mut tokens = Operand::<bf16>::empty();
-                    tokens.insert(0usize, first.extract(channel));
-                    tokens.insert(1usize, second.extract(channel));
-                    a[2 * half + channel] = tokens;
-                }
-            }
-            #[unroll]
-            for block in 0..comptime!(blocks(blueprint)) {
-                let mut b = Array::<Operand<bf16>>::new(2usize);
-                b[0] = weights[comptime!(block * groups + 2 * step)];
-                b[1] = weights[comptime!(block * groups + 2 * step + 1)];
-                accumulate(&a, &b, sums, comptime!(2 * (block * pairs + pair)));
-            }
-        }
+    for block in 0..comptime!(blocks(blueprint)) {
+        let mut b = Array::<Operand<bf16>>::new(2usize);
+        b[0] = weights[comptime!(block * groups + 2 * step)];
+        b[1] = weights[comptime!(block * groups + 2 * step + 1)];
+        accumulate(values, &b, sums, comptime!(2 * (block * pairs + pair)));
     }
 }
 
 /// Adds `a × b` to the two of `sums` from `first`.
 #[cube]
-fn accumulate(
+pub(super) fn accumulate(
     a: &Array<Operand<bf16>>,
     b: &Array<Operand<bf16>>,
     sums: &mut Array<Results>,

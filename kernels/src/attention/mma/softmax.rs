@@ -53,15 +53,21 @@ impl Softmax {
         Softmax { reference, totals, sums, ends, common_end, blueprint }
     }
 
-    /// Turns the scores of the tile at `start` into the B operands of its output: each token's
-    /// weight times its value's scale.
-    pub fn weigh(
-        &mut self,
+    /// A place for the weights of a tile, `[blocks, tile_tokens / 8]`.
+    pub fn no_weights(&self) -> Array<Operand<bf16>> {
+        Array::<Operand<bf16>>::new(comptime!(
+            blocks(self.blueprint) * self.blueprint.tile_tokens / 8
+        ))
+    }
+
+    /// Gives the scores of the tile at `start` their scales, offsets and masks.
+    pub fn make_logits(
+        &self,
         scores: &mut Array<f32>,
         scales: &Array<u32>,
         offset_logits: &Array<f32>,
         start: u32,
-    ) -> Array<Operand<bf16>> {
+    ) {
         let tokens = comptime!(self.blueprint.tile_tokens);
         let sinks = comptime!(self.blueprint.spec.format().sink_tokens() as u32);
         let blocks = comptime!(blocks(self.blueprint));
@@ -80,31 +86,55 @@ impl Softmax {
                 scores[index] = select(is_seen, scores[index], MASKED);
             }
         }
+    }
 
-        let mut weights = Array::<Operand<bf16>>::new(comptime!(blocks * count / 2));
+    /// Whether all of the plane's logits are under their rows' references plus `margin`.
+    pub fn is_all_under(&self, logits: &Array<f32>, margin: f32) -> bool {
+        let mut excess = f32::new(MASKED);
         #[unroll]
-        for block in 0..blocks {
-            let first = comptime!(block * count);
-            let mut largest = scores[first];
+        for block in 0..comptime!(blocks(self.blueprint)) {
+            excess = max(excess, self.largest(logits, block) - self.reference[block]);
+        }
+        plane_all(excess < margin)
+    }
+
+    /// Turns a tile's logits into the B operands of its output: each token's weight times its value's scale.
+    pub fn weigh(
+        &mut self,
+        logits: &Array<f32>,
+        scales: &Array<u32>,
+        weights: &mut Array<Operand<bf16>>,
+    ) {
+        let blocks = comptime!(blocks(self.blueprint));
+        let count = comptime!(self.blueprint.tile_tokens / 4);
+        if !self.is_all_under(logits, HEADROOM) {
             #[unroll]
-            for index in 1..count {
-                largest = max(largest, scores[first + index]);
-            }
-            if plane_any(largest > self.reference[block] + HEADROOM) {
+            for block in 0..blocks {
+                let largest = self.largest(logits, block);
                 self.raise(largest, block);
             }
-            #[unroll]
-            for pair in 0..comptime!(count / 2) {
-                let low = (scores[first + 2 * pair] - self.reference[block]).exp();
-                let high = (scores[first + 2 * pair + 1] - self.reference[block]).exp();
-                self.totals[block] += low + high;
-                weights[first / 2 + pair] = operand::<bf16>(
-                    low * high_bf16(scales[2 * pair]),
-                    high * high_bf16(scales[2 * pair + 1]),
-                );
-            }
         }
-        weights
+        #[unroll]
+        for index in 0..comptime!(blocks * count / 2) {
+            let block = comptime!(2 * index / count);
+            let low = (logits[2 * index] - self.reference[block]).exp();
+            let high = (logits[2 * index + 1] - self.reference[block]).exp();
+            self.totals[block] += low + high;
+            weights[index] = operand::<bf16>(
+                low * high_bf16(scales[2 * index % count]),
+                high * high_bf16(scales[2 * index % count + 1]),
+            );
+        }
+    }
+
+    fn largest(&self, logits: &Array<f32>, #[comptime] block: usize) -> f32 {
+        let count = comptime!(self.blueprint.tile_tokens / 4);
+        let mut largest = logits[block * count];
+        #[unroll]
+        for index in 1..count {
+            largest = max(largest, logits[block * count + index]);
+        }
+        largest
     }
 
     fn raise(&mut self, largest: f32, #[comptime] block: usize) {

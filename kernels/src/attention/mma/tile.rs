@@ -38,11 +38,10 @@ impl Tile {
         }
     }
 
-    /// Starts loading the tile at `first_row` of a block.
-    pub fn load<K: Size, V: Size>(
+    /// Starts loading the keys and scales of the tile at `first_row` of a block.
+    pub fn load_keys<K: Size>(
         &mut self,
         key_codes: &[Vector<u32, K>],
-        value_codes: &[Vector<u32, V>],
         pool: &[u32],
         block: usize,
         first_row: u32,
@@ -69,9 +68,19 @@ impl Tile {
         for word in 0..comptime!(tokens.div_ceil(LANES)) {
             self.scales[word] = pool[first_scale + word * LANES + UNIT_POS_X as usize];
         }
-        let run = comptime!(value_run(spec));
+    }
+
+    /// Starts loading its values.
+    pub fn load_values<V: Size>(
+        &mut self,
+        value_codes: &[Vector<u32, V>],
+        block: usize,
+        first_row: u32,
+    ) {
+        let tokens = comptime!(self.blueprint.tile_tokens);
+        let run = comptime!(value_run(self.blueprint.spec));
         let first =
-            run_start(block, first_row + token_of_score(0usize) as usize, fragment_row(), run);
+            run_start(block, (first_row + token_of_score(0usize)) as usize, fragment_row(), run);
         #[unroll]
         for index in 0..comptime!(tokens / 4) {
             load_run(

@@ -11,15 +11,16 @@ mod values;
 
 use super::plan::Blueprint;
 use super::queries::SharedQueries;
+use super::sparse::{SinkLogits, Sparse};
 use super::work::{Call, Work, share};
 use super::{MASKED, NO_LOGIT};
-use crate::common::Quad;
 use crate::common::bits::{high_bf16, low_bf16};
 use crate::common::codes::Run;
 use crate::common::decoder::{Decoder, fill_tables};
 use crate::common::rotation::quad_of;
 use crate::common::spec::Spec;
 use crate::common::tokens::{Pages, Strided, block_start};
+use crate::common::{Quad, largest_of};
 use ahead::Ahead;
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
@@ -57,6 +58,7 @@ fn value_steps(blueprint: Blueprint) -> usize {
 pub(super) fn shared_bytes(blueprint: Blueprint) -> usize {
     let Blueprint { spec, rows, units, table_copies, .. } = blueprint;
     super::queries::shared_bytes(blueprint)
+        + super::sparse::shared_bytes(blueprint)
         + 4 * Decoder::shared_words(spec, table_copies)
         + 4 * rows * 2 * (units + REDUCERS)
 }
@@ -72,6 +74,7 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
     lengths: &[u32],
     partials: &mut [f32],
     call: &Call,
+    sparse: &ComptimeOption<Sparse<E>>,
     #[comptime] blueprint: Blueprint,
     #[define(E)] _element: ElemType,
 ) {
@@ -106,7 +109,20 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
     let mut totals = filled(0.0f32, row_quads);
     let mut sums = filled(0.0f32, comptime!(row_quads * 2 * VALUE_PAIRS));
 
-    let span = share(ends[rows - 1], work.split, call.splits, comptime!(tile as u32), layout);
+    let mut negligible = f32::new(0.0f32);
+    #[comptime]
+    if let ComptimeOption::Some(sparse) = sparse {
+        let sinks = SinkLogits::new(sparse, &queries.plain, &work, blueprint);
+        #[unroll]
+        for row in 0..rows {
+            let mut floors = reference[row / 4];
+            floors.insert(comptime!(row % 4), sinks.largest(row));
+            reference[row / 4] = floors;
+        }
+        negligible = sparse.negligible;
+    }
+
+    let span = share(ends[rows - 1], work.split, work.splits, comptime!(tile as u32), layout);
     for start in range_stepped(span.start as usize, span.stop as usize, tile) {
         let block = block_start(pages.id(work.stream, start, layout), work.stream, layout);
         let first_row = start % comptime!(layout.page_tokens());
@@ -117,8 +133,11 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
         let scales = pool[block + comptime!(layout.scales_start()) + row];
         let mut keys =
             Ahead::new(comptime!(key_run(spec)), comptime!(spec.keys.part.segments()), blueprint);
-        let mut values =
-            Ahead::new(comptime!(value_run(spec)), comptime!(value_steps(blueprint)), blueprint);
+        let mut values = Ahead::new(
+            comptime!(value_run(spec)),
+            comptime!(if blueprint.sparse { 0 } else { value_steps(blueprint) }),
+            blueprint,
+        );
         #[unroll]
         for segment in 0..keys.runs {
             keys.load(key_codes, block, row, segment, segment);
@@ -172,6 +191,8 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
         }
         sync_cube();
 
+        // How far the tile's logits get above their rows' references.
+        let mut excess = Quad::new(MASKED);
         #[unroll]
         for quad in 0..row_quads {
             let mut most = largest[quad * REDUCERS];
@@ -181,6 +202,7 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
                 most = max(most, largest[quad * REDUCERS + reducer]);
                 offset += offset_parts[quad * REDUCERS + reducer];
             }
+            excess = max(excess, most + offset - reference[quad]);
             let raised = max(reference[quad], most + offset);
             let factor = (reference[quad] - raised).exp();
             let weight = (quad_of(&scores, quad) + offset - raised).exp();
@@ -194,7 +216,23 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
         }
         sync_cube();
 
-        add_values(value_codes, &values, &tables, &weights, &mut sums, block, first_row, blueprint);
+        let is_skipped = if comptime!(blueprint.sparse) {
+            largest_of(excess) < negligible
+        } else {
+            false.runtime()
+        };
+        if !is_skipped {
+            add_values(
+                value_codes,
+                &values,
+                &tables,
+                &weights,
+                &mut sums,
+                block,
+                first_row,
+                blueprint,
+            );
+        }
     }
 
     write_partials(partials, call, &work, &mut logits, &reference, &totals, &sums, blueprint);

@@ -1,14 +1,19 @@
-use crate::config::Budget;
+mod pin;
+mod room;
+
+pub(crate) use pin::Mark;
+
+use crate::config::Settings;
 use crate::engine::Engine;
 use crate::inputs::{Batch, Expected, dtype_of};
 use crate::ops::{Attention, Context, KvOps};
 use crate::storage::Storage;
 use crate::{Error, Memory, Routine};
 use burn::backend::Dispatch;
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{DType, Device, Int, Tensor};
 use std::fmt;
 use std::sync::Arc;
-use turboquant_core::{Format, Layout, PageTable, QueryShape, Side, Workload};
+use turboquant_core::{Format, QueryShape, Side, Workload};
 
 /// One layer's keys and values, quantized, and attention over them. [`QuantizedKvConfig`] makes one.
 ///
@@ -22,9 +27,7 @@ use turboquant_core::{Format, Layout, PageTable, QueryShape, Side, Workload};
 ///
 /// [`QuantizedKvConfig`]: crate::QuantizedKvConfig
 pub struct QuantizedKv {
-    layout: Layout,
-    scale: f32,
-    budget: Option<Budget>,
+    settings: Settings,
     device: Device,
     engine: Arc<Engine>,
     /// Tokens per sequence to have room for, once the batch is known.
@@ -32,25 +35,20 @@ pub struct QuantizedKv {
     /// The device counts the same tokens; this copy spares reading them back.
     len: usize,
     storage: Option<Storage>,
+    pin: Option<pin::Pin>,
 }
 
 impl QuantizedKv {
-    pub(crate) fn new(
-        layout: Layout,
-        scale: f32,
-        budget: Option<Budget>,
-        device: &Device,
-    ) -> Result<Self, Error> {
-        let engine = Arc::new(Engine::new(layout, device)?);
+    pub(crate) fn new(settings: Settings, device: &Device) -> Result<Self, Error> {
+        let engine = Arc::new(Engine::new(settings.layout, device)?);
         Ok(Self {
-            layout,
-            scale,
-            budget,
+            settings,
             device: device.clone(),
             engine,
             reserved: 0,
             len: 0,
             storage: None,
+            pin: None,
         })
     }
 
@@ -124,9 +122,9 @@ impl QuantizedKv {
         let dense = |side| {
             let dims = [
                 storage.batch.sequences,
-                self.layout.kv_heads(),
+                self.settings.layout.kv_heads(),
                 self.len,
-                self.layout.side(side).dim,
+                self.settings.layout.side(side).dim,
             ];
             self.engine.check_tensor("the dequantized cache", dims, storage.batch.precision)?;
             let tensor = storage
@@ -154,6 +152,10 @@ impl QuantizedKv {
 
     /// Removes every token. The memory is reused if the next append has the same batch size and dtype.
     pub fn reset(&mut self) {
+        if let Some(pin) = &mut self.pin {
+            pin.was_reset = true;
+            return;
+        }
         self.len = 0;
         if let Some(storage) = &mut self.storage {
             storage.clear(&self.device);
@@ -165,7 +167,7 @@ impl QuantizedKv {
     /// # Errors
     /// If `device` cannot hold it.
     pub fn to_device(&self, device: &Device) -> Result<Self, Error> {
-        let mut copy = Self::new(self.layout, self.scale, self.budget, device)?;
+        let mut copy = Self::new(self.settings, device)?;
         (copy.reserved, copy.len) = (self.reserved, self.len);
         if let Some(storage) = self.storage.as_ref().filter(|_| self.len > 0) {
             copy.engine.precision(dtype_of(storage.batch.precision))?;
@@ -180,6 +182,15 @@ impl QuantizedKv {
         self.len
     }
 
+    /// The same as a `u32` tensor of one element, which follows the replays of a
+    /// [`CapturedStep`](crate::CapturedStep). It is the next token's position.
+    pub fn len_on_device(&self) -> Tensor<1, Int> {
+        match &self.storage {
+            Some(storage) => Tensor::from_dispatch(storage.run(Dispatch::kv_length)),
+            None => Tensor::zeros([1], (&self.device, DType::U32)),
+        }
+    }
+
     /// Whether it has no tokens.
     pub fn is_empty(&self) -> bool {
         self.len == 0
@@ -188,16 +199,21 @@ impl QuantizedKv {
     /// The shape of its keys, `[batch, kv_heads, len, head_dim]`. The batch is 0 while it is empty.
     pub fn dims(&self) -> [usize; 4] {
         let sequences = self.batch().map_or(0, |batch| batch.sequences);
-        [sequences, self.layout.kv_heads(), self.len, self.layout.keys().dim]
+        [sequences, self.settings.layout.kv_heads(), self.len, self.settings.layout.keys().dim]
     }
 
     /// Its size, and that of a dense cache of the same tokens.
     pub fn memory(&self) -> Memory {
         let Some(Storage { batch, table, .. }) = &self.storage else { return Memory::default() };
-        let values = batch.sequences * self.len * self.layout.shape().values_per_token();
+        let values = batch.sequences * self.len * self.settings.layout.shape().values_per_token();
         Memory {
-            used_bytes: batch.sequences * self.layout.used_bytes(self.len, batch.precision),
-            allocated_bytes: Storage::bytes(self.layout, *batch, table.pages_per_sequence()),
+            used_bytes: batch.sequences
+                * self.settings.layout.used_bytes(self.len, batch.precision),
+            allocated_bytes: Storage::bytes(
+                self.settings.layout,
+                *batch,
+                table.pages_per_sequence(),
+            ),
             dense_bytes: values * batch.precision.bytes(),
             values,
         }
@@ -205,7 +221,7 @@ impl QuantizedKv {
 
     /// Its format.
     pub fn format(&self) -> Format {
-        self.layout.format()
+        self.settings.layout.format()
     }
 
     /// Its device.
@@ -231,7 +247,7 @@ impl QuantizedKv {
                 precision: self.engine.precision(first.dtype())?,
             },
         };
-        Ok(Expected { device: &self.device, shape: self.layout.shape(), batch })
+        Ok(Expected { device: &self.device, shape: self.settings.layout.shape(), batch })
     }
 
     fn attention(
@@ -240,12 +256,15 @@ impl QuantizedKv {
         context: usize,
         queries: QueryShape,
     ) -> Result<Attention, Error> {
+        // A captured plan has to serve until the end.
+        let context = self.pin.as_ref().map_or(context, |pin| pin.max_tokens);
         let plan = self.engine.plan(Workload { sequences: batch.sequences, context, queries })?;
         Ok(Attention {
             plan,
             shape: queries,
-            scale: self.scale,
-            value_dim: self.layout.values().dim,
+            scale: self.settings.scale,
+            sparse_values: self.settings.sparse_values,
+            value_dim: self.settings.layout.values().dim,
         })
     }
 
@@ -257,56 +276,11 @@ impl QuantizedKv {
     fn filled_context(&self) -> Result<(&Storage, Context), Error> {
         if self.is_empty() { Err(Error::Empty) } else { self.context() }
     }
+}
 
-    /// Growing by half keeps the copying linear in the length.
-    fn make_room(&mut self, batch: Batch, tokens: usize) -> Result<(), Error> {
-        self.grow_to(batch, tokens.max(self.reserved), self.len + self.len / 2)?;
-        self.reserved = 0;
-        Ok(())
-    }
-
-    /// Has room for `needed` tokens afterwards. If that takes growing, it goes on towards `wanted`.
-    fn grow_to(&mut self, batch: Batch, needed: usize, wanted: usize) -> Result<(), Error> {
-        let most = self.limits(batch, needed)?;
-        let current = self.storage.as_mut().filter(|storage| storage.batch == batch);
-        let pages_now = current.as_ref().map_or(0, |storage| storage.table.pages_per_sequence());
-        if self.layout.pages_for(needed) <= pages_now {
-            return Ok(());
-        }
-        let pages = self.layout.pages_for(if self.budget.is_some() {
-            most
-        } else {
-            wanted.clamp(needed, most)
-        });
-        self.engine.check_storage(batch, pages)?;
-        let table = PageTable::interleaved(batch.sequences, pages)
-            .expect("the limits keep page ids in range");
-        match current {
-            Some(storage) => storage.grow(self.layout, table, &self.device),
-            None => self.storage = Some(Storage::new(self.layout, batch, table, &self.device)),
-        }
-        Ok(())
-    }
-
-    /// The most tokens per sequence that the budget and the device allow, if `needed` is among them.
-    fn limits(&self, batch: Batch, needed: usize) -> Result<usize, Error> {
-        let page_tokens = self.layout.page_tokens();
-        let on_device = self.engine.max_pool_pages(self.layout) / batch.sequences * page_tokens;
-        let in_budget = self.budget.map(|budget| match budget {
-            Budget::Tokens(tokens) => tokens,
-            Budget::Bytes(bytes) => {
-                let [fixed, with_a_page] =
-                    [0, 1].map(|pages| Storage::bytes(self.layout, batch, pages));
-                bytes.saturating_sub(fixed) / (with_a_page - fixed) * page_tokens
-            }
-        });
-        match in_budget {
-            Some(available) if needed > available => Err(Error::Budget { needed, available }),
-            _ if in_budget.unwrap_or(needed) > on_device => {
-                Err(Error::Capacity { needed: in_budget.unwrap_or(needed), available: on_device })
-            }
-            _ => Ok(in_budget.unwrap_or(on_device)),
-        }
+impl AsMut<[QuantizedKv]> for QuantizedKv {
+    fn as_mut(&mut self) -> &mut [Self] {
+        std::slice::from_mut(self)
     }
 }
 

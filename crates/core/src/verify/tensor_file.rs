@@ -1,23 +1,33 @@
 //! Safetensors files of one sequence's `[heads, tokens, dim]` tensors.
 
-use crate::failure::BadInput;
-use anyhow::Context;
-use burn::tensor::{DType, Tensor};
+use super::HostTensor;
+use crate::Precision;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
-use std::fs;
-use std::path::Path;
-use turboquant_core::Precision;
-use turboquant_core::verify::HostTensor;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+/// Why a file could not be read.
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {reason}", path.display())]
+pub struct ReadError {
+    path: PathBuf,
+    reason: String,
+}
 
 /// A tensor of a file, as a batch of one.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Stored {
+    /// Its values.
     pub tensor: HostTensor,
+    /// The type that the file has them in.
     pub precision: Precision,
 }
 
-pub fn read<const N: usize>(path: &Path, names: [&str; N]) -> Result<[Stored; N], BadInput> {
-    let refuse = |reason: String| BadInput(format!("{}: {reason}", path.display()));
+/// The tensors of these names, which must be finite.
+pub fn read<const N: usize>(path: &Path, names: [&str; N]) -> Result<[Stored; N], ReadError> {
+    let refuse = |reason: String| ReadError { path: path.to_owned(), reason };
     let bytes = fs::read(path).map_err(|error| refuse(error.to_string()))?;
     let file = SafeTensors::deserialize(&bytes)
         .map_err(|error| refuse(format!("it is not a whole safetensors file ({error})")))?;
@@ -71,17 +81,14 @@ fn read_one(file: &SafeTensors, name: &str) -> Result<Stored, String> {
 }
 
 /// Writes batches of one, in f32. The file appears whole or not at all.
-pub fn write(path: &Path, tensors: &[(&str, &HostTensor)]) -> anyhow::Result<()> {
+pub fn write(path: &Path, tensors: &[(&str, &HostTensor)]) -> io::Result<()> {
     let bytes: Vec<Vec<u8>> =
         tensors.iter().map(|(_, tensor)| Precision::F32.to_bytes(tensor.data())).collect();
     let views = tensors.iter().zip(&bytes).map(|((name, tensor), bytes)| {
         Ok((*name, TensorView::new(Dtype::F32, tensor.dims()[1..].to_vec(), bytes)?))
     });
-    safetensors::serialize_to_file(views.collect::<anyhow::Result<Vec<_>>>()?, None, path)
-        .with_context(|| format!("cannot write {}", path.display()))
-}
-
-pub fn download(tensor: Tensor<4>) -> anyhow::Result<HostTensor> {
-    let dims = tensor.dims();
-    Ok(HostTensor::new(dims, tensor.try_into_data()?.convert_dtype(DType::F32).try_to_vec()?))
+    views
+        .collect::<Result<Vec<_>, _>>()
+        .and_then(|views| safetensors::serialize_to_file(views, None, path))
+        .map_err(|error| io::Error::other(format!("cannot write {}: {error}", path.display())))
 }

@@ -1,0 +1,20 @@
+//! The benchmark matrix behind `turboquant bench` and `turboquant report`.
+//!
+//! A [`Matrix`] lists the cells, a [`Run`] measures them beside their peers into [`Results`], and a
+//! [`Report`] renders the results of several devices.
+
+mod burn_peer;
+mod input;
+mod machine;
+mod matrix;
+mod model;
+mod python_peers;
+mod report;
+mod results;
+mod run;
+
+pub use input::InputError;
+pub use matrix::{Library, Matrix};
+pub use report::Report;
+pub use results::{Results, Row};
+pub use run::Run;

@@ -1,0 +1,178 @@
+//! A result file: one run on one device.
+
+use crate::input::{read_text, write_whole};
+use crate::machine::Machine;
+use crate::matrix::ModelSize;
+use crate::{InputError, Library};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+use turboquant_benches::{Cell, Timing};
+use turboquant_core::verify::Mismatch;
+use turboquant_kernels::Routine;
+
+const VERSION: u32 = 1;
+
+/// What was measured on one device.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Results {
+    version: u32,
+    #[serde(flatten)]
+    pub(crate) machine: Machine,
+    pub(crate) peer_versions: BTreeMap<Library, String>,
+    pub(crate) rows: Vec<Row>,
+}
+
+/// One cell's results.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Row {
+    pub(crate) group: String,
+    #[serde(flatten)]
+    pub(crate) cell: Cell,
+    /// One that the matrix asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) routine: Option<Routine>,
+    pub(crate) plan: Option<String>,
+    pub(crate) bytes: usize,
+    pub(crate) relative_error: Option<f64>,
+    pub(crate) time: Outcome,
+    pub(crate) peers: Vec<Peer>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) model: Option<ModelSteps>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Outcome {
+    Measured(Timing),
+    /// It could not run, for this reason.
+    Skipped(String),
+    /// It gave a wrong result, and so was not timed.
+    Wrong(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Peer {
+    pub library: Library,
+    pub kernel: String,
+    pub time: Outcome,
+}
+
+/// The time of a whole model's step.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ModelSteps {
+    pub size: ModelSize,
+    pub quantized: Outcome,
+    pub dense: Outcome,
+}
+
+impl Outcome {
+    /// Running out of device memory reaches us as a panic, and should cost only its own cell.
+    pub fn of(measure: impl FnOnce() -> anyhow::Result<Timing>) -> Self {
+        match std::panic::catch_unwind(std::panic::AssertUnwindSafe(measure)) {
+            Ok(Ok(timing)) => Self::Measured(timing),
+            Ok(Err(error)) if error.is::<Mismatch>() => Self::Wrong(format!("{error:#}")),
+            Ok(Err(error)) => Self::Skipped(format!("{error:#}")),
+            Err(_) => Self::Skipped("it panicked".into()),
+        }
+    }
+
+    pub fn median_us(&self) -> Option<f64> {
+        match self {
+            Self::Measured(timing) => Some(timing.median_us),
+            Self::Skipped(_) | Self::Wrong(_) => None,
+        }
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Measured(timing) => write!(f, "{:.1} µs", timing.median_us),
+            Self::Skipped(reason) => write!(f, "skipped ({reason})"),
+            Self::Wrong(reason) => write!(f, "WRONG ({reason})"),
+        }
+    }
+}
+
+impl Results {
+    pub(crate) fn new(machine: Machine) -> Self {
+        Self { version: VERSION, machine, peer_versions: BTreeMap::new(), rows: Vec::new() }
+    }
+
+    /// Reads a file that [`save`](Self::save) wrote.
+    pub fn load(path: &Path) -> Result<Self, InputError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let text = read_text(path)?;
+        let malformed = |error| {
+            InputError::in_file(
+                path,
+                format!("it is not a result file of `turboquant bench` ({error})"),
+            )
+        };
+        match serde_json::from_str(&text).map_err(malformed)? {
+            Versioned { version: VERSION } => serde_json::from_str(&text).map_err(malformed),
+            Versioned { version } => Err(InputError::in_file(
+                path,
+                format!("expected a result file of version {VERSION}, got {version}"),
+            )),
+        }
+    }
+
+    /// Writes them as JSON, whole or not at all.
+    pub fn save(&self, path: &Path) -> anyhow::Result<()> {
+        write_whole(path, &(serde_json::to_string_pretty(self)? + "\n"))
+    }
+
+    /// How many of our own measurements gave a wrong result.
+    pub fn wrong(&self) -> usize {
+        let ours = self
+            .rows
+            .iter()
+            .flat_map(|row| row.model.iter().map(|model| &model.quantized).chain([&row.time]));
+        ours.filter(|outcome| matches!(outcome, Outcome::Wrong(_))).count()
+    }
+}
+
+impl Row {
+    pub(crate) fn label(&self) -> String {
+        self.routine.map_or(self.cell.to_string(), |routine| format!("{}, {routine}", self.cell))
+    }
+
+    /// The least time among the peers that `counts`.
+    pub(crate) fn fastest_peer_us(&self, counts: impl Fn(&Peer) -> bool) -> Option<f64> {
+        self.peers
+            .iter()
+            .filter(|peer| counts(peer))
+            .filter_map(|peer| peer.time.median_us())
+            .min_by(f64::total_cmp)
+    }
+
+    /// That of the fastest peer on a dense cache.
+    pub(crate) fn baseline_us(&self) -> Option<f64> {
+        self.fastest_peer_us(|peer| peer.library != Library::Vllm)
+    }
+
+    pub(crate) fn speed_up(&self) -> Option<f64> {
+        Some(self.baseline_us()? / self.time.median_us()?)
+    }
+}
+
+impl fmt::Display for Row {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.label(), self.time)?;
+        for Peer { library, kernel, time } in &self.peers {
+            write!(f, "; {library} {kernel} {time}")?;
+        }
+        match &self.model {
+            Some(ModelSteps { quantized, dense, .. }) => {
+                write!(f, "; model {quantized}, dense {dense}")
+            }
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Running a matrix on one device.
+
+use crate::burn_peer::{self, BurnDevice};
+use crate::machine::{Machine, precision_on};
+use crate::matrix::{Entry, Processor};
+use crate::python_peers::PythonPeers;
+use crate::results::{ModelSteps, Outcome, Peer};
+use crate::{InputError, Library, Matrix, Results, Row, model};
+use burn::tensor::Device;
+use turboquant_benches::{CpuFixture, GpuFixture, Timing};
+use turboquant_kernels::Gpu;
+
+/// A matrix that is being run.
+pub struct Run<'a> {
+    entries: std::vec::IntoIter<Entry>,
+    gpu: Option<&'a Gpu>,
+    burn: BurnDevice<'a>,
+    python: PythonPeers,
+    results: Results,
+}
+
+impl<'a> Run<'a> {
+    /// Measures the read bandwidth, and has `python` time its peers while the device's memory is
+    /// still free. `device` is burn's for `gpu`, or for the CPU if there is none.
+    pub fn start(
+        matrix: Matrix,
+        gpu: Option<&'a Gpu>,
+        device: &'a Device,
+        python: &str,
+    ) -> anyhow::Result<Self> {
+        let (on, name) =
+            if gpu.is_some() { (Processor::Gpu, "gpu") } else { (Processor::Cpu, "cpu") };
+        let entries: Vec<Entry> =
+            matrix.entries.into_iter().filter(|entry| entry.on == on).collect();
+        if entries.is_empty() {
+            return Err(
+                InputError(format!("none of the groups to run has `on = \"{name}\"`")).into()
+            );
+        }
+        let mut results = Results::new(Machine::measure(gpu)?);
+        let python = PythonPeers::measure(python, gpu, &entries);
+        results.peer_versions = python.versions.clone();
+        if entries.iter().any(|entry| entry.peers.contains(&Library::Burn)) {
+            results.peer_versions.insert(Library::Burn, burn_peer::VERSION.into());
+        }
+        let burn = BurnDevice { device, precision: precision_on(gpu), is_gpu: gpu.is_some() };
+        Ok(Self { entries: entries.into_iter(), gpu, burn, python, results })
+    }
+
+    /// Cells still to measure.
+    pub fn remaining(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// What has been measured so far.
+    pub fn results(&self) -> &Results {
+        &self.results
+    }
+
+    /// Measures the next cell, if there is one.
+    pub fn advance(&mut self) -> Option<&Row> {
+        let entry = self.entries.next()?;
+        let (mut plan, mut relative_error) = (None, None);
+        let time = self.measure(|| match self.gpu {
+            Some(gpu) => {
+                let mut fixture = GpuFixture::new(&gpu.device.client(), &entry.cell)?;
+                let chosen = fixture.default_plan(entry.routine)?;
+                plan = Some(chosen.to_string());
+                relative_error = fixture.check(chosen)?;
+                Timing::measure(fixture.sampler(chosen)?)
+            }
+            None => {
+                let fixture = CpuFixture::new(&entry.cell)?;
+                relative_error = fixture.check()?;
+                Timing::measure(fixture.sampler())
+            }
+        });
+
+        let mut peers = self.python.of(&entry);
+        let has_burn = entry.peers.contains(&Library::Burn);
+        if has_burn {
+            let time = self.measure(|| burn_peer::time(self.burn, &entry.cell));
+            peers.push(Peer { library: Library::Burn, kernel: "attention".into(), time });
+        }
+        let model = entry.model.map(|size| {
+            let mut model = None;
+            let mut step = |time: model::Timer| {
+                self.measure(|| {
+                    time(
+                        model::get_or_seed(&mut model, self.burn, size, &entry.cell)?,
+                        self.burn,
+                        &entry.cell,
+                    )
+                })
+            };
+            let quantized = step(model::time_quantized);
+            let dense = if has_burn {
+                step(model::time_dense)
+            } else {
+                Outcome::Skipped("burn is not among the peers".into())
+            };
+            ModelSteps { size, quantized, dense }
+        });
+
+        let Entry { group, cell, routine, .. } = entry;
+        let bytes = cell.bytes(self.burn.precision).expect("the matrix has checked its cells");
+        self.results.rows.push(Row {
+            group,
+            cell,
+            routine,
+            plan,
+            bytes,
+            relative_error,
+            time,
+            peers,
+            model,
+        });
+        self.results.rows.last()
+    }
+
+    /// Gives the memory back afterwards, for the next.
+    fn measure(&self, measure: impl FnOnce() -> anyhow::Result<Timing>) -> Outcome {
+        let outcome = Outcome::of(measure);
+        // A failure here has already been reported as the outcome.
+        let _ = self.burn.device.sync();
+        if let Some(gpu) = self.gpu {
+            let _ = gpu.device.client().memory_cleanup();
+        }
+        outcome
+    }
+}

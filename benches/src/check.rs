@@ -1,0 +1,74 @@
+//! Comparing a call with the oracle, on the first and last rows of the first and last streams.
+
+use crate::source::Source;
+use crate::{Cell, Work};
+use anyhow::Context;
+use turboquant_core::HeadShape;
+use turboquant_core::verify::{HostTensor, Oracle, Tolerance, compare_vectors};
+
+struct Row {
+    sequence: usize,
+    head: usize,
+    token: usize,
+    output: Vec<f64>,
+}
+
+pub(crate) struct Expected {
+    rows: Vec<Row>,
+    /// The most weight that sparse values may drop.
+    dropped: f64,
+}
+
+impl Expected {
+    /// Checks what a store wrote, too. `blocks` gives those of a sequence's head, in order.
+    pub fn new(
+        cell: &Cell,
+        source: &Source,
+        blocks: impl Fn(usize, usize) -> anyhow::Result<Vec<u32>>,
+    ) -> anyhow::Result<Self> {
+        let workload = cell.workload();
+        let (shape, lengths) = (workload.queries, cell.lengths_after().collect::<Vec<_>>());
+        let oracle = Oracle::new(cell.format, HeadShape::new(1, cell.heads.dim));
+        let pages: Vec<u32> = (0..cell.layout()?.pages_for(workload.context) as u32).collect();
+        let mut rows = Vec::new();
+        for (sequence, kv_head) in [(0, 0), (lengths.len() - 1, cell.heads.kv - 1)] {
+            let original = move |side, position| {
+                source.token(source.start(side, sequence, kv_head) + position)
+            };
+            let stored = oracle.read_head(
+                &blocks(sequence, kv_head)?,
+                &pages,
+                0,
+                lengths[sequence],
+                original,
+            );
+            if cell.work == Work::Store {
+                stored.check_stored().context("the store differs from the oracle")?;
+                continue;
+            }
+            for row in [0, shape.rows() - 1] {
+                let (head, token) = (kv_head * shape.group + row % shape.group, row / shape.group);
+                let query = source.queries.vector(sequence, head, token);
+                let output =
+                    stored.attend(query, shape.visible(token, lengths[sequence]), cell.scale());
+                rows.push(Row { sequence, head, token, output });
+            }
+        }
+        let threshold = cell.sparse().map_or(0.0, |sparse| f64::from(sparse.threshold()));
+        Ok(Self { rows, dropped: threshold * workload.context as f64 })
+    }
+
+    /// The largest relative error of `output`, if it is in bounds.
+    pub fn compare(&self, output: &HostTensor, tolerance: Tolerance) -> anyhow::Result<f64> {
+        self.rows.iter().try_fold(0f64, |worst, Row { sequence, head, token, output: expected }| {
+            let given = output.vector(*sequence, *head, *token);
+            let error = compare_vectors(given, expected, tolerance.bound().max(self.dropped))
+                .with_context(|| {
+                    format!(
+                        "sequence {sequence}, head {head}, token {token} differs from the oracle"
+                    )
+                })?;
+            Ok(worst.max(error))
+        })
+    }
+}

@@ -1,0 +1,96 @@
+use crate::Devices;
+use crate::support::*;
+use burn::tensor::{Device, Tensor};
+use burn_turboquant::{CapturedStep, Error, QuantizedKv, Routine};
+use turboquant_testkit::{Outcome, register};
+
+pub fn register(devices: &mut Devices) {
+    register!(devices.everywhere:
+        replays_give_what_plain_steps_give,
+        a_replay_that_is_refused_changes_nothing,
+        a_step_that_cannot_be_captured_changes_nothing,
+    );
+}
+
+fn inputs(tokens: Tokens) -> [Tensor<4>; 3] {
+    [tokens.queries, tokens.keys, tokens.values]
+}
+
+fn filled(tokens: &Tokens, length: usize) -> QuantizedKv {
+    let mut kv = config().init(&tokens.keys.device()).unwrap();
+    tokens.slice(0..length).append(&mut kv).unwrap();
+    kv
+}
+
+/// The step uses the position, and its eight tokens would wrap the ring if a warm-up were kept.
+fn replays_give_what_plain_steps_give(device: &Device) -> Outcome {
+    let tokens = Tokens::new(300, device);
+    let step = |kv: &mut QuantizedKv, [queries, keys, values]: [Tensor<4>; 3]| {
+        let position = kv.len_on_device();
+        let gain = position.clone().float().reshape([1, 1, 1, 1]) / 200.0;
+        Ok::<_, Error>((kv.forward(queries * gain, keys, values)?, position))
+    };
+    let [mut plain, mut replayed] = [(); 2].map(|()| filled(&tokens, 132));
+    let is_gpu = plain.routine() != Routine::Cpu;
+
+    let mut captured = CapturedStep::new(&mut replayed, 300, &inputs(tokens.slice(0..8)), step)?;
+    assert_eq!(captured.is_graph(), is_gpu);
+    assert_eq!(contents(captured.caches()), contents(&plain));
+    let allocated = captured.caches().memory().allocated_bytes;
+
+    let starts = (132..300).step_by(8);
+    let chunk = |start: usize| inputs(tokens.slice(start..start + 8));
+    let results: Vec<_> = starts.clone().map(|start| captured.replay(&chunk(start))).collect();
+    assert_eq!(captured.caches().memory().allocated_bytes, allocated);
+    drop(captured);
+
+    for (start, result) in starts.zip(results) {
+        let (output, position) = result?;
+        assert_eq!(position.into_data().try_to_vec::<u32>().unwrap(), [start as u32]);
+        assert_close(output, step(&mut plain, chunk(start))?.0, tolerance(&plain));
+    }
+    // The cache is free to grow again.
+    for kv in [&mut plain, &mut replayed] {
+        tokens.clone().append(kv)?;
+    }
+    assert_eq!((replayed.len(), contents(&replayed)), (600, contents(&plain)));
+    Ok(())
+}
+
+fn a_replay_that_is_refused_changes_nothing(device: &Device) -> Outcome {
+    let tokens = Tokens::new(40, device);
+    let (mut kv, token) = (filled(&tokens, 39), inputs(tokens.slice(39..40)));
+    let mut step = CapturedStep::new(&mut kv, 40, &token, |kv, [q, k, v]| kv.forward(q, k, v))?;
+    let refusal = step.replay(&inputs(tokens.slice(0..2))).unwrap_err().to_string();
+    assert!(
+        refusal.contains("[2, 6, 1, 64] in f32") && refusal.contains("got [2, 6, 2, 64]"),
+        "{refusal}"
+    );
+    step.replay(&token)?;
+    assert_eq!(step.replay(&token).unwrap_err(), Error::Budget { needed: 41, available: 40 });
+    assert_eq!(contents(step.caches()), contents(&filled(&tokens, 40)));
+    Ok(())
+}
+
+fn a_step_that_cannot_be_captured_changes_nothing(device: &Device) -> Outcome {
+    type Step = fn(&mut QuantizedKv, [Tensor<4>; 3]) -> Result<Tensor<4>, Error>;
+    let tokens = Tokens::new(60, device);
+    let (mut kv, chunk) = (filled(&tokens, 50), inputs(tokens.slice(0..30)));
+    let before = contents(&kv);
+    let appends_twice: Step =
+        |kv, [q, k, v]| kv.append(k.clone(), v.clone()).and_then(|()| kv.forward(q, k, v));
+    let resets: Step = |kv, [q, k, v]| {
+        kv.reset();
+        kv.forward(q, k, v)
+    };
+    for (step, expected) in [
+        (appends_twice, Error::Budget { needed: 110, available: 100 }),
+        (resets, Error::Capture { reason: "it resets or replaces a cache" }),
+    ] {
+        assert_eq!(CapturedStep::new(&mut kv, 100, &chunk, step).err(), Some(expected));
+        assert_eq!(contents(&kv), before);
+    }
+    kv.reset();
+    assert_eq!(CapturedStep::new(&mut kv, 100, &chunk, resets).err(), Some(Error::Empty));
+    Ok(())
+}

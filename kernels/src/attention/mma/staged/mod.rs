@@ -1,0 +1,152 @@
+//! The routine for long chunks of queries, which are bound by arithmetic and not by memory.
+//!
+//! Here the planes of a cube share the tokens and divide the rows. Each decodes 16 tokens into shared
+//! memory, already in the order of their fragments, and then all of them multiply all of those. So
+//! a code is decoded once for hundreds of rows, and the products are those of the register routine.
+
+mod offsets;
+mod queries;
+mod stage;
+
+use super::softmax::{Softmax, row_sum};
+use super::tile::Tile;
+use super::{LANES, blocks, fragment_column, fragment_row, own_row, sums_per_block, tables};
+use crate::attention::plan::Blueprint;
+use crate::attention::work::{Call, Work, share};
+use crate::common::Quad;
+use crate::common::tokens::{Pages, Strided, block_start};
+use cubecl::ir::FastMath;
+use cubecl::prelude::*;
+use offsets::OffsetLogits;
+use stage::{SLAB_TOKENS, Stage};
+
+/// The blueprint with the rows of one plane.
+fn of_plane(cube: Blueprint) -> Blueprint {
+    Blueprint { rows: cube.rows / planes(cube), ..cube }
+}
+
+fn planes(blueprint: Blueprint) -> usize {
+    blueprint.units / LANES
+}
+
+pub(in crate::attention) fn shared_bytes(cube: Blueprint) -> usize {
+    let blueprint = of_plane(cube);
+    4 * tables::shared_words(blueprint).max(1)
+        + 16 * stage::quads(blueprint)
+        + 4 * offsets::floats(blueprint)
+}
+
+#[cube(launch_unchecked, fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
+pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size>(
+    queries: &Strided<E, Const<1>>,
+    key_codes: &[Vector<u32, K>],
+    value_codes: &[Vector<u32, V>],
+    pool: &[u32],
+    constants: &[u32],
+    pages: &Pages,
+    lengths: &[u32],
+    partials: &mut [Quad],
+    call: &Call,
+    #[comptime] cube: Blueprint,
+    #[define(E)] _element: ElemType,
+) {
+    let blueprint = comptime!(of_plane(cube));
+    let layout = comptime!(blueprint.spec.layout);
+    let page_tokens = comptime!(layout.page_tokens() as u32);
+    let tokens = comptime!(blueprint.tile_tokens as u32);
+    let stage_tokens = comptime!((planes(blueprint) * SLAB_TOKENS) as u32);
+
+    let whole = Work::of_cube(call, lengths, comptime!(cube.rows), layout);
+    let end = whole.coded_end(call, comptime!(cube.rows - 1), layout);
+    let span = share(end, whole.split, whole.splits, tokens, layout);
+    let plane = plane_broadcast(UNIT_POS_Y, 0u32);
+    let work = whole.skip_rows(plane * comptime!(blueprint.rows as u32));
+
+    let mut pair_tables =
+        Shared::<[u32]>::new_slice(comptime!(tables::shared_words(blueprint).max(1)));
+    tables::fill(constants, &mut pair_tables, blueprint);
+    let mut stage = Stage::new(blueprint);
+    let query_operands =
+        queries::load(queries, constants, call, &work, &mut stage.quads, blueprint);
+    let mut softmax = Softmax::new(call, &work, blueprint);
+    let mut offsets = OffsetLogits::new(blueprint);
+
+    // Codes are loaded a stage ahead, and page ids two. A slab past the span is never multiplied.
+    let mut position = span.start + plane * comptime!(SLAB_TOKENS as u32);
+    let mut slab = Tile::new(comptime!(stage::of_slab(blueprint)));
+    let block = block_start(pages.id(work.stream, position as usize, layout), work.stream, layout);
+    slab.load_keys(key_codes, pool, block, position % page_tokens);
+    slab.load_values(value_codes, block, position % page_tokens);
+    let mut next_id = pages.id(work.stream, (position + stage_tokens) as usize, layout);
+
+    for first in range_stepped(span.start, span.stop, stage_tokens) {
+        sync_cube();
+        stage.write(&slab, &pair_tables, plane as usize, position, end);
+        position += stage_tokens;
+        let block = block_start(next_id, work.stream, layout);
+        slab.load_keys(key_codes, pool, block, position % page_tokens);
+        slab.load_values(value_codes, block, position % page_tokens);
+        next_id = pages.id(work.stream, (position + stage_tokens) as usize, layout);
+        sync_cube();
+
+        for start in range_stepped(first, min(first + stage_tokens, span.stop), tokens) {
+            let page = start / page_tokens - span.start / page_tokens;
+            if comptime!(layout.format().has_key_offsets()) {
+                if start == span.start || (start % page_tokens == 0 && page % offsets::PAGES == 0) {
+                    offsets.compute(queries, pool, pages, call, &work, start);
+                }
+            }
+            let first_slab = (start - first) as usize / SLAB_TOKENS;
+            let mut scores = stage.scores(&query_operands, first_slab);
+            let scales = stage.scales(first_slab);
+            let mut weights = softmax.no_weights();
+            softmax.make_logits(&mut scores, &scales, &offsets.of_page(page), start);
+            softmax.weigh(&scores, &scales, &mut weights);
+            stage.add_values(&weights, &mut softmax.sums, first_slab);
+        }
+    }
+
+    write_partials(partials, call, &work, &softmax, blueprint);
+}
+
+/// A plane has the whole of its rows' partial results.
+#[cube]
+fn write_partials(
+    partials: &mut [Quad],
+    call: &Call,
+    work: &Work,
+    softmax: &Softmax,
+    #[comptime] blueprint: Blueprint,
+) {
+    let spec = comptime!(blueprint.spec);
+    let channels = comptime!(sums_per_block(blueprint));
+    #[unroll]
+    for block in 0..comptime!(blocks(blueprint)) {
+        let mut stats = Quad::new(row_sum(softmax.totals[block]));
+        stats.insert(0usize, softmax.reference[block]);
+        let row = own_row(block, blueprint);
+        if fragment_column() == 0 && work.has_row(call, row) {
+            partials[work.partial_start(call, row, spec) / 4 + comptime!(spec.values.quads())] =
+                stats;
+        }
+        #[unroll]
+        for query in 0..2usize {
+            let row = 8 * block + 2 * fragment_column() + query;
+            if work.has_row(call, row) {
+                let first = (work.partial_start(call, row, spec) + fragment_row() * channels) / 4;
+                #[unroll]
+                for quad in 0..comptime!(channels / 4) {
+                    let mut sums = Quad::empty();
+                    #[unroll]
+                    for within in 0..4usize {
+                        sums.insert(
+                            within,
+                            softmax.sums[block * channels + 4 * quad + within].extract(query),
+                        );
+                    }
+                    partials[first + quad] = sums;
+                }
+            }
+        }
+    }
+}

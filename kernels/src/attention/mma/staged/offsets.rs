@@ -1,0 +1,143 @@
+//! Each query's logits for the key offsets of the pages ahead, as one more matrix product.
+//!
+//! They can be far larger than the scores, so nothing may be rounded. An offset is bf16 as it is,
+//! and a query is the sum of three.
+
+use super::planes;
+use crate::attention::mma::products::accumulate;
+use crate::attention::mma::tables::{Operand, operand};
+use crate::attention::mma::{Results, blocks, fragment_column, fragment_row, own_row};
+use crate::attention::plan::Blueprint;
+use crate::attention::work::{Call, Work};
+use crate::common::bits::{high_bf16, low_bf16};
+use crate::common::tokens::{Pages, Strided, block_start};
+use crate::common::{Quad, opaque};
+use cubecl::prelude::*;
+use half::bf16;
+
+/// Pages whose logits are computed at once, eight to a product.
+pub(super) const PAGES: u32 = 32;
+const GROUPS: usize = PAGES as usize / 8;
+const TERMS: usize = 3;
+
+pub(super) fn floats(blueprint: Blueprint) -> usize {
+    planes(blueprint) * PAGES as usize * blueprint.rows
+}
+
+#[derive(CubeType)]
+pub(super) struct OffsetLogits {
+    /// `[planes, PAGES, rows]`.
+    logits: Shared<[f32]>,
+    #[cube(comptime)]
+    blueprint: Blueprint,
+}
+
+#[cube]
+impl OffsetLogits {
+    pub fn new(#[comptime] blueprint: Blueprint) -> OffsetLogits {
+        OffsetLogits { logits: Shared::<[f32]>::new_slice(comptime!(floats(blueprint))), blueprint }
+    }
+
+    /// Computes those of the pages from the one that holds `position`.
+    pub fn compute<E: Float>(
+        &mut self,
+        queries: &Strided<E, Const<1>>,
+        pool: &[u32],
+        pages: &Pages,
+        call: &Call,
+        work: &Work,
+        position: u32,
+    ) {
+        let blueprint = comptime!(self.blueprint);
+        let layout = comptime!(blueprint.spec.layout);
+        let mut starts = Array::<usize>::new(GROUPS);
+        #[unroll]
+        for group in 0..GROUPS {
+            let ahead = (8 * group + fragment_row()) * comptime!(layout.page_tokens());
+            let id = pages.id(work.stream, position as usize + ahead, layout);
+            starts[group] = block_start(id, work.stream, layout) + comptime!(layout.offset_start());
+        }
+        sync_plane();
+        // Unrolled, these loops would have their addresses kept in the hot loop's registers.
+        for fragment in 0..opaque(comptime!(blocks(blueprint) / 2)) {
+            let row = 16 * fragment + fragment_row();
+            let mut sums = Array::<Results>::new(comptime!(2 * GROUPS));
+            #[unroll]
+            for index in 0..comptime!(2 * GROUPS) {
+                sums[index] = Results::new(0.0f32);
+            }
+            for step in 0..opaque(comptime!(blueprint.spec.keys.quads() / 4)) {
+                let quad = 4 * step + fragment_column();
+                let mut rest = Array::<Quad>::new(2usize);
+                #[unroll]
+                for half in 0..2usize {
+                    let mut channels = Quad::empty();
+                    #[unroll]
+                    for within in 0..4usize {
+                        channels.insert(
+                            within,
+                            work.query(queries, call, row + 8 * half, 4 * quad + within, layout),
+                        );
+                    }
+                    rest[half] = channels;
+                }
+                #[unroll]
+                for _ in 0..TERMS {
+                    let term = take_term(&mut rest);
+                    #[unroll]
+                    for group in 0..GROUPS {
+                        let mut offset = Array::<Operand<bf16>>::new(2usize);
+                        offset[0] = Operand::<bf16>::reinterpret(pool[starts[group] + 2 * quad]);
+                        offset[1] =
+                            Operand::<bf16>::reinterpret(pool[starts[group] + 2 * quad + 1]);
+                        accumulate(&term, &offset, &mut sums, comptime!(2 * group));
+                    }
+                }
+            }
+            #[unroll]
+            for index in 0..comptime!(4 * GROUPS) {
+                let page = comptime!(index / 4 * 8 + index % 2) + 2 * fragment_column();
+                let at = self.place(page, row + comptime!(index / 2 % 2 * 8));
+                self.logits[at] = sums[index / 2].extract(comptime!(index % 2)) * call.scale;
+            }
+        }
+        sync_plane();
+    }
+
+    /// For the lane's own row in each block. `page` counts from the first that was ever computed.
+    pub fn of_page(&self, page: u32) -> Array<f32> {
+        let blueprint = comptime!(self.blueprint);
+        let mut logits = Array::<f32>::new(comptime!(blocks(blueprint)));
+        #[unroll]
+        for block in 0..comptime!(blocks(blueprint)) {
+            logits[block] = if comptime!(blueprint.spec.format().has_key_offsets()) {
+                self.logits[self.place((page % PAGES) as usize, own_row(block, blueprint))]
+            } else {
+                f32::new(0.0f32)
+            };
+        }
+        logits
+    }
+
+    fn place(&self, page: usize, row: usize) -> usize {
+        (UNIT_POS_Y as usize * comptime!(PAGES as usize) + page) * comptime!(self.blueprint.rows)
+            + row
+    }
+}
+
+/// The A operand nearest to a quad of two rows, which keep what is left of them.
+#[cube]
+fn take_term(rows: &mut Array<Quad>) -> Array<Operand<bf16>> {
+    let mut term = Array::<Operand<bf16>>::new(4usize);
+    #[unroll]
+    for register in 0..4usize {
+        let first = comptime!(register / 2 * 2);
+        let mut rest = rows[register % 2];
+        term[register] = operand::<bf16>(rest.extract(first), rest.extract(comptime!(first + 1)));
+        let taken = u32::reinterpret(term[register]);
+        rest.insert(first, rest.extract(first) - low_bf16(taken));
+        rest.insert(comptime!(first + 1), rest.extract(comptime!(first + 1)) - high_bf16(taken));
+        rows[register % 2] = rest;
+    }
+    term
+}

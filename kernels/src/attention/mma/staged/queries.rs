@@ -1,0 +1,58 @@
+//! A plane's queries, rotated with a segment in each lane of their fragment row.
+
+use crate::attention::mma::products::QueryOperands;
+use crate::attention::mma::{blocks, fragment_column, own_row};
+use crate::attention::plan::Blueprint;
+use crate::attention::work::{Call, Work};
+use crate::common::Quad;
+use crate::common::rotation::{Exchange, Rotator, SEGMENT_QUADS, quad_of};
+use crate::common::tokens::Strided;
+use cubecl::prelude::*;
+use turboquant_core::SEGMENT;
+
+/// A barrier must follow before `scratch` has another use.
+#[cube]
+pub(super) fn load<E: Float>(
+    queries: &Strided<E, Const<1>>,
+    constants: &[u32],
+    call: &Call,
+    work: &Work,
+    scratch: &mut Shared<[Quad]>,
+    #[comptime] blueprint: Blueprint,
+) -> QueryOperands {
+    let side = comptime!(blueprint.spec.keys);
+    let rotator = Rotator::new(constants, fragment_column(), side);
+    let mut exchange = Exchange::over(scratch.clone(), comptime!(blueprint.units));
+    let mut operands = QueryOperands::new(blueprint);
+    let scratch_row = UNIT_POS as usize / 4;
+    #[unroll]
+    for block in 0..comptime!(blocks(blueprint)) {
+        let mut channels = Array::<f32>::new(SEGMENT);
+        #[unroll]
+        for index in 0..SEGMENT {
+            let channel = rotator.segment * SEGMENT + index;
+            channels[index] = work.query(
+                queries,
+                call,
+                own_row(block, blueprint),
+                channel,
+                comptime!(blueprint.spec.layout),
+            ) * call.scale;
+        }
+        sync_cube();
+        rotator.start_forward(&mut channels, &mut exchange);
+        sync_cube();
+        rotator.finish_forward(&mut channels, &exchange);
+        sync_cube();
+        if fragment_column() < comptime!(side.part.segments()) {
+            let first = scratch_row * comptime!(side.quads()) + fragment_column() * SEGMENT_QUADS;
+            #[unroll]
+            for quad in 0..SEGMENT_QUADS {
+                scratch[first + quad] = quad_of(&channels, quad);
+            }
+        }
+        sync_cube();
+        operands.fill(&*scratch, scratch_row, block);
+    }
+    operands
+}
