@@ -63,7 +63,7 @@ fn tilings(kernels: &Kernels, routine: Routine, workload: Workload) -> Vec<Atten
         AttentionPlan { routine, rows, units, tile_tokens, table_copies, splits: 1 }
     };
     if routine == Routine::StagedMma {
-        vec![plan(192, 384, 32, 16), plan(128, 256, 32, 8)]
+        vec![plan(128, 256, 32, 32), plan(128, 256, 32, 8)]
     } else if routine == Routine::RegisterMma {
         // A lane's registers hold its share of two tiles and of each row's sums. Up to 128 of them,
         // two cubes fit on a compute unit; 16 rows need more whatever the tile.
@@ -96,5 +96,10 @@ fn splits(kernels: &Kernels, plan: AttentionPlan, workload: Workload) -> usize {
         * kernels.layout().kv_heads()
         * workload.queries.rows().div_ceil(plan.rows);
     let to_fill = kernels.capabilities().compute_units * cubes_per_compute_unit / cubes.max(1);
-    to_fill.min(workload.context / shortest).clamp(1, MAX_SPLITS)
+    // A second cube on each compute unit hides latency, but makes the merge longer.
+    let to_occupy = kernels.capabilities().compute_units / cubes.max(1);
+    let is_brief =
+        plan.routine == Routine::RegisterMma && workload.context < 4 * shortest * to_fill;
+    let splits = if is_brief { to_occupy } else { to_fill };
+    splits.min(workload.context / shortest).clamp(1, MAX_SPLITS)
 }

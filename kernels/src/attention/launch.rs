@@ -10,6 +10,9 @@ use crate::{Chunk, DeviceCache, DeviceTensor, KernelError, Kernels, Queries, Spl
 use cubecl::prelude::*;
 use turboquant_core::{Masking, QueryShape};
 
+/// Rows for each compute unit from which the merge is bound by arithmetic, and not by latency.
+const CROWD: usize = 24;
+
 /// An attention call that has passed every check.
 pub(crate) struct Attention {
     plan: AttentionPlan,
@@ -120,14 +123,17 @@ impl Kernels {
         let (keys, values) = pending
             .map_or((&queries.tensor, &queries.tensor), |chunk| (&chunk.keys, &chunk.values));
         let width = self.vector_width(precision, &[&queries.tensor, keys, values]).min(4);
-        let blueprint = MergeBlueprint::new(blueprint, plan.splits, pending.is_some());
+        let rows = cache.streams() * shape.rows();
+        let is_crowded =
+            !self.capabilities.is_software && rows > CROWD * self.capabilities.compute_units;
+        let blueprint = MergeBlueprint::new(blueprint, plan.splits, pending.is_some(), is_crowded);
         // SAFETY: a row reads only positions that it sees. Each has an exact slot if it is stored,
         // and is in the pending chunk otherwise. `output` has a vector for each row.
         unsafe {
             merge::merge::launch_unchecked(
                 &self.client,
-                self.grid(cache.streams() * shape.rows()),
-                CubeDim::new_1d(blueprint.units() as u32),
+                self.grid(rows),
+                CubeDim::new_1d(blueprint.units as u32),
                 width,
                 queries.tensor.argument(width),
                 keys.argument(width),

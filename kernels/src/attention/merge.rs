@@ -28,6 +28,7 @@ pub(super) struct MergeBlueprint {
     spec: Spec,
     /// Whether some exact tokens are still in the chunk, and not yet in the ring.
     reads_chunk: bool,
+    pub units: usize,
     /// Splits that a unit loads at a time.
     split_batch: usize,
     /// As for the portable routine.
@@ -35,9 +36,12 @@ pub(super) struct MergeBlueprint {
 }
 
 impl MergeBlueprint {
-    pub fn new(decode: Blueprint, splits: usize, reads_chunk: bool) -> Self {
+    /// `is_crowded` says that there are many times more rows than the device runs at once.
+    pub fn new(decode: Blueprint, splits: usize, reads_chunk: bool, is_crowded: bool) -> Self {
         let Blueprint { spec, unrolled, .. } = decode;
-        let single = Self { spec, reads_chunk, split_batch: 1, unrolled };
+        // Slices shorten one row's wait, but each repeats work.
+        let units = spec.values.quads().next_multiple_of(32).max(if is_crowded { 32 } else { 128 });
+        let single = Self { spec, reads_chunk, units, split_batch: 1, unrolled };
         // Few splits mean many rows, whose cubes all fit on the device only with few registers.
         if splits > single.slices() && unrolled {
             Self { split_batch: BATCH, ..single }
@@ -50,12 +54,8 @@ impl MergeBlueprint {
         self.spec.values.quads()
     }
 
-    pub fn units(&self) -> usize {
-        self.columns().next_multiple_of(32).max(128)
-    }
-
     fn slices(&self) -> usize {
-        self.units() / self.columns()
+        self.units / self.columns()
     }
 
     /// Places for exact tokens among the parts, which the splits follow. They fill whole quads.
@@ -143,7 +143,7 @@ pub(super) fn merge<E: Float, N: Size>(
     let spec = comptime!(blueprint.spec);
     let layout = comptime!(spec.layout);
     let heads = comptime!(layout.kv_heads());
-    let units = comptime!(blueprint.units());
+    let units = comptime!(blueprint.units);
     let columns = comptime!(blueprint.columns());
     let slices = comptime!(blueprint.slices());
     let places = comptime!(blueprint.exact_places());

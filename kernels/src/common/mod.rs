@@ -45,3 +45,14 @@ pub(crate) fn largest_of(quad: Quad) -> f32 {
 pub(crate) fn opaque(count: usize) -> usize {
     count + CUBE_POS_Z as usize
 }
+
+/// The same values in other registers.
+#[cube]
+pub(crate) fn copy<T: Scalar>(values: &Array<T>) -> Array<T> {
+    let mut copied = Array::<T>::new(values.len());
+    #[unroll]
+    for index in 0..values.len() {
+        copied[index] = values[index];
+    }
+    copied
+}

@@ -234,7 +234,7 @@ impl StoredHead<'_> {
     pub fn check_stored(&self) -> Result<(), Mismatch> {
         let format = self.oracle.format;
         for (index, side) in Side::BOTH.into_iter().enumerate() {
-            for (after_sinks, coded) in self.coded[index].iter().enumerate() {
+            let check = |(after_sinks, coded): (usize, &Coded)| {
                 let position = format.sink_tokens() + after_sinks;
                 let place = |mismatch: Mismatch| {
                     mismatch.at(format_args!("{side:?} at position {position}"))
@@ -253,8 +253,14 @@ impl StoredHead<'_> {
                 }
                 self.oracle.sides[index]
                     .check(coded, (self.original)(side, position))
-                    .map_err(place)?;
-            }
+                    .map_err(place)
+            };
+            self.coded[index]
+                .par_iter()
+                .enumerate()
+                .map(check)
+                .find_first(Result::is_err)
+                .unwrap_or(Ok(()))?;
         }
         Ok(())
     }

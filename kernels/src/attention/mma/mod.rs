@@ -198,8 +198,10 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
                 products::add_values(&tile, &weights, &scratch, &mut softmax.sums, blueprint);
             }
             owes_values = is_needed;
+            softmax.admit(&scores);
             softmax.weigh(&scores, &scales, &mut weights);
         } else {
+            softmax.admit(&scores);
             softmax.weigh(&scores, &scales, &mut weights);
             products::add_values(&tile, &weights, &scratch, &mut softmax.sums, blueprint);
         }

@@ -98,7 +98,19 @@ impl Softmax {
         plane_all(excess < margin)
     }
 
-    /// Turns a tile's logits into the B operands of its output: each token's weight times its value's scale.
+    /// Raises the references if a tile's logits are too far above them.
+    pub fn admit(&mut self, logits: &Array<f32>) {
+        if !self.is_all_under(logits, HEADROOM) {
+            #[unroll]
+            for block in 0..comptime!(blocks(self.blueprint)) {
+                let largest = self.largest(logits, block);
+                self.raise(largest, block);
+            }
+        }
+    }
+
+    /// Turns admitted logits into the B operands of their tile's output: each token's weight times its
+    /// value's scale.
     pub fn weigh(
         &mut self,
         logits: &Array<f32>,
@@ -107,13 +119,6 @@ impl Softmax {
     ) {
         let blocks = comptime!(blocks(self.blueprint));
         let count = comptime!(self.blueprint.tile_tokens / 4);
-        if !self.is_all_under(logits, HEADROOM) {
-            #[unroll]
-            for block in 0..blocks {
-                let largest = self.largest(logits, block);
-                self.raise(largest, block);
-            }
-        }
         #[unroll]
         for index in 0..comptime!(blocks * count / 2) {
             let block = comptime!(2 * index / count);

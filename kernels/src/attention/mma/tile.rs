@@ -7,6 +7,7 @@
 use super::{LANES, fragment_column, fragment_row, key_run, value_run};
 use crate::attention::plan::Blueprint;
 use crate::common::codes::{load_run, run_start, take_run};
+use crate::common::copy;
 use cubecl::prelude::*;
 
 /// The token of a tile behind a lane's `index`th score, which is also its `index`th value.
@@ -96,9 +97,9 @@ impl Tile {
     /// A copy in other registers, which frees these for the next load.
     pub fn take(&self) -> Tile {
         Tile {
-            keys: copy(&self.keys),
-            values: copy(&self.values),
-            scales: copy(&self.scales),
+            keys: copy::<u32>(&self.keys),
+            values: copy::<u32>(&self.values),
+            scales: copy::<u32>(&self.scales),
             blueprint: self.blueprint,
         }
     }
@@ -134,14 +135,4 @@ impl Tile {
         }
         by_score
     }
-}
-
-#[cube]
-fn copy(words: &Array<u32>) -> Array<u32> {
-    let mut copied = Array::<u32>::new(words.len());
-    #[unroll]
-    for index in 0..words.len() {
-        copied[index] = words[index];
-    }
-    copied
 }

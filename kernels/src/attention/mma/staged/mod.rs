@@ -13,8 +13,8 @@ use super::tile::Tile;
 use super::{LANES, blocks, fragment_column, fragment_row, own_row, sums_per_block, tables};
 use crate::attention::plan::Blueprint;
 use crate::attention::work::{Call, Work, share};
-use crate::common::Quad;
 use crate::common::tokens::{Pages, Strided, block_start};
+use crate::common::{Quad, copy};
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 use offsets::OffsetLogits;
@@ -56,9 +56,11 @@ pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size>(
     let tokens = comptime!(blueprint.tile_tokens as u32);
     let stage_tokens = comptime!((planes(blueprint) * SLAB_TOKENS) as u32);
 
+    let tiles = comptime!((stage_tokens / tokens) as usize);
+
     let whole = Work::of_cube(call, lengths, comptime!(cube.rows), layout);
     let end = whole.coded_end(call, comptime!(cube.rows - 1), layout);
-    let span = share(end, whole.split, whole.splits, tokens, layout);
+    let span = share(end, whole.split, whole.splits, stage_tokens, layout);
     let plane = plane_broadcast(UNIT_POS_Y, 0u32);
     let work = whole.skip_rows(plane * comptime!(blueprint.rows as u32));
 
@@ -71,7 +73,7 @@ pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size>(
     let mut softmax = Softmax::new(call, &work, blueprint);
     let mut offsets = OffsetLogits::new(blueprint);
 
-    // Codes are loaded a stage ahead, and page ids two. A slab past the span is never multiplied.
+    // Codes are loaded a stage ahead, and page ids two.
     let mut position = span.start + plane * comptime!(SLAB_TOKENS as u32);
     let mut slab = Tile::new(comptime!(stage::of_slab(blueprint)));
     let block = block_start(pages.id(work.stream, position as usize, layout), work.stream, layout);
@@ -89,20 +91,26 @@ pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size>(
         next_id = pages.id(work.stream, (position + stage_tokens) as usize, layout);
         sync_cube();
 
-        for start in range_stepped(first, min(first + stage_tokens, span.stop), tokens) {
-            let page = start / page_tokens - span.start / page_tokens;
-            if comptime!(layout.format().has_key_offsets()) {
-                if start == span.start || (start % page_tokens == 0 && page % offsets::PAGES == 0) {
-                    offsets.compute(queries, pool, pages, call, &work, start);
-                }
+        offsets.cover(queries, pool, pages, call, &work, first, first + stage_tokens);
+
+        // A tile's scores are computed beside the last one's weights, so that the tensor cores are busy
+        // while those exponentials are.
+        let mut scores =
+            Array::<f32>::new(comptime!(blocks(blueprint) * blueprint.tile_tokens / 4));
+        stage.score(&query_operands, &mut scores, 0usize);
+        #[unroll]
+        for tile in 0..tiles {
+            let start = first + comptime!(tile as u32 * tokens);
+            let scales = stage.scales(tile);
+            let mut logits = copy::<f32>(&scores);
+            softmax.make_logits(&mut logits, &scales, &offsets.at(start), start);
+            softmax.admit(&logits);
+            if comptime!(tile + 1 < tiles) {
+                stage.score(&query_operands, &mut scores, comptime!(tile + 1));
             }
-            let first_slab = (start - first) as usize / SLAB_TOKENS;
-            let mut scores = stage.scores(&query_operands, first_slab);
-            let scales = stage.scales(first_slab);
             let mut weights = softmax.no_weights();
-            softmax.make_logits(&mut scores, &scales, &offsets.of_page(page), start);
-            softmax.weigh(&scores, &scales, &mut weights);
-            stage.add_values(&weights, &mut softmax.sums, first_slab);
+            softmax.weigh(&logits, &scales, &mut weights);
+            stage.add_values(&weights, &mut softmax.sums, tile);
         }
     }
 

@@ -16,7 +16,7 @@ use cubecl::prelude::*;
 use half::bf16;
 
 /// Pages whose logits are computed at once, eight to a product.
-pub(super) const PAGES: u32 = 32;
+const PAGES: u32 = 32;
 const GROUPS: usize = PAGES as usize / 8;
 const TERMS: usize = 3;
 
@@ -28,6 +28,8 @@ pub(super) fn floats(blueprint: Blueprint) -> usize {
 pub(super) struct OffsetLogits {
     /// `[planes, PAGES, rows]`.
     logits: Shared<[f32]>,
+    /// The page after the last that they are of, or zero at first.
+    end_page: u32,
     #[cube(comptime)]
     blueprint: Blueprint,
 }
@@ -35,11 +37,36 @@ pub(super) struct OffsetLogits {
 #[cube]
 impl OffsetLogits {
     pub fn new(#[comptime] blueprint: Blueprint) -> OffsetLogits {
-        OffsetLogits { logits: Shared::<[f32]>::new_slice(comptime!(floats(blueprint))), blueprint }
+        OffsetLogits {
+            logits: Shared::<[f32]>::new_slice(comptime!(floats(blueprint))),
+            end_page: 0u32,
+            blueprint,
+        }
+    }
+
+    /// Makes sure of those of the positions from `start` up to `stop`, which only ever rise.
+    pub fn cover<E: Float>(
+        &mut self,
+        queries: &Strided<E, Const<1>>,
+        pool: &[u32],
+        pages: &Pages,
+        call: &Call,
+        work: &Work,
+        start: u32,
+        stop: u32,
+    ) {
+        let format = comptime!(self.blueprint.spec.format());
+        let page_tokens = comptime!(format.page_tokens() as u32);
+        if comptime!(format.has_key_offsets()) {
+            if (stop - 1) / page_tokens >= self.end_page {
+                self.compute(queries, pool, pages, call, work, start);
+                self.end_page = start / page_tokens + PAGES;
+            }
+        }
     }
 
     /// Computes those of the pages from the one that holds `position`.
-    pub fn compute<E: Float>(
+    fn compute<E: Float>(
         &mut self,
         queries: &Strided<E, Const<1>>,
         pool: &[u32],
@@ -104,9 +131,10 @@ impl OffsetLogits {
         sync_plane();
     }
 
-    /// For the lane's own row in each block. `page` counts from the first that was ever computed.
-    pub fn of_page(&self, page: u32) -> Array<f32> {
+    /// At a position that is covered, for the lane's own row in each block.
+    pub fn at(&self, position: u32) -> Array<f32> {
         let blueprint = comptime!(self.blueprint);
+        let page = position / comptime!(blueprint.spec.layout.page_tokens() as u32) - self.end_page;
         let mut logits = Array::<f32>::new(comptime!(blocks(blueprint)));
         #[unroll]
         for block in 0..comptime!(blocks(blueprint)) {

@@ -8,9 +8,7 @@ use super::planes;
 use crate::attention::mma::products::{QueryOperands, add_fragment, key_operands, value_fragment};
 use crate::attention::mma::tables::Operand;
 use crate::attention::mma::tile::Tile;
-use crate::attention::mma::{
-    LANES, Results, blocks, fragment_column, fragment_row, key_run, value_run,
-};
+use crate::attention::mma::{LANES, Results, fragment_column, fragment_row, key_run, value_run};
 use crate::attention::plan::Blueprint;
 use crate::common::Quad;
 use crate::common::rotation::SEGMENT_QUADS;
@@ -39,6 +37,10 @@ fn scales_start(blueprint: Blueprint) -> usize {
 
 fn slab_quads(blueprint: Blueprint) -> usize {
     scales_start(blueprint) + 4
+}
+
+fn tile_start(blueprint: Blueprint, tile: usize) -> usize {
+    tile * blueprint.tile_tokens / SLAB_TOKENS * slab_quads(blueprint)
 }
 
 /// The queries are rotated in the same memory first.
@@ -70,7 +72,9 @@ impl Stage {
     ) {
         let blueprint = comptime!(of_slab(self.blueprint));
         let key_quads = comptime!(key_quads(blueprint));
-        let first = slab * comptime!(slab_quads(blueprint)) + UNIT_POS_X as usize;
+        // The bound lets the compiler fold every later offset into its instruction.
+        let first = min(slab, comptime!(planes(blueprint) - 1)) * comptime!(slab_quads(blueprint))
+            + UNIT_POS_X as usize;
         #[unroll]
         for group in 0..2usize {
             let key = key_operands(codes, tables, group, blueprint);
@@ -97,13 +101,11 @@ impl Stage {
         }
     }
 
-    /// This lane's scores for the tile that starts with `first_slab`.
-    pub fn scores(&self, queries: &QueryOperands, first_slab: usize) -> Array<f32> {
+    /// Sets this lane's scores for one of the stage's tiles.
+    pub fn score(&self, queries: &QueryOperands, scores: &mut Array<f32>, #[comptime] tile: usize) {
         let blueprint = comptime!(self.blueprint);
         let key_quads = comptime!(key_quads(blueprint));
-        let first = first_slab * comptime!(slab_quads(blueprint)) + UNIT_POS_X as usize;
-        let mut scores =
-            Array::<f32>::new(comptime!(blocks(blueprint) * blueprint.tile_tokens / 4));
+        let first = comptime!(tile_start(blueprint, tile)) + UNIT_POS_X as usize;
         #[unroll]
         for group in 0..comptime!(blueprint.tile_tokens / 8) {
             let mut key = Array::<Operand<f16>>::new(comptime!(4 * key_quads));
@@ -114,18 +116,17 @@ impl Stage {
                 );
                 unpack::<f16>(self.quads[first + at], &mut key, quad);
             }
-            queries.score(&key, &mut scores, group);
+            queries.score(&key, scores, group);
         }
-        scores
     }
 
     /// The scale word of each of those scores.
-    pub fn scales(&self, first_slab: usize) -> Array<u32> {
+    pub fn scales(&self, #[comptime] tile: usize) -> Array<u32> {
         let blueprint = comptime!(self.blueprint);
         let mut scales = Array::<u32>::new(comptime!(blueprint.tile_tokens / 4));
         #[unroll]
         for slab in 0..comptime!(blueprint.tile_tokens / SLAB_TOKENS) {
-            let first = (first_slab + slab) * comptime!(slab_quads(blueprint));
+            let first = comptime!(tile_start(blueprint, tile) + slab * slab_quads(blueprint));
             let words = self.quads[first + comptime!(scales_start(blueprint)) + fragment_column()];
             #[unroll]
             for index in 0..4usize {
@@ -139,10 +140,10 @@ impl Stage {
         &self,
         weights: &Array<Operand<bf16>>,
         sums: &mut Array<Results>,
-        first_slab: usize,
+        #[comptime] tile: usize,
     ) {
         let blueprint = comptime!(self.blueprint);
-        let first = first_slab * comptime!(slab_quads(blueprint)) + UNIT_POS_X as usize;
+        let first = comptime!(tile_start(blueprint, tile)) + UNIT_POS_X as usize;
         #[unroll]
         for slab in 0..comptime!(blueprint.tile_tokens / SLAB_TOKENS) {
             #[unroll]
