@@ -6,7 +6,8 @@
 use criterion::{Criterion, SamplingMode, Throughput};
 use std::cell::LazyCell;
 use std::time::Duration;
-use turboquant_benches::{Cell, CpuFixture, GpuFixture, Sampler, Work};
+use turboquant_autotune::Planner;
+use turboquant_autotune::trial::{Cell, CpuFixture, GpuFixture, TrialError, Work};
 use turboquant_core::Precision;
 use turboquant_kernels::Gpu;
 
@@ -39,7 +40,7 @@ fn bench(
         .bench_function(cell.to_string(), |bencher| bencher.iter_custom(&mut time));
 }
 
-fn total(mut sample: Sampler, calls: u64) -> Duration {
+fn total(mut sample: impl FnMut() -> Result<f64, TrialError>, calls: u64) -> Duration {
     Duration::from_secs_f64((0..calls).map(|_| sample().unwrap()).sum::<f64>() / 1e6)
 }
 
@@ -59,7 +60,7 @@ fn on_each_gpu(criterion: &mut Criterion) {
         for cell in cells(!gpu.capabilities.is_software) {
             let mut fixture = LazyCell::new(|| {
                 let mut fixture = GpuFixture::new(&gpu.device.client(), &cell).unwrap();
-                let plan = fixture.default_plan(None).unwrap();
+                let plan = fixture.planned(&Planner::new(fixture.kernels(), None)).unwrap().plan;
                 fixture.check(plan).unwrap();
                 (fixture, plan)
             });

@@ -1,11 +1,10 @@
 //! How fast a device reads memory, which is the roofline of decoding.
 
-use crate::Timing;
-use crate::timing::{record, time_replay};
 use anyhow::ensure;
 use cubecl::prelude::*;
 use rayon::prelude::*;
 use std::time::Instant;
+use turboquant_autotune::trial::{Recording, Timing};
 use turboquant_kernels::Capabilities;
 
 const GPU_BYTES: u64 = 2 << 30;
@@ -69,12 +68,13 @@ pub fn gpu_read_bandwidth(client: &Client) -> anyhow::Result<f64> {
     };
     // SAFETY: each cube has a whole share of `data`.
     unsafe { fill::launch_unchecked(client, grid(), units, data()) };
-    let graph = record(client, || {
+    let recording = Recording::new(client, || {
         // SAFETY: the same.
         unsafe { read::launch_unchecked(client, grid(), units, data(), sum(), wanted) };
         Ok(())
     })?;
-    let timing = Timing::measure(|| time_replay(client, &graph))?;
+    // SAFETY: both buffers live to the end of this function.
+    let timing = Timing::measure(|| unsafe { recording.time() })?;
     ensure!(
         *client.read_one(sums.clone())? == wanted.to_le_bytes(),
         "the device did not read what was written"
@@ -95,7 +95,7 @@ pub fn cpu_read_bandwidth() -> anyhow::Result<f64> {
         words.par_chunks(1 << 16).for_each(|chunk| {
             std::hint::black_box(chunk.as_chunks().0.iter().fold([0; 8], add));
         });
-        Ok(start.elapsed().as_secs_f64() * 1e6)
+        anyhow::Ok(start.elapsed().as_secs_f64() * 1e6)
     })?;
     Ok(gigabytes_per_second(CPU_BYTES, timing))
 }

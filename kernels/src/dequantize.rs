@@ -8,7 +8,7 @@ use crate::common::rotation::{Exchange, Rotator};
 use crate::common::spec::Spec;
 use crate::common::tokens::{Pages, block_start, coded_end, exact_start};
 use crate::host::tensor::{element_type, whole};
-use crate::{DeviceCache, DeviceTensor, Kernels};
+use crate::{DeviceCache, DeviceTensor, Kernels, MAX_VECTOR_WORDS};
 use cubecl::prelude::*;
 use turboquant_core::{SEGMENT, Side};
 
@@ -31,7 +31,7 @@ fn dequantize<E: Float, N: Size>(
 ) {
     let layout = comptime!(spec.layout);
     let part = comptime!(layout.side(side));
-    let run = comptime!(Run::new(part, SEGMENT / 2));
+    let run = comptime!(Run::new(part, SEGMENT / 2, MAX_VECTOR_WORDS));
     let decoder = comptime!(Decoder::new(spec, side, 1));
     let segments = comptime!(part.segments());
     let unit = UNIT_POS as usize;
@@ -108,7 +108,7 @@ impl Kernels {
                 &self.client,
                 self.grid((cache.streams() * length).div_ceil(UNITS / part.segments())),
                 CubeDim::new_1d(UNITS as u32),
-                Run::new(part, SEGMENT / 2).vector_words(),
+                Run::new(part, SEGMENT / 2, MAX_VECTOR_WORDS).vector_words(),
                 whole(&handles.pool, 4),
                 whole(&handles.pool, 4),
                 whole(&handles.exact, bytes),

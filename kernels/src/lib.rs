@@ -15,14 +15,17 @@ mod dequantize;
 mod host;
 mod store;
 
-pub use attention::plan::{AttentionPlan, MAX_SPLITS, Routine};
+pub use attention::plan::{AttentionPlan, Footprint, MAX_SPLITS, MAX_VECTOR_WORDS, Routine};
 pub use attention::split_table::SplitTable;
 pub use host::cache::{CacheHandles, DeviceCache};
 pub use host::capabilities::Capabilities;
-pub use host::conformance::{KernelSubject, Planner};
+pub use host::conformance::KernelSubject;
 pub use host::devices::{Gpu, GpuError, Runtime};
 pub use host::error::KernelError;
 pub use host::inputs::{Chunk, Queries};
 pub use host::kernels::Kernels;
 pub use host::tensor::DeviceTensor;
 pub use store::plan::StorePlan;
+
+/// Raised by a change that may move the best plans. A profile tuned on another version is stale.
+pub const KERNEL_VERSION: u32 = 1;

@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use burn::tensor::module::attention;
 use burn::tensor::{DType, Device, Distribution, Tensor, capture};
-use turboquant_benches::{Cell, Rounds, Timing};
+use turboquant_autotune::trial::{Cell, Rounds, Timing};
 use turboquant_core::Precision;
 
 /// The workspace asks for this one.

@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 use std::process::Command;
 use std::{env, fs, thread};
-use turboquant_benches::{GpuFixture, cpu_read_bandwidth, gpu_read_bandwidth};
+use turboquant_autotune::trial::GpuFixture;
+use turboquant_benches::{cpu_read_bandwidth, gpu_read_bandwidth};
 use turboquant_core::Precision;
 use turboquant_kernels::{Gpu, Runtime};
 

@@ -2,11 +2,10 @@
 
 use crate::InputError;
 use crate::input::read_text;
-use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 use std::{fmt, str::FromStr};
-use turboquant_benches::{Batch, Cell, Data, Heads, Work};
+use turboquant_autotune::trial::{Batch, Cell, Data, Heads, Work};
 use turboquant_core::Format;
 use turboquant_kernels::Routine;
 
@@ -29,7 +28,7 @@ impl FromStr for Library {
     type Err = serde::de::value::Error;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
-        Self::deserialize(name.trim().to_lowercase().into_deserializer())
+        turboquant_autotune::text::variant(name)
     }
 }
 
@@ -62,7 +61,7 @@ pub(crate) enum Processor {
 }
 
 #[derive(Clone, Copy, Deserialize)]
-struct FormatName(#[serde(with = "turboquant_benches::text")] Format);
+struct FormatName(#[serde(with = "turboquant_autotune::text")] Format);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -149,6 +148,10 @@ impl Entry {
         anyhow::ensure!(
             self.routine.is_none() || self.on == Processor::Gpu,
             "the CPU has no routines to choose from"
+        );
+        anyhow::ensure!(
+            self.routine.is_none() || cell.work != Work::Store,
+            "a store has no routines to choose from"
         );
         anyhow::ensure!(
             self.peers.is_empty() || !cell.batch.is_ragged(),

@@ -5,7 +5,7 @@ use crate::matrix::ModelSize;
 use anyhow::ensure;
 use burn::tensor::{DType, Int, Tensor};
 use burn_turboquant::{CapturedStep, QuantizedKv};
-use turboquant_benches::{Cell, Timing};
+use turboquant_autotune::trial::{Cell, Timing};
 use turboquant_core::verify::compare_vectors;
 use turboquant_llama::{AttentionInputs, Llama, LlamaConfig, ModelCache, ModelShape};
 

@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::process::{Command, Stdio};
-use turboquant_benches::Work;
+use turboquant_autotune::trial::Work;
 use turboquant_kernels::{Gpu, Runtime};
 
 /// What a peer's time depends on.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
-use turboquant_benches::{Cell, Timing};
+use turboquant_autotune::trial::{Cell, Timing, TrialError};
 use turboquant_core::verify::Mismatch;
 use turboquant_kernels::Routine;
 
@@ -34,6 +34,7 @@ pub struct Row {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) routine: Option<Routine>,
     pub(crate) plan: Option<String>,
+    pub(crate) plan_source: Option<String>,
     pub(crate) bytes: usize,
     pub(crate) relative_error: Option<f64>,
     pub(crate) time: Outcome,
@@ -72,7 +73,12 @@ impl Outcome {
     pub fn of(measure: impl FnOnce() -> anyhow::Result<Timing>) -> Self {
         match std::panic::catch_unwind(std::panic::AssertUnwindSafe(measure)) {
             Ok(Ok(timing)) => Self::Measured(timing),
-            Ok(Err(error)) if error.is::<Mismatch>() => Self::Wrong(format!("{error:#}")),
+            Ok(Err(error))
+                if error.is::<Mismatch>()
+                    || matches!(error.downcast_ref(), Some(TrialError::Wrong(_))) =>
+            {
+                Self::Wrong(format!("{error:#}"))
+            }
             Ok(Err(error)) => Self::Skipped(format!("{error:#}")),
             Err(_) => Self::Skipped("it panicked".into()),
         }

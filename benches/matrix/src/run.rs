@@ -7,7 +7,9 @@ use crate::python_peers::PythonPeers;
 use crate::results::{ModelSteps, Outcome, Peer};
 use crate::{InputError, Library, Matrix, Results, Row, model};
 use burn::tensor::Device;
-use turboquant_benches::{CpuFixture, GpuFixture, Timing};
+use turboquant_autotune::Planner;
+use turboquant_autotune::trial::{CpuFixture, GpuFixture, Timing};
+use turboquant_core::PlanSource;
 use turboquant_kernels::Gpu;
 
 /// A matrix that is being run.
@@ -60,19 +62,25 @@ impl<'a> Run<'a> {
     /// Measures the next cell, if there is one.
     pub fn advance(&mut self) -> Option<&Row> {
         let entry = self.entries.next()?;
-        let (mut plan, mut relative_error) = (None, None);
+        let (mut plan, mut plan_source, mut relative_error) = (None, None, None);
         let time = self.measure(|| match self.gpu {
             Some(gpu) => {
                 let mut fixture = GpuFixture::new(&gpu.device.client(), &entry.cell)?;
-                let chosen = fixture.default_plan(entry.routine)?;
-                plan = Some(chosen.to_string());
+                let (chosen, source) = match entry.routine {
+                    Some(routine) => (fixture.plan_of(routine)?, PlanSource::Heuristic),
+                    None => {
+                        let choice = fixture.planned(&Planner::new(fixture.kernels(), None))?;
+                        (choice.plan, choice.source)
+                    }
+                };
+                (plan, plan_source) = (Some(chosen.to_string()), Some(source.to_string()));
                 relative_error = fixture.check(chosen)?;
-                Timing::measure(fixture.sampler(chosen)?)
+                Ok(fixture.time(chosen)?)
             }
             None => {
                 let fixture = CpuFixture::new(&entry.cell)?;
                 relative_error = fixture.check()?;
-                Timing::measure(fixture.sampler())
+                Ok(Timing::measure(fixture.sampler())?)
             }
         });
 
@@ -109,6 +117,7 @@ impl<'a> Run<'a> {
             cell,
             routine,
             plan,
+            plan_source,
             bytes,
             relative_error,
             time,

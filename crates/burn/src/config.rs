@@ -1,5 +1,7 @@
 use crate::{Error, QuantizedKv};
 use burn::tensor::Device;
+use std::path::Path;
+use std::sync::Arc;
 use turboquant_core::{Format, HeadShape, Layout, SparseValues};
 
 /// The settings of a [`QuantizedKv`].
@@ -15,7 +17,7 @@ use turboquant_core::{Format, HeadShape, Layout, SparseValues};
 /// assert!(kv.is_empty());
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct QuantizedKvConfig {
     shape: HeadShape,
@@ -23,15 +25,17 @@ pub struct QuantizedKvConfig {
     scale: Option<f32>,
     budget: Option<Budget>,
     sparse_values: Option<SparseValues>,
+    profile: Option<Arc<Path>>,
 }
 
 /// A config that has been checked.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct Settings {
     pub layout: Layout,
     pub scale: f32,
     pub budget: Option<Budget>,
     pub sparse_values: Option<SparseValues>,
+    pub profile: Option<Arc<Path>>,
 }
 
 /// A fixed size, which the first append allocates in full.
@@ -50,6 +54,7 @@ impl QuantizedKvConfig {
             scale: None,
             budget: None,
             sparse_values: None,
+            profile: None,
         }
     }
 
@@ -84,18 +89,28 @@ impl QuantizedKvConfig {
         Self { sparse_values: Some(sparse_values), ..self }
     }
 
+    /// A tuning profile to use before the user's own and the shipped one. If it cannot be used, there
+    /// is one warning, and they are.
+    pub fn with_profile(self, path: impl AsRef<Path>) -> Self {
+        Self { profile: Some(path.as_ref().into()), ..self }
+    }
+
     /// An empty cache on `device`.
     ///
     /// # Errors
     /// If a head dim is odd or above 576, if there are no heads, if the scale is not finite, or if
     /// the device is absent, has autodiff on, or is neither Flex nor a CubeCL GPU.
     pub fn init(&self, device: &Device) -> Result<QuantizedKv, Error> {
+        QuantizedKv::new(self.settings()?, device)
+    }
+
+    pub(crate) fn settings(&self) -> Result<Settings, Error> {
         let layout = Layout::new(self.format, self.shape)?;
         let scale = self.scale.unwrap_or(1.0 / (self.shape.key_dim as f32).sqrt());
         if !scale.is_finite() {
             return Err(Error::Scale { given: scale });
         }
         let Self { budget, sparse_values, .. } = *self;
-        QuantizedKv::new(Settings { layout, scale, budget, sparse_values }, device)
+        Ok(Settings { layout, scale, budget, sparse_values, profile: self.profile.clone() })
     }
 }

@@ -1,10 +1,11 @@
 //! What does the work on a device, and what it can hold.
 
-use crate::Error;
 use crate::inputs::{Batch, describe, dtype_of, precision_of};
+use crate::{Error, PlanReport};
 use burn::backend::DispatchDevice;
 use burn::tensor::{DType, Device};
 use std::fmt;
+use std::path::Path;
 use turboquant_core::{Layout, Precision, Workload, cpu};
 
 /// The way a cache's codes are read.
@@ -17,6 +18,8 @@ pub enum Routine {
     Portable,
     /// Tensor cores fed from registers, on NVIDIA GPUs from Ampere on.
     RegisterMma,
+    /// The same tensor cores, fed from shared memory, for long chunks of queries.
+    StagedMma,
 }
 
 impl fmt::Display for Routine {
@@ -25,6 +28,7 @@ impl fmt::Display for Routine {
             Self::Cpu => "cpu",
             Self::Portable => "portable",
             Self::RegisterMma => "register-mma",
+            Self::StagedMma => "staged-mma",
         })
     }
 }
@@ -45,7 +49,7 @@ pub(crate) enum Plan {
 
 #[cfg_attr(not(feature = "cube"), allow(unused_variables, reason = "only a GPU has limits"))]
 impl Engine {
-    pub fn new(layout: Layout, device: &Device) -> Result<Self, Error> {
+    pub fn new(layout: Layout, profile: Option<&Path>, device: &Device) -> Result<Self, Error> {
         let refuse = |reason: &str| Error::UnsupportedDevice {
             device: describe(device),
             reason: reason.into(),
@@ -60,7 +64,7 @@ impl Engine {
             DispatchDevice::Flex(_) => Ok(Self::Cpu(Box::new(cpu::Engine::new(layout)))),
             #[cfg(feature = "cube")]
             DispatchDevice::Cube(gpu) => {
-                Ok(Self::Gpu(Box::new(crate::gpu::GpuEngine::new(layout, gpu)?)))
+                Ok(Self::Gpu(Box::new(crate::gpu::GpuEngine::new(layout, profile, gpu)?)))
             }
             _ => Err(refuse(
                 "expected Flex, or a GPU whose feature (`wgpu`, `cuda`, `hip`) burn-turboquant has",
@@ -129,7 +133,15 @@ impl Engine {
         match self {
             Self::Cpu(_) => Ok(Plan::Cpu),
             #[cfg(feature = "cube")]
-            Self::Gpu(gpu) => gpu.plan(workload).map(Plan::Gpu),
+            Self::Gpu(gpu) => gpu.choose(workload).map(|choice| Plan::Gpu(choice.plan)),
+        }
+    }
+
+    pub fn report(&self, workload: Workload) -> Result<PlanReport, Error> {
+        match self {
+            Self::Cpu(_) => Ok(PlanReport::CPU),
+            #[cfg(feature = "cube")]
+            Self::Gpu(gpu) => Ok(PlanReport { on_gpu: Some(gpu.choose(workload)?) }),
         }
     }
 }

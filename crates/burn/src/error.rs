@@ -35,6 +35,8 @@ pub enum Error {
     StepInput { expected: String, given: String },
     #[error("the device could not replay the step: {reason}")]
     Replay { reason: String },
+    #[error("tuning failed: {reason}")]
+    Tune { reason: String },
     #[error("the cache is empty: append tokens first")]
     Empty,
     #[error("{needed} tokens per sequence do not fit in the cache's budget of {available}")]

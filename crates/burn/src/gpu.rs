@@ -3,19 +3,21 @@
 use crate::{Error, Routine};
 use cubecl::device::WgpuDeviceKind;
 use cubecl::{Device, RuntimeId};
+use std::path::Path;
 use std::sync::{Mutex, PoisonError};
-use turboquant_autotune::default_plan;
+use turboquant_autotune::{Choice, Planner};
 use turboquant_core::{Layout, Workload};
 use turboquant_kernels::{AttentionPlan, KernelError, Kernels};
 
 pub(crate) struct GpuEngine {
     pub kernels: Kernels,
+    pub planner: Planner,
     pub routine: Routine,
     device: Device,
 }
 
 impl GpuEngine {
-    pub fn new(layout: Layout, device: &Device) -> Result<Self, Error> {
+    pub fn new(layout: Layout, profile: Option<&Path>, device: &Device) -> Result<Self, Error> {
         if device.runtime() == RuntimeId::Cpu {
             return Err(unsupported(
                 device,
@@ -30,19 +32,21 @@ impl GpuEngine {
         }
         let kernels =
             Kernels::new(&device.client(), layout).map_err(|error| unsupported(device, error))?;
-        let plan = default_plan(&kernels, Workload::SMALLEST)
+        let planner = Planner::new(&kernels, profile);
+        let choice = planner
+            .attention(&kernels, Workload::SMALLEST)
             .map_err(|error| unsupported(device, error))?;
-        let routine = match plan.routine {
-            turboquant_kernels::Routine::RegisterMma => Routine::RegisterMma,
-            _ => Routine::Portable,
-        };
-        Ok(Self { kernels, routine, device: device.clone() })
+        Ok(Self { kernels, planner, routine: routine_of(choice.plan), device: device.clone() })
     }
 
-    pub fn plan(&self, workload: Workload) -> Result<AttentionPlan, Error> {
-        let plan = self.checked(default_plan(&self.kernels, workload))?;
-        self.checked(self.kernels.check_attention(workload.sequences, workload.queries, plan))?;
-        Ok(plan)
+    pub fn choose(&self, workload: Workload) -> Result<Choice<AttentionPlan>, Error> {
+        let choice = self.checked(self.planner.attention(&self.kernels, workload))?;
+        self.checked(self.kernels.check_attention(
+            workload.sequences,
+            workload.queries,
+            choice.plan,
+        ))?;
+        Ok(choice)
     }
 
     pub fn checked<T>(&self, result: Result<T, KernelError>) -> Result<T, Error> {
@@ -52,6 +56,14 @@ impl GpuEngine {
             }
             other => unsupported(&self.device, other),
         })
+    }
+}
+
+pub(crate) fn routine_of(plan: AttentionPlan) -> Routine {
+    match plan.routine {
+        turboquant_kernels::Routine::RegisterMma => Routine::RegisterMma,
+        turboquant_kernels::Routine::StagedMma => Routine::StagedMma,
+        _ => Routine::Portable,
     }
 }
 

@@ -36,7 +36,10 @@ mod gpu;
 mod inputs;
 mod memory;
 mod ops;
+mod plan_report;
 mod storage;
+#[cfg(feature = "cube")]
+pub mod tune;
 
 pub use cache::QuantizedKv;
 pub use capture::{CapturedStep, StepTensors};
@@ -44,7 +47,8 @@ pub use config::QuantizedKvConfig;
 pub use engine::Routine;
 pub use error::{Axis, Error, Operand};
 pub use memory::Memory;
+pub use plan_report::PlanReport;
 pub use turboquant_core::{
-    Codec, Format, FormatBuilder, FormatError, PairWidth, Preset, ShapeError, SparseValues,
-    ThresholdError,
+    Codec, Format, FormatBuilder, FormatError, PairWidth, PlanSource, Preset, ShapeError,
+    SparseValues, ThresholdError,
 };

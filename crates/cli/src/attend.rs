@@ -65,7 +65,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         .with_scale(scale)
         .with_max_tokens(length)
         .init(&chosen.device)?;
-    note(format_args!("{} on {chosen}, {} routine", cache.format(), cache.routine()));
+    note(format_args!("{} on {chosen}", cache.format()));
 
     let dtype = common_dtype(&stored, &chosen.device);
     let upload = |tensor: HostTensor| {
@@ -92,11 +92,12 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         tensor_file::write(path, &[("out", &attended)])?;
     }
 
-    let memory = cache.memory();
+    let (memory, plan) = (cache.memory(), cache.last_plan().expect("it has attended"));
+    note(format_args!("plan: {plan}"));
     output.result(&Report {
         format: cache.format().to_string(),
         device: chosen.label.clone(),
-        routine: cache.routine().to_string(),
+        routine: plan.routine().to_string(),
         relative_error: relative_error(
             attended.data(),
             exact_attention(queries, keys, values, Masking::Causal, scale).data(),

@@ -23,6 +23,8 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
         || error.is::<GpuError>()
         || error.is::<turboquant_core::verify::tensor_file::ReadError>()
         || error.is::<turboquant_matrix::InputError>()
+        || error.is::<turboquant_autotune::trial::InvalidInput>()
+        || error.is::<turboquant_autotune::TuneError>()
         || error.is::<burn_turboquant::Error>()
         || error.downcast_ref().is_some_and(turboquant_llama::Error::is_bad_input);
     ExitCode::from(if is_bad_input { 2 } else { 1 })

@@ -8,6 +8,7 @@ mod failure;
 mod generate;
 mod output;
 mod report;
+mod tune;
 
 use clap::{Parser, Subcommand};
 use output::Output;
@@ -37,6 +38,8 @@ enum Command {
     Generate(generate::Arguments),
     /// Try a format on your own queries, keys and values
     Attend(attend::Arguments),
+    /// Find the fastest launch plans of a GPU, and save them as its profile
+    Tune(tune::Arguments),
     /// Run the benchmark matrix on a device
     Bench(bench::Arguments),
     /// Turn saved benchmark results into tables and a chart
@@ -50,6 +53,7 @@ fn main() -> ExitCode {
         Command::Devices => devices::run(output),
         Command::Generate(arguments) => generate::run(arguments, output),
         Command::Attend(arguments) => attend::run(arguments, output),
+        Command::Tune(arguments) => tune::run(arguments, output),
         Command::Bench(arguments) => bench::run(arguments, output),
         Command::Report(arguments) => report::run(arguments, output),
     };

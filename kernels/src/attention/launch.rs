@@ -74,7 +74,7 @@ impl Kernels {
             )
         };
 
-        let [key_run, value_run] = plan.runs(self.spec);
+        let [key_run, value_run] = plan.routine.runs(blueprint);
         // The routines take the same arguments, but as types of their own.
         macro_rules! launch {
             ($($kernel:ident)::+, $cube_dim:expr $(, $sparse:expr)?) => {

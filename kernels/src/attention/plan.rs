@@ -10,6 +10,9 @@ use std::fmt;
 /// The most parts that a sequence's tokens are split into.
 pub const MAX_SPLITS: usize = 256;
 
+/// The most 32-bit words in one load.
+pub const MAX_VECTOR_WORDS: usize = 4;
+
 /// The widest head whose sums and queries fit in the registers of [`Routine::RegisterMma`].
 const MAX_MMA_DIM: usize = 256;
 
@@ -48,7 +51,9 @@ impl fmt::Display for Routine {
 
 /// How to launch attention. Every plan that `Kernels::check_plan` accepts is right at every length;
 /// they differ in speed, and in rounding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
 pub struct AttentionPlan {
     /// The way to read the codes.
     pub routine: Routine,
@@ -61,18 +66,33 @@ pub struct AttentionPlan {
     pub tile_tokens: usize,
     /// Copies of the pair table in shared memory. More copies mean fewer bank conflicts.
     pub table_copies: usize,
+    /// The most words in one load of codes. A format may allow only fewer.
+    pub vector_words: usize,
     /// Cubes that share the tokens of one sequence and head.
     pub splits: usize,
 }
 
 impl fmt::Display for AttentionPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { routine, rows, units, tile_tokens, table_copies, splits } = self;
+        let Self { routine, rows, units, tile_tokens, table_copies, vector_words, splits } = self;
         write!(
             f,
-            "{routine} rows={rows} units={units} tile={tile_tokens} copies={table_copies} splits={splits}"
+            "{routine} rows={rows} units={units} tile={tile_tokens} copies={table_copies} \
+             vector={vector_words} splits={splits}"
         )
     }
+}
+
+/// What a cube of a plan takes of its compute unit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// Its shared memory.
+    pub shared_bytes: usize,
+    /// An estimate of each unit's registers, for the routines that keep their data there.
+    pub registers: Option<usize>,
+    /// Words in the widest load of codes that it makes.
+    pub vector_words: usize,
 }
 
 /// The part of a plan that changes the generated code.
@@ -83,19 +103,48 @@ pub(crate) struct Blueprint {
     pub units: usize,
     pub tile_tokens: usize,
     pub table_copies: usize,
+    pub vector_words: usize,
     /// Whether the portable routine unrolls its loops over a vector, which lets their loads overlap.
     pub unrolled: bool,
     /// Whether values of next to no weight are skipped.
     pub sparse: bool,
 }
 
-impl AttentionPlan {
-    /// The runs in which the routine reads keys and values.
-    pub(super) fn runs(&self, spec: Spec) -> [Run; 2] {
-        match self.routine {
-            Routine::Portable => [portable::key_run(spec), portable::value_run(spec)],
-            Routine::RegisterMma | Routine::StagedMma => [mma::key_run(spec), mma::value_run(spec)],
+impl Routine {
+    /// The runs in which it reads keys and values.
+    pub(super) fn runs(self, blueprint: Blueprint) -> [Run; 2] {
+        match self {
+            Self::Portable => [portable::key_run(blueprint), portable::value_run(blueprint)],
+            Self::RegisterMma | Self::StagedMma => {
+                [mma::key_run(blueprint), mma::value_run(blueprint)]
+            }
         }
+    }
+
+    pub(crate) fn footprint(self, blueprint: Blueprint) -> Footprint {
+        let (shared_bytes, registers) = match self {
+            Self::Portable => (portable::shared_bytes(blueprint), None),
+            Self::RegisterMma => (mma::shared_bytes(blueprint), Some(mma::registers(blueprint))),
+            Self::StagedMma => {
+                (mma::staged::shared_bytes(blueprint), Some(mma::staged::registers(blueprint)))
+            }
+        };
+        let [keys, values] = self.runs(blueprint).map(|run| run.vector_words());
+        Footprint { shared_bytes, registers, vector_words: keys.max(values) }
+    }
+}
+
+impl AttentionPlan {
+    /// A plan of one split, with one copy of the table and the widest loads.
+    pub const fn new(routine: Routine, rows: usize, units: usize, tile_tokens: usize) -> Self {
+        let vector_words = MAX_VECTOR_WORDS;
+        Self { routine, rows, units, tile_tokens, table_copies: 1, vector_words, splits: 1 }
+    }
+
+    /// The same with other splits, which needs no other decode kernel.
+    #[must_use]
+    pub const fn with_splits(self, splits: usize) -> Self {
+        Self { splits, ..self }
     }
 
     pub(crate) fn blueprint(
@@ -103,7 +152,7 @@ impl AttentionPlan {
         spec: Spec,
         device: &Capabilities,
     ) -> Result<Blueprint, KernelError> {
-        let Self { routine, rows, units, tile_tokens, table_copies, splits } = *self;
+        let Self { routine, rows, units, tile_tokens, table_copies, vector_words, splits } = *self;
         let require = |holds: bool, needs| {
             if holds { Ok(()) } else { Err(KernelError::Plan { plan: *self, needs }) }
         };
@@ -113,6 +162,7 @@ impl AttentionPlan {
             table_copies.is_power_of_two() && table_copies <= 32,
             "1, 2, 4, 8, 16 or 32 table copies",
         )?;
+        require(matches!(vector_words, 1 | 2 | 4), "loads of 1, 2 or 4 words")?;
         require(
             units.is_multiple_of(32) && (32..=device.max_units).contains(&units),
             "a multiple of 32 units, up to the device's limit",
@@ -124,8 +174,16 @@ impl AttentionPlan {
         )?;
         // Unrolling only costs compile time on a processor, and too much of it for a wide head.
         let unrolled = !device.is_software && widest <= 256;
-        let blueprint =
-            Blueprint { spec, rows, units, tile_tokens, table_copies, unrolled, sparse: false };
+        let blueprint = Blueprint {
+            spec,
+            rows,
+            units,
+            tile_tokens,
+            table_copies,
+            vector_words,
+            unrolled,
+            sparse: false,
+        };
         let require_tensor_cores = || {
             require(device.register_mma, "m16n8k16 tensor cores")?;
             require(tile_tokens <= 64, "a tile of at most 64 tokens")?;
@@ -134,7 +192,7 @@ impl AttentionPlan {
                 "quantized keys and values",
             )
         };
-        let shared_bytes = match routine {
+        match routine {
             Routine::Portable => {
                 require(matches!(rows, 4 | 8), "4 or 8 rows")?;
                 require(tile_tokens <= units, "a unit for each token of a tile")?;
@@ -142,13 +200,11 @@ impl AttentionPlan {
                     portable::value_units(spec) <= units,
                     "a unit for every 8 channels of a value",
                 )?;
-                portable::shared_bytes(blueprint)
             }
             Routine::RegisterMma => {
                 require_tensor_cores()?;
                 require(matches!(rows, 4 | 8 | 16), "4, 8 or 16 rows")?;
                 require(widest <= MAX_MMA_DIM, "a head dim of at most 256")?;
-                mma::shared_bytes(blueprint)
             }
             Routine::StagedMma => {
                 require_tensor_cores()?;
@@ -158,10 +214,10 @@ impl AttentionPlan {
                     "a tile that divides 16 tokens for each plane",
                 )?;
                 require(widest <= MAX_STAGED_DIM, "a head dim of at most 128")?;
-                mma::staged::shared_bytes(blueprint)
             }
-        };
+        }
 
+        let shared_bytes = routine.footprint(blueprint).shared_bytes;
         if shared_bytes > device.shared_bytes {
             let available = device.shared_bytes;
             return Err(KernelError::SharedMemory { plan: *self, needed: shared_bytes, available });

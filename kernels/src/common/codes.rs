@@ -10,12 +10,14 @@ pub(crate) struct Run {
     pub code_bits: usize,
     pub row_words: usize,
     pub codes_start: usize,
+    /// The most words in one load.
+    widest: usize,
 }
 
 impl Run {
-    pub fn new(part: SideLayout, pairs: usize) -> Self {
+    pub fn new(part: SideLayout, pairs: usize, widest: usize) -> Self {
         let SideLayout { row_words, codes_start, .. } = part;
-        Self { pairs, code_bits: part.codec.code_bits(), row_words, codes_start }
+        Self { pairs, code_bits: part.codec.code_bits(), row_words, codes_start, widest }
     }
 
     pub fn bits(&self) -> usize {
@@ -40,7 +42,7 @@ impl Run {
     /// Words in the widest load that every run is aligned to.
     pub fn vector_words(&self) -> usize {
         if self.is_aligned() {
-            1 << (self.words() | self.row_words).trailing_zeros().min(2)
+            1 << (self.words() | self.row_words | self.widest).trailing_zeros()
         } else {
             1
         }

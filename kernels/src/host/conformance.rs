@@ -8,9 +8,6 @@ use cubecl::prelude::*;
 use turboquant_core::verify::{Cache, Failure, HostTensor, Setup, Subject, Tolerance};
 use turboquant_core::{Masking, QueryShape, Side, Workload};
 
-/// Chooses a plan of one routine.
-pub type Planner = fn(&Kernels, Routine, Workload) -> Result<AttentionPlan, KernelError>;
-
 /// One routine on one device.
 #[derive(Clone)]
 pub struct KernelSubject {
@@ -19,7 +16,7 @@ pub struct KernelSubject {
     /// The routine.
     pub routine: Routine,
     /// Where its plans come from.
-    pub planner: Planner,
+    pub planner: fn(&Kernels, Routine, Workload) -> Result<AttentionPlan, KernelError>,
 }
 
 impl KernelSubject {
@@ -74,7 +71,7 @@ impl KernelCache {
     }
 
     fn chunk(&self, keys: &HostTensor, values: &HostTensor) -> Result<Chunk, KernelError> {
-        Ok(Chunk { keys: self.upload(keys)?, values: self.upload(values)? })
+        Ok(Chunk::new(self.upload(keys)?, self.upload(values)?))
     }
 
     fn prepare(

@@ -34,8 +34,8 @@ pub enum KernelError {
         "expected at most {most} causal queries, got {given}: the exact tokens of earlier ones are gone"
     )]
     CausalQueries { given: usize, most: usize },
-    #[error("expected 64 to {max_units} units in steps of 64, and 1 to 1,024 cubes, got `{plan}`")]
-    StorePlan { plan: StorePlan, max_units: usize },
+    #[error("the plan `{plan}` needs {needs}")]
+    StorePlan { plan: StorePlan, needs: &'static str },
     #[error("there is no sequence {given}: the cache has {sequences}")]
     Sequence { given: usize, sequences: usize },
     #[error("expected a split table of {expected} sequences, got one of {given}")]

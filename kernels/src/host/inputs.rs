@@ -1,6 +1,6 @@
 //! What a call takes.
 
-use crate::{DeviceTensor, SplitTable};
+use crate::{DeviceTensor, SplitTable, StorePlan};
 use turboquant_core::{Masking, SparseValues};
 
 /// New tokens for every sequence.
@@ -11,12 +11,14 @@ pub struct Chunk {
     pub keys: DeviceTensor,
     /// `[sequences, kv_heads, tokens, value_dim]`.
     pub values: DeviceTensor,
+    /// How to code them, if there are more than 16.
+    pub plan: StorePlan,
 }
 
 impl Chunk {
     /// As many tokens for each sequence.
     pub fn new(keys: DeviceTensor, values: DeviceTensor) -> Self {
-        Self { keys, values }
+        Self { keys, values, plan: StorePlan::default() }
     }
 
     pub(crate) fn tokens(&self) -> usize {

@@ -3,7 +3,8 @@
 use crate::common::spec::Spec;
 use crate::store::Phase;
 use crate::{
-    AttentionPlan, Capabilities, Chunk, DeviceCache, DeviceTensor, KernelError, Queries, StorePlan,
+    AttentionPlan, Capabilities, Chunk, DeviceCache, DeviceTensor, Footprint, KernelError, Queries,
+    StorePlan,
 };
 use cubecl::prelude::*;
 use cubecl::server::Handle;
@@ -25,7 +26,6 @@ pub struct Kernels {
     pub(crate) capabilities: Capabilities,
     pub(crate) spec: Spec,
     pub(crate) constants: Handle,
-    pub(crate) store_plan: StorePlan,
 }
 
 impl Kernels {
@@ -41,15 +41,7 @@ impl Kernels {
             capabilities: Capabilities::of(client),
             spec,
             constants: client.create_from_slice(bytemuck::cast_slice(&constants)),
-            store_plan: StorePlan::default(),
         })
-    }
-
-    /// Codes long chunks by another plan.
-    pub fn set_store_plan(&mut self, plan: StorePlan) -> Result<(), KernelError> {
-        plan.check(&self.capabilities)?;
-        self.store_plan = plan;
-        Ok(())
     }
 
     /// The device's client.
@@ -87,7 +79,7 @@ impl Kernels {
         }
         let [keys, values] =
             [&chunk.keys, &chunk.values].map(|side| side.repeated(cache.sequences()));
-        self.store_around(cache, &Chunk { keys, values }, sequence..sequence + 1, |_| ());
+        self.store_around(cache, &Chunk { keys, values, ..*chunk }, sequence..sequence + 1, |_| ());
         Ok(())
     }
 
@@ -173,12 +165,17 @@ impl Kernels {
         self.largest_buffer(4) as usize / (4 * self.layout().page_words())
     }
 
-    /// Whether the device can run `plan` on this layout.
-    pub fn check_plan(&self, plan: AttentionPlan) -> Result<(), KernelError> {
-        plan.blueprint(self.spec, &self.capabilities).map(drop)
+    /// Whether the device can run `plan`.
+    pub fn check_store_plan(&self, plan: StorePlan) -> Result<(), KernelError> {
+        plan.check(&self.capabilities)
     }
 
-    /// The same, and whether it can hold the scratch and output of such a call.
+    /// What `plan` takes of the device, if it can run on this layout.
+    pub fn check_plan(&self, plan: AttentionPlan) -> Result<Footprint, KernelError> {
+        Ok(plan.routine.footprint(plan.blueprint(self.spec, &self.capabilities)?))
+    }
+
+    /// Whether the device can run `plan`, and hold the scratch and output of such a call.
     pub fn check_attention(
         &self,
         sequences: usize,
@@ -228,6 +225,7 @@ impl Kernels {
         sequences: usize,
     ) -> Result<(), KernelError> {
         self.check_layout(cache)?;
+        self.check_store_plan(chunk.plan)?;
         let shape = self.layout().shape();
         let dims = |dim| [sequences, shape.kv_heads, chunk.tokens(), dim];
         check_argument("keys", &chunk.keys, dims(shape.key_dim), cache.precision())?;

@@ -18,14 +18,17 @@ impl Kernels {
         let (layout, tokens) = (self.spec.layout, chunk.tokens());
         let streams = sequences.len() * layout.kv_heads();
         let first_stream = sequences.start * layout.kv_heads();
-        let blueprint = self.store_plan.blueprint(self.spec, phase, &self.capabilities);
+        let blueprint = chunk.plan.blueprint(self.spec, phase, &self.capabilities);
         let cubes_per_stream = if phase == Phase::Encode {
-            let cubes = self.store_plan.cubes_per_compute_unit * self.capabilities.compute_units;
+            let cubes = chunk.plan.cubes_per_compute_unit * self.capabilities.compute_units;
             (cubes / streams).clamp(1, layout.pages_for(tokens) + 1)
         } else {
             1
         };
-        let width = self.vector_width(cache.precision(), &[&chunk.keys, &chunk.values]);
+        let mut width = self.vector_width(cache.precision(), &[&chunk.keys, &chunk.values]);
+        if phase == Phase::Encode {
+            width = width.min(4 * chunk.plan.vector_words / cache.precision().bytes());
+        }
         let handles = cache.handles();
         // SAFETY: the chunk's strides stay inside its buffers (`DeviceTensor::new`), and its shape
         // is the cache's. The cache's buffers have the layout's sizes, its page ids are inside the

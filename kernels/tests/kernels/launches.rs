@@ -6,8 +6,7 @@ use turboquant_core::{
     Format, HeadShape, Layout, Masking, PageTable, Precision, QueryShape, Side, Workload,
 };
 use turboquant_kernels::{
-    AttentionPlan, Chunk, DeviceCache, DeviceTensor, Gpu, KernelError, Kernels, Queries,
-    SplitTable, StorePlan,
+    AttentionPlan, Chunk, DeviceCache, DeviceTensor, Gpu, KernelError, Kernels, Queries, SplitTable,
 };
 use turboquant_testkit::{Outcome, Suite, register};
 
@@ -21,6 +20,7 @@ pub fn register(suite: &mut Suite) {
         a_captured_step_replays_as_the_sequence_grows,
         a_ragged_batch_gives_each_sequence_its_own_result,
         every_store_plan_writes_the_same_bytes,
+        narrower_loads_give_the_same_bits,
     );
 }
 
@@ -111,12 +111,8 @@ fn bad_arguments_are_refused(gpu: &Gpu) -> Outcome {
     let token = HostTensor::normal([1, 2, 1, DIM], 1);
     let (chunk, (queries, plan)) =
         (fixture.chunk(&token), fixture.queries(&token, Masking::Causal));
-    let refusal = fixture.kernels.forward(
-        &mut fixture.cache,
-        &chunk,
-        &queries,
-        AttentionPlan { splits: 0, ..plan },
-    );
+    let refusal =
+        fixture.kernels.forward(&mut fixture.cache, &chunk, &queries, plan.with_splits(0));
     assert!(matches!(refusal, Err(KernelError::Plan { .. })));
     assert_eq!(fixture.length(), 0);
 
@@ -206,14 +202,14 @@ fn a_ragged_batch_gives_each_sequence_its_own_result(gpu: &Gpu) -> Outcome {
 
     let repeated = HostTensor::new([lengths.len(), 2, 1, DIM], query.data().repeat(lengths.len()));
     let (mut queries, plan) = batch.queries(&repeated, Masking::Full);
-    let plan = AttentionPlan { splits: 7, ..plan };
+    let plan = plan.with_splits(7);
     queries.split_table = Some(SplitTable::new(&batch.kernels, &lengths, plan)?);
     let output = batch.download(&batch.kernels.attend(&batch.cache, &queries, plan)?);
     for (given, expected) in output.data().chunks(2 * DIM).zip(&expected) {
         compare_vectors(given, expected.data(), plan.routine.tolerance().bound())?;
     }
 
-    let too_few = batch.kernels.attend(&batch.cache, &queries, AttentionPlan { splits: 6, ..plan });
+    let too_few = batch.kernels.attend(&batch.cache, &queries, plan.with_splits(6));
     assert!(matches!(too_few, Err(KernelError::Plan { .. })));
     queries.split_table = Some(SplitTable::new(&batch.kernels, &lengths[1..], plan)?);
     let refusal = batch.kernels.attend(&batch.cache, &queries, plan).unwrap_err();
@@ -226,15 +222,31 @@ fn a_ragged_batch_gives_each_sequence_its_own_result(gpu: &Gpu) -> Outcome {
 
 fn every_store_plan_writes_the_same_bytes(gpu: &Gpu) -> Outcome {
     let tokens = HostTensor::normal([1, 2, 1000, DIM], 1);
-    let mut plan = StorePlan::default();
-    let mut stored = |units| {
+    let stored = |units, vector_words, shared_tables| {
         let mut fixture = Fixture::new(gpu, 2, 8);
+        let mut chunk = fixture.chunk(&tokens);
+        let plan = &mut chunk.plan;
         (plan.units, plan.cubes_per_compute_unit) = (units, units / 64);
-        fixture.kernels.set_store_plan(plan)?;
-        fixture.append(&tokens)?;
+        (plan.vector_words, plan.shared_tables) = (vector_words, shared_tables);
+        fixture.kernels.append(&mut fixture.cache, &chunk)?;
         Ok::<_, KernelError>(fixture.values(1000))
     };
-    assert_eq!(stored(64)?, stored(256)?);
-    assert!(matches!(stored(100), Err(KernelError::StorePlan { .. })));
+    assert_eq!(stored(64, 1, false)?, stored(256, 4, true)?);
+    assert!(matches!(stored(100, 4, true), Err(KernelError::StorePlan { .. })));
+    assert!(matches!(stored(64, 0, true), Err(KernelError::StorePlan { .. })));
+    Ok(())
+}
+
+fn narrower_loads_give_the_same_bits(gpu: &Gpu) -> Outcome {
+    let mut fixture = Fixture::new(gpu, 2, 4);
+    fixture.append(&HostTensor::normal([1, 2, 500, DIM], 1))?;
+    let (queries, wide) = fixture.queries(&HostTensor::normal([1, 2, 1, DIM], 2), Masking::Full);
+    let mut narrow = wide;
+    narrow.vector_words = 1;
+    assert!(fixture.kernels.check_plan(wide)?.vector_words > 1);
+    assert_eq!(fixture.kernels.check_plan(narrow)?.vector_words, 1);
+    let [wide, narrow] =
+        [wide, narrow].map(|plan| fixture.kernels.attend(&fixture.cache, &queries, plan));
+    assert_eq!(fixture.download(&wide?), fixture.download(&narrow?));
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use crate::results::Outcome;
 use crate::{Library, Results, Row};
-use turboquant_benches::Work;
+use turboquant_autotune::trial::Work;
 
 const NOTHING: &str = "–";
 /// llama.cpp's `q8_0` has a 16-bit scale for every 32 bytes.

@@ -8,11 +8,11 @@ use crate::engine::Engine;
 use crate::inputs::{Batch, Expected, dtype_of};
 use crate::ops::{Attention, Context, KvOps};
 use crate::storage::Storage;
-use crate::{Error, Memory, Routine};
+use crate::{Error, Memory, PlanReport, Routine};
 use burn::backend::Dispatch;
 use burn::tensor::{DType, Device, Int, Tensor};
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use turboquant_core::{Format, QueryShape, Side, Workload};
 
 /// One layer's keys and values, quantized, and attention over them. [`QuantizedKvConfig`] makes one.
@@ -36,11 +36,12 @@ pub struct QuantizedKv {
     len: usize,
     storage: Option<Storage>,
     pin: Option<pin::Pin>,
+    last_attention: Mutex<Option<Workload>>,
 }
 
 impl QuantizedKv {
     pub(crate) fn new(settings: Settings, device: &Device) -> Result<Self, Error> {
-        let engine = Arc::new(Engine::new(settings.layout, device)?);
+        let engine = Arc::new(Engine::new(settings.layout, settings.profile.as_deref(), device)?);
         Ok(Self {
             settings,
             device: device.clone(),
@@ -49,6 +50,7 @@ impl QuantizedKv {
             len: 0,
             storage: None,
             pin: None,
+            last_attention: Mutex::new(None),
         })
     }
 
@@ -75,6 +77,7 @@ impl QuantizedKv {
             Dispatch::kv_forward(buffers, queries, keys, values, context, attention)
         });
         self.len += tokens;
+        self.remember(attention.workload);
         Ok(Tensor::from_dispatch(output))
     }
 
@@ -110,6 +113,7 @@ impl QuantizedKv {
         let output = storage.run(|buffers| {
             Dispatch::kv_attend(buffers, queries.into_dispatch(), context, attention)
         });
+        self.remember(attention.workload);
         Ok(Tensor::from_dispatch(output))
     }
 
@@ -167,7 +171,7 @@ impl QuantizedKv {
     /// # Errors
     /// If `device` cannot hold it.
     pub fn to_device(&self, device: &Device) -> Result<Self, Error> {
-        let mut copy = Self::new(self.settings, device)?;
+        let mut copy = Self::new(self.settings.clone(), device)?;
         (copy.reserved, copy.len) = (self.reserved, self.len);
         if let Some(storage) = self.storage.as_ref().filter(|_| self.len > 0) {
             copy.engine.precision(dtype_of(storage.batch.precision))?;
@@ -229,9 +233,15 @@ impl QuantizedKv {
         &self.device
     }
 
-    /// The way that attention reads it there.
+    /// The way that a step of one token reads it there.
     pub fn routine(&self) -> Routine {
         self.engine.routine()
+    }
+
+    /// The plan of the latest `forward` or `attend`, and why it was chosen.
+    pub fn last_plan(&self) -> Option<PlanReport> {
+        let workload = (*self.last_attention.lock().unwrap_or_else(PoisonError::into_inner))?;
+        self.engine.report(workload).ok()
     }
 
     fn batch(&self) -> Option<Batch> {
@@ -258,14 +268,18 @@ impl QuantizedKv {
     ) -> Result<Attention, Error> {
         // A captured plan has to serve until the end.
         let context = self.pin.as_ref().map_or(context, |pin| pin.max_tokens);
-        let plan = self.engine.plan(Workload { sequences: batch.sequences, context, queries })?;
+        let workload = Workload { sequences: batch.sequences, context, queries };
         Ok(Attention {
-            plan,
-            shape: queries,
+            plan: self.engine.plan(workload)?,
+            workload,
             scale: self.settings.scale,
             sparse_values: self.settings.sparse_values,
             value_dim: self.settings.layout.values().dim,
         })
+    }
+
+    fn remember(&self, workload: Workload) {
+        *self.last_attention.lock().unwrap_or_else(PoisonError::into_inner) = Some(workload);
     }
 
     fn context(&self) -> Result<(&Storage, Context), Error> {

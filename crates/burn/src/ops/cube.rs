@@ -2,6 +2,7 @@
 
 use super::{Attention, Buffers, Context, KvOps};
 use crate::engine::{Engine, Plan};
+use crate::gpu::GpuEngine;
 use crate::inputs::precision_of;
 use burn::backend::TensorMetadata;
 use burn::backend::cubecl::dtype_to_storage_type;
@@ -25,7 +26,7 @@ impl KvOps for CubeBackend {
         context: Context,
     ) -> Buffers<Self> {
         let (kernels, mut cache) = open(&buffers, &context);
-        kernels.append(&mut cache, &Chunk::new(view(keys), view(values))).expect(CHECKED);
+        kernels.append(&mut cache, &chunk(keys, values, &context)).expect(CHECKED);
         buffers
     }
 
@@ -39,7 +40,7 @@ impl KvOps for CubeBackend {
     ) -> (Buffers<Self>, CubeTensor) {
         let (kernels, mut cache) = open(&buffers, &context);
         let (queries, plan) = planned(queries, attention);
-        let chunk = Chunk::new(view(keys), view(values));
+        let chunk = chunk(keys, values, &context);
         with_output(buffers, kernels.forward(&mut cache, &chunk, &queries, plan).expect(CHECKED))
     }
 
@@ -86,12 +87,24 @@ impl KvOps for CubeBackend {
     }
 }
 
-/// The buffers are written in place without asking `can_mut`. They are never shared, but a launch
-/// still queued, or one from another thread, can make them look so.
-fn open<'a>(buffers: &Buffers<CubeBackend>, context: &'a Context) -> (&'a Kernels, DeviceCache) {
+fn engine(context: &Context) -> &GpuEngine {
     let Engine::Gpu(gpu) = &*context.engine else {
         unreachable!("a cache's engine is its device's")
     };
+    gpu
+}
+
+fn chunk(keys: CubeTensor, values: CubeTensor, context: &Context) -> Chunk {
+    let mut chunk = Chunk::new(view(keys), view(values));
+    let [sequences, _, tokens, _] = chunk.keys.dims();
+    chunk.plan = engine(context).planner.store(sequences, tokens).plan;
+    chunk
+}
+
+/// The buffers are written in place without asking `can_mut`. They are never shared, but a launch
+/// still queued, or one from another thread, can make them look so.
+fn open<'a>(buffers: &Buffers<CubeBackend>, context: &'a Context) -> (&'a Kernels, DeviceCache) {
+    let gpu = engine(context);
     let handles = CacheHandles {
         pool: buffers.pool.handle.clone(),
         exact: buffers.exact.handle.clone(),
@@ -124,7 +137,8 @@ fn view(tensor: CubeTensor) -> DeviceTensor {
 
 fn planned(queries: CubeTensor, attention: Attention) -> (Queries, AttentionPlan) {
     let Plan::Gpu(plan) = attention.plan else { unreachable!("a plan is its engine's") };
-    let mut queries = Queries::new(view(queries), attention.shape.masking, attention.scale);
+    let mut queries =
+        Queries::new(view(queries), attention.workload.queries.masking, attention.scale);
     queries.sparse_values = attention.sparse_values;
     (queries, plan)
 }

@@ -137,7 +137,8 @@ fn queries_of<E: Element + bytemuck::Pod>(
     queries: &FlexTensor,
     attention: Attention,
 ) -> cpu::Queries<'_, E> {
-    let mut queries = cpu::Queries::new(elements(queries), attention.shape, attention.scale);
+    let mut queries =
+        cpu::Queries::new(elements(queries), attention.workload.queries, attention.scale);
     queries.sparse_values = attention.sparse_values;
     queries
 }

@@ -8,7 +8,7 @@ use crate::engine::{Engine, Plan};
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, ExtensionType, backend_extension};
 use std::sync::Arc;
-use turboquant_core::{PageTable, QueryShape, Side, SparseValues};
+use turboquant_core::{PageTable, Side, SparseValues, Workload};
 
 /// The macros below name `burn::backend::fusion`, which burn has only when its fusion is on. With
 /// this in its place the extension is there for fusion whichever crate turns that on.
@@ -43,7 +43,7 @@ pub(crate) struct Context {
 #[derive(Clone, Copy)]
 pub(crate) struct Attention {
     pub plan: Plan,
-    pub shape: QueryShape,
+    pub workload: Workload,
     pub scale: f32,
     pub sparse_values: Option<SparseValues>,
     pub value_dim: usize,

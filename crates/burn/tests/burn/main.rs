@@ -4,6 +4,7 @@ mod across_devices;
 mod attention;
 mod capture;
 mod life_cycle;
+mod profiles;
 mod refusals;
 mod sparse;
 mod support;
@@ -46,6 +47,7 @@ fn main() -> ExitCode {
     across_devices::register(&mut devices);
     capture::register(&mut devices);
     life_cycle::register(&mut devices);
+    profiles::register(&mut devices);
     sparse::register(&mut devices);
     refusals::register(&mut devices);
     let Devices(mut suite) = devices;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Once;
 use tempfile::TempDir;
-use turboquant_core::verify::compare_vectors;
+use turboquant_core::verify::{compare_vectors, tensor_file};
 use turboquant_kernels::Gpu;
 use turboquant_testkit::{Outcome, Suite, register};
 
@@ -83,9 +83,20 @@ fn the_models_own_tensors_give_the_cpus_attention(gpu: &Gpu) -> Outcome {
         },
         PathBuf::from,
     );
-    let out = folder.path().join("out.safetensors");
-    for layer in ["00", "15", "29"] {
-        let file = dump.join(format!("layer_{layer}.safetensors"));
+    let [file, out] =
+        ["in", "out"].map(|name| folder.path().join(name).with_extension("safetensors"));
+    let staged = if gpu.capabilities.register_mma { "staged-mma" } else { "portable" };
+    let calls = [
+        ("00", 2, routine_of(gpu)),
+        ("15", 2, routine_of(gpu)),
+        ("29", 2, routine_of(gpu)),
+        ("15", 64, staged),
+    ];
+    for (layer, queries, routine) in calls {
+        let dumped = dump.join(format!("layer_{layer}.safetensors"));
+        let [q, k, v] = tensor_file::read(&dumped, ["q", "k", "v"])?.map(|stored| stored.tensor);
+        let last = q.tokens(q.dims()[2] - queries..q.dims()[2]);
+        tensor_file::write(&file, &[("q", &last), ("k", &k), ("v", &v)])?;
         let attend = |device| {
             (
                 json(turboquant(["attend", "--device", device, "--out"]).args([&out, &file])),
@@ -94,7 +105,7 @@ fn the_models_own_tensors_give_the_cpus_attention(gpu: &Gpu) -> Outcome {
         };
         let label = gpu.label();
         let ((report, on_gpu), (_, on_cpu)) = (attend(&label), attend("cpu"));
-        assert_eq!(report["routine"], routine_of(gpu));
+        assert_eq!(report["routine"], routine);
         let gap = compare_vectors(&on_gpu, &on_cpu, 1e-2)?;
         println!(
             "layer {layer}, {}: {gap:.1e} from the CPU, {:.1e} from exact",

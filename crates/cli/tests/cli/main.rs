@@ -1,9 +1,11 @@
 //! Tests of the built binary.
 
 mod attend;
+mod bench;
 mod generate;
 mod hub;
 mod support;
+mod tune;
 
 use std::process::ExitCode;
 use support::{json, refusal, turboquant};
@@ -15,6 +17,8 @@ fn main() -> ExitCode {
     generate::register(&mut suite);
     attend::register(&mut suite);
     hub::register(&mut suite);
+    bench::register(&mut suite);
+    tune::register(&mut suite);
     register!(suite.test: devices_ends_with_the_cpu, bad_usage_exits_with_2);
     register!(suite.on_each_gpu: devices_lists_the_gpu);
     suite.run()

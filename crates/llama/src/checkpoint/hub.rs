@@ -11,7 +11,14 @@ use std::path::{Path, PathBuf};
 
 const RETRIES: usize = 3;
 
-pub(super) fn fetch(model: &str) -> Result<Checkpoint, Error> {
+/// What is wanted of a model.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Files {
+    Config,
+    All,
+}
+
+pub(super) fn fetch(model: &str, files: Files) -> Result<Checkpoint, Error> {
     let no_such_model = |reason| Error::NoSuchModel { model: model.to_owned(), reason };
     if !is_model_id(model) {
         return Err(no_such_model(
@@ -21,7 +28,9 @@ pub(super) fn fetch(model: &str) -> Result<Checkpoint, Error> {
     let cache =
         Cache::new(variable("HF_HUB_CACHE").map_or_else(|| home().join("hub"), PathBuf::from));
     let cached = cache.model(model.to_owned()).get(CONFIG).map(folder_of);
-    if let Some(folder) = cached.filter(|folder| is_complete(folder) || is_on("HF_HUB_OFFLINE")) {
+    if let Some(folder) = cached
+        .filter(|folder| files == Files::Config || is_complete(folder) || is_on("HF_HUB_OFFLINE"))
+    {
         return Checkpoint::from_folder(folder);
     }
 
@@ -63,6 +72,9 @@ pub(super) fn fetch(model: &str) -> Result<Checkpoint, Error> {
         }
         Err(error) => return Err(failed(CONFIG, error.to_string())),
     };
+    if files == Files::Config {
+        return Ok(checkpoint);
+    }
     let get_if_present = |file: &str| match or_from_mirror(repo.get(file), file) {
         Ok(_) => Ok(true),
         Err(error) if status(&error) == Some(404) => Ok(false),

@@ -8,9 +8,10 @@ pub(crate) mod weights;
 
 use crate::Error;
 use config::LlamaConfig;
+use hub::Files;
 use serde::de::DeserializeOwned;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
@@ -36,7 +37,21 @@ impl Checkpoint {
     /// If there is no such model, the download fails, or its configuration is not supported. That
     /// is found before any weights are downloaded.
     pub fn open(model: &str) -> Result<Self, Error> {
-        if Path::new(model).is_dir() { Self::from_folder(model) } else { hub::fetch(model) }
+        if Path::new(model).is_dir() {
+            Self::from_folder(model)
+        } else {
+            hub::fetch(model, Files::All)
+        }
+    }
+
+    /// The configuration that [`open`](Self::open) would give, with no weights downloaded.
+    ///
+    /// # Errors
+    /// The same.
+    pub fn open_config(model: &str) -> Result<LlamaConfig, Error> {
+        let is_folder = Path::new(model).is_dir();
+        Ok(if is_folder { Self::from_folder(model) } else { hub::fetch(model, Files::Config) }?
+            .config)
     }
 
     /// Opens a folder.
@@ -61,20 +76,11 @@ impl Checkpoint {
 
 /// A text file, as any editor may have saved it; `None` if there is none.
 pub(crate) fn read_text(path: &Path) -> Result<Option<String>, Error> {
-    let bytes = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        other => other.map_err(|error| Error::file(path, error))?,
-    };
-    let utf16 = |units: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&units.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    };
-    let text = text.ok_or_else(|| Error::file(path, "it is not UTF-8 or UTF-16 text"))?;
-    Ok(Some(text.replace("\r\n", "\n")))
+    match turboquant_core::file::read_text(path) {
+        Ok(text) => Ok(Some(text.replace("\r\n", "\n"))),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(Error::file(path, error)),
+    }
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {

@@ -1,9 +1,10 @@
 //! One transformer block.
 
 use super::loader::Loader;
+use super::projection::Projection;
 use super::rotary::Turns;
 use crate::{AttentionInputs, Error};
-use burn::nn::{Linear, RmsNorm};
+use burn::nn::RmsNorm;
 use burn::tensor::Tensor;
 use burn::tensor::activation::silu;
 
@@ -11,12 +12,12 @@ pub(super) struct Block {
     heads: usize,
     kv_heads: usize,
     attention_norm: RmsNorm,
-    qkv: Linear,
+    qkv: Projection,
     head_norms: Option<HeadNorms>,
-    output: Linear,
+    output: Projection,
     mlp_norm: RmsNorm,
-    gate_and_up: Linear,
-    down: Linear,
+    gate_and_up: Projection,
+    down: Projection,
 }
 
 struct HeadNorms {
@@ -61,8 +62,7 @@ impl Block {
         })
     }
 
-    /// `hidden` is `[batch × tokens, hidden_size]`. With a third axis, burn would reshape each weight,
-    /// and so copy it.
+    /// `hidden` is `[batch × tokens, hidden_size]`.
     pub fn forward(
         &self,
         hidden: Tensor<2>,

@@ -1,9 +1,10 @@
 //! From named tensors to burn's layers.
 
+use super::projection::Projection;
 use crate::checkpoint::weights::Weights;
 use crate::{Error, LlamaConfig};
 use burn::module::Param;
-use burn::nn::{Linear, RmsNorm};
+use burn::nn::RmsNorm;
 use burn::tensor::{DType, Device, Tensor};
 
 pub(super) struct Loader<'a> {
@@ -28,7 +29,7 @@ impl Loader<'_> {
         parts: &[(String, usize)],
         inputs: usize,
         has_bias: bool,
-    ) -> Result<Linear, Error> {
+    ) -> Result<Projection, Error> {
         let (mut weights, mut biases) = (Vec::new(), Vec::new());
         for (name, outputs) in parts {
             weights.push(self.tensor(&format!("{name}.weight"), [*outputs, inputs])?);
@@ -36,16 +37,11 @@ impl Loader<'_> {
                 biases.push(self.tensor(&format!("{name}.bias"), [*outputs])?);
             }
         }
-        Ok(linear(Tensor::cat(weights, 0), has_bias.then(|| Tensor::cat(biases, 0))))
+        Ok(Projection::new(Tensor::cat(weights, 0), has_bias.then(|| Tensor::cat(biases, 0))))
     }
 
     pub fn norm(&mut self, name: &str, width: usize) -> Result<RmsNorm, Error> {
         let gamma = Param::from_tensor(self.tensor(&format!("{name}.weight"), [width])?);
         Ok(RmsNorm { gamma, epsilon: self.config.norm_epsilon })
     }
-}
-
-/// Checkpoints have `[outputs, inputs]`, and burn wants the transpose. A view is enough.
-pub(super) fn linear(weight: Tensor<2>, bias: Option<Tensor<1>>) -> Linear {
-    Linear { weight: Param::from_tensor(weight.transpose()), bias: bias.map(Param::from_tensor) }
 }

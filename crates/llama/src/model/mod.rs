@@ -2,16 +2,18 @@
 
 mod block;
 mod loader;
+mod projection;
 mod rotary;
 mod seeded;
 
 use crate::checkpoint::weights::{SafetensorsFiles, Weights};
 use crate::{AttentionInputs, Checkpoint, Error, LlamaConfig, ModelCache};
 use block::Block;
-use burn::nn::{Embedding, Linear, RmsNorm};
+use burn::nn::{Embedding, RmsNorm};
 use burn::tensor::{DType, Device, FloatDType, Int, Tensor, TensorData};
 use burn_turboquant::{Format, QuantizedKvConfig};
 use loader::Loader;
+use projection::Projection;
 use rotary::Rotary;
 use seeded::Seeded;
 
@@ -23,7 +25,7 @@ pub struct Llama {
     rotary: Rotary,
     blocks: Vec<Block>,
     norm: RmsNorm,
-    head: Linear,
+    head: Projection,
 }
 
 impl Llama {
@@ -72,7 +74,7 @@ impl Llama {
         let (vocab_size, hidden_size) = (config.vocab_size, config.hidden_size);
         let table = loader.tensor("model.embed_tokens.weight", [vocab_size, hidden_size])?;
         let head = if config.tied_embeddings {
-            loader::linear(table.clone(), None)
+            Projection::new(table.clone(), None)
         } else {
             loader.linear(&[("lm_head".into(), vocab_size)], hidden_size, false)?
         };

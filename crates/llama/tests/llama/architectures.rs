@@ -44,8 +44,9 @@ fn rope_settings_are_read_in_their_older_form() -> Outcome {
     matches_transformers("qwen2", folder.path())
 }
 
+/// On a GPU, the widest layer is multiplied in two slices.
 fn seeded_model_matches_the_cpu(gpu: &Device) -> Outcome {
-    let shape = json!({"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 6, "head_dim": 64, "vocab_size": 512});
+    let shape = json!({"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 6, "head_dim": 64, "vocab_size": 512});
     let checkpoint = Checkpoint::from_folder(edited("qwen3", shape).path())?;
     let tokens: Vec<u32> = (0..200).map(|position| position * position % 509).collect();
     let seeded = |dtype, device| Llama::seeded(checkpoint.config(), 1, dtype, device);

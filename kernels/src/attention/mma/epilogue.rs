@@ -38,7 +38,7 @@ pub(super) fn write_partials(
     let dim = comptime!(spec.values.part.padded_dim);
     let rows = comptime!(blueprint.rows);
     let planes = comptime!(blueprint.units / LANES);
-    let channels = comptime!(2 * value_run(spec).pairs);
+    let channels = comptime!(2 * value_run(blueprint).pairs);
     let stride = comptime!(row_words(blueprint));
     let block_rows = comptime!(block_rows(blueprint));
     let rows_per_column = comptime!(block_rows / 4);

@@ -29,7 +29,6 @@ use super::queries::SharedQueries;
 use super::sparse::{SinkLogits, Sparse};
 use super::work::{Call, Work, share};
 use crate::common::codes::Run;
-use crate::common::spec::Spec;
 use crate::common::tokens::{Pages, Strided};
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
@@ -60,17 +59,29 @@ fn is_doubled(blueprint: Blueprint) -> bool {
 
 /// A lane's [`Results`] in the output of one block.
 fn sums_per_block(blueprint: Blueprint) -> usize {
-    value_run(blueprint.spec).pairs * block_rows(blueprint) / 4
+    value_run(blueprint).pairs * block_rows(blueprint) / 4
 }
 
 /// The four lanes of a fragment row share a key.
-pub(super) fn key_run(spec: Spec) -> Run {
-    Run::new(spec.keys.part, spec.keys.part.padded_dim / 2 / 4)
+pub(super) fn key_run(blueprint: Blueprint) -> Run {
+    let part = blueprint.spec.keys.part;
+    Run::new(part, part.padded_dim / 2 / 4, blueprint.vector_words)
 }
 
 /// The eight lanes of a fragment column share a value.
-pub(super) fn value_run(spec: Spec) -> Run {
-    Run::new(spec.values.part, spec.values.part.padded_dim / 2 / 8)
+pub(super) fn value_run(blueprint: Blueprint) -> Run {
+    let part = blueprint.spec.values.part;
+    Run::new(part, part.padded_dim / 2 / 8, blueprint.vector_words)
+}
+
+/// Registers for a lane's share of the queries and of the sums.
+fn row_registers(blueprint: Blueprint) -> usize {
+    blocks(blueprint) * (key_run(blueprint).pairs + 2 * sums_per_block(blueprint))
+}
+
+/// An estimate: the rows, two tiles, and what addresses and the softmax take.
+pub(super) fn registers(blueprint: Blueprint) -> usize {
+    row_registers(blueprint) + 2 * tile::registers(blueprint) + 40
 }
 
 /// The pair tables' memory is reused to merge the planes.

@@ -121,7 +121,7 @@ pub(super) fn key_operands(
     #[comptime] group: usize,
     #[comptime] blueprint: Blueprint,
 ) -> Array<Operand<f16>> {
-    let pairs = comptime!(key_run(blueprint.spec).pairs);
+    let pairs = comptime!(key_run(blueprint).pairs);
     let taken = tile.key(group);
     let mut key = Array::<Operand<f16>>::new(pairs);
     #[unroll]
@@ -194,7 +194,7 @@ fn add_pairs(
         b[0] = Operand::<bf16>::reinterpret((both & 0xffffu32) << half_shift);
         b[1] = Operand::<bf16>::reinterpret((both >> 16) << half_shift);
         #[unroll]
-        for step in 0..comptime!(value_run(blueprint.spec).pairs / 2) {
+        for step in 0..comptime!(value_run(blueprint).pairs / 2) {
             let mut a = Array::<Operand<bf16>>::new(4usize);
             #[unroll]
             for register in 0..4usize {
@@ -226,7 +226,7 @@ fn add_transposed(
     #[unroll]
     for step in 0..comptime!(blueprint.tile_tokens / 16) {
         #[unroll]
-        for pair in 0..comptime!(value_run(blueprint.spec).pairs) {
+        for pair in 0..comptime!(value_run(blueprint).pairs) {
             let values = value_fragment(tile, tables, step, pair, blueprint);
             add_fragment(&values, weights, sums, step, pair, blueprint);
         }
@@ -271,7 +271,7 @@ pub(super) fn add_fragment(
     #[comptime] pair: usize,
     #[comptime] blueprint: Blueprint,
 ) {
-    let pairs = comptime!(value_run(blueprint.spec).pairs);
+    let pairs = comptime!(value_run(blueprint).pairs);
     let groups = comptime!(blueprint.tile_tokens / 8);
     #[unroll]
     for block in 0..comptime!(blocks(blueprint)) {

@@ -16,6 +16,13 @@ pub(super) fn token_of_score(#[comptime] index: usize) -> u32 {
     comptime!(4 * index as u32) + fragment_column() as u32
 }
 
+pub(super) fn registers(blueprint: Blueprint) -> usize {
+    let tokens = blueprint.tile_tokens;
+    tokens / 8 * key_run(blueprint).words()
+        + tokens / 4 * value_run(blueprint).words()
+        + tokens.div_ceil(LANES)
+}
+
 #[derive(CubeType)]
 pub(super) struct Tile {
     keys: Array<u32>,
@@ -32,8 +39,8 @@ impl Tile {
     pub fn new(#[comptime] blueprint: Blueprint) -> Tile {
         let tokens = comptime!(blueprint.tile_tokens);
         Tile {
-            keys: Array::new(comptime!(tokens / 8 * key_run(blueprint.spec).words())),
-            values: Array::new(comptime!(tokens / 4 * value_run(blueprint.spec).words())),
+            keys: Array::new(comptime!(tokens / 8 * key_run(blueprint).words())),
+            values: Array::new(comptime!(tokens / 4 * value_run(blueprint).words())),
             scales: Array::new(comptime!(tokens.div_ceil(LANES))),
             blueprint,
         }
@@ -51,7 +58,7 @@ impl Tile {
         let tokens = comptime!(self.blueprint.tile_tokens);
         let first_row = first_row as usize;
 
-        let run = comptime!(key_run(spec));
+        let run = comptime!(key_run(self.blueprint));
         let token = first_row + fragment_row() % 2 * 4 + fragment_row() / 2;
         let first = run_start(block, token, fragment_column(), run);
         #[unroll]
@@ -79,7 +86,7 @@ impl Tile {
         first_row: u32,
     ) {
         let tokens = comptime!(self.blueprint.tile_tokens);
-        let run = comptime!(value_run(self.blueprint.spec));
+        let run = comptime!(value_run(self.blueprint));
         let first =
             run_start(block, (first_row + token_of_score(0usize)) as usize, fragment_row(), run);
         #[unroll]
@@ -106,12 +113,12 @@ impl Tile {
 
     /// This lane's run of its key in a group of tokens.
     pub fn key(&self, #[comptime] group: usize) -> Array<u32> {
-        take_run(&self.keys, fragment_column(), group, comptime!(key_run(self.blueprint.spec)))
+        take_run(&self.keys, fragment_column(), group, comptime!(key_run(self.blueprint)))
     }
 
     /// This lane's run of its `index`th value.
     pub fn value(&self, #[comptime] index: usize) -> Array<u32> {
-        take_run(&self.values, fragment_row(), index, comptime!(value_run(self.blueprint.spec)))
+        take_run(&self.values, fragment_row(), index, comptime!(value_run(self.blueprint)))
     }
 
     /// The scale word of each of this lane's scores. It is zero for a token that is not coded, whose

@@ -23,7 +23,7 @@ pub(super) fn key_dots<K: Size>(
     row: usize,
     #[comptime] blueprint: Blueprint,
 ) -> Array<f32> {
-    let run = comptime!(key_run(blueprint.spec));
+    let run = comptime!(key_run(blueprint));
     let mut dots = Array::<f32>::new(comptime!(blueprint.rows));
     #[unroll]
     for query in 0..comptime!(blueprint.rows) {

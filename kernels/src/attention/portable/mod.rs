@@ -33,12 +33,12 @@ const VALUE_PAIRS: usize = 4;
 /// Units in the first of the two steps that reduce over a tile.
 const REDUCERS: usize = 8;
 
-pub(super) fn key_run(spec: Spec) -> Run {
-    Run::new(spec.keys.part, SEGMENT / 2)
+pub(super) fn key_run(blueprint: Blueprint) -> Run {
+    Run::new(blueprint.spec.keys.part, SEGMENT / 2, blueprint.vector_words)
 }
 
-pub(super) fn value_run(spec: Spec) -> Run {
-    Run::new(spec.values.part, VALUE_PAIRS)
+pub(super) fn value_run(blueprint: Blueprint) -> Run {
+    Run::new(blueprint.spec.values.part, VALUE_PAIRS, blueprint.vector_words)
 }
 
 /// Units that cover one value.
@@ -131,10 +131,13 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
         // Every load starts here, so that a tile waits for memory once.
         let row = first_row + unit % tile;
         let scales = pool[block + comptime!(layout.scales_start()) + row];
-        let mut keys =
-            Ahead::new(comptime!(key_run(spec)), comptime!(spec.keys.part.segments()), blueprint);
+        let mut keys = Ahead::new(
+            comptime!(key_run(blueprint)),
+            comptime!(spec.keys.part.segments()),
+            blueprint,
+        );
         let mut values = Ahead::new(
-            comptime!(value_run(spec)),
+            comptime!(value_run(blueprint)),
             comptime!(if blueprint.sparse { 0 } else { value_steps(blueprint) }),
             blueprint,
         );

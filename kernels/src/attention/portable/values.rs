@@ -31,7 +31,7 @@ pub(super) fn add_values<V: Size>(
     #[comptime] blueprint: Blueprint,
 ) {
     let tile = comptime!(blueprint.tile_tokens);
-    let run = comptime!(value_run(blueprint.spec));
+    let run = comptime!(value_run(blueprint));
     let column = UNIT_POS as usize % comptime!(value_units(blueprint.spec));
     #[unroll]
     for step in 0..ahead.runs {

@@ -36,6 +36,15 @@ pub(in crate::attention) fn shared_bytes(cube: Blueprint) -> usize {
         + 4 * offsets::floats(blueprint)
 }
 
+/// An estimate: the rows, a slab, two tiles' scores, and what addresses and the softmax take.
+pub(in crate::attention) fn registers(cube: Blueprint) -> usize {
+    let blueprint = of_plane(cube);
+    super::row_registers(blueprint)
+        + super::tile::registers(stage::of_slab(blueprint))
+        + blocks(blueprint) * blueprint.tile_tokens / 2
+        + 40
+}
+
 #[cube(launch_unchecked, fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
 pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size>(
     queries: &Strided<E, Const<1>>,

@@ -24,7 +24,7 @@ pub(super) fn of_slab(blueprint: Blueprint) -> Blueprint {
 
 /// A lane's quads of a group of eight keys.
 fn key_quads(blueprint: Blueprint) -> usize {
-    key_run(blueprint.spec).pairs / 4
+    key_run(blueprint).pairs / 4
 }
 
 fn values_start(blueprint: Blueprint) -> usize {
@@ -32,7 +32,7 @@ fn values_start(blueprint: Blueprint) -> usize {
 }
 
 fn scales_start(blueprint: Blueprint) -> usize {
-    values_start(blueprint) + value_run(blueprint.spec).pairs * LANES
+    values_start(blueprint) + value_run(blueprint).pairs * LANES
 }
 
 fn slab_quads(blueprint: Blueprint) -> usize {
@@ -85,7 +85,7 @@ impl Stage {
             }
         }
         #[unroll]
-        for pair in 0..comptime!(value_run(blueprint.spec).pairs) {
+        for pair in 0..comptime!(value_run(blueprint).pairs) {
             let values = value_fragment(codes, tables, 0usize, pair, blueprint);
             self.quads[first + comptime!(values_start(blueprint) + pair * LANES)] =
                 pack::<bf16>(&values, 0usize);
@@ -147,7 +147,7 @@ impl Stage {
         #[unroll]
         for slab in 0..comptime!(blueprint.tile_tokens / SLAB_TOKENS) {
             #[unroll]
-            for pair in 0..comptime!(value_run(blueprint.spec).pairs) {
+            for pair in 0..comptime!(value_run(blueprint).pairs) {
                 let at = comptime!(
                     slab * slab_quads(blueprint) + values_start(blueprint) + pair * LANES
                 );

@@ -1,39 +1,23 @@
 //! A cell's caches on a GPU.
 
-use crate::check::Expected;
-use crate::source::Source;
-use crate::timing::{record, time_replay};
-use crate::{Cell, Rounds, Sampler, Work};
+use super::check::Expected;
+use super::source::Source;
+use super::timing::time_on_device;
+use super::{Cell, InvalidInput, Recording, Rounds, Timing, TrialError, Work, require};
+use crate::{Choice, Plan, Planner, default_plan_of, for_lengths};
 use cubecl::bytes::Bytes;
 use cubecl::prelude::Client;
 use cubecl::server::Handle;
-use std::fmt;
 use std::ops::Range;
-use turboquant_autotune::{default_plan, default_plan_of, for_lengths};
 use turboquant_core::verify::Tolerance;
 use turboquant_core::{Masking, PageTable, Precision, Side};
 use turboquant_kernels::{
     AttentionPlan, Capabilities, Chunk, DeviceCache, DeviceTensor, KernelError, Kernels, Queries,
-    Routine, SplitTable, StorePlan,
+    Routine, SplitTable,
 };
 
-/// How to launch a cell's call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Plan {
-    /// That of [`Work::Store`].
-    Store(StorePlan),
-    /// That of any other work.
-    Attention(AttentionPlan),
-}
-
-impl fmt::Display for Plan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Store(plan) => plan.fmt(f),
-            Self::Attention(plan) => plan.fmt(f),
-        }
-    }
-}
+/// A check has a scale of its own, so that no other call leaves its answer in memory that is reused.
+const CHECK_SCALE: f32 = 1.125;
 
 /// A cell, ready to be checked and timed under any plan.
 pub struct GpuFixture {
@@ -51,7 +35,7 @@ pub struct GpuFixture {
 
 impl GpuFixture {
     /// Fills the caches.
-    pub fn new(client: &Client, cell: &Cell) -> anyhow::Result<Self> {
+    pub fn new(client: &Client, cell: &Cell) -> Result<Self, TrialError> {
         let (layout, context) = (cell.layout()?, cell.workload().context);
         let kernels = Kernels::new(client, layout)?;
         let precision = Self::precision_on(kernels.capabilities());
@@ -65,7 +49,8 @@ impl GpuFixture {
         kernels.check_cache(sequences, pages, precision)?;
         let query_dims = [sequences, cell.heads.query, cell.queries, cell.heads.dim];
         kernels.check_tensor("the queries", query_dims, precision)?;
-        let table = PageTable::interleaved(sequences, pages)?.shuffled(1);
+        let table =
+            PageTable::interleaved(sequences, pages).map_err(InvalidInput::because)?.shuffled(1);
 
         let source = Source::new(cell, precision)?;
         let count = source.start(Side::Values, sequences - 1, cell.heads.kv - 1) + context;
@@ -100,61 +85,115 @@ impl GpuFixture {
         if device.precisions.contains(&Precision::Bf16) { Precision::Bf16 } else { Precision::F32 }
     }
 
-    /// The library's plan, of one routine or of its own choice.
-    pub fn default_plan(&self, routine: Option<Routine>) -> Result<Plan, KernelError> {
-        let (batch, workload) = (&self.cell.batch, self.cell.workload());
-        let plan = match routine {
-            _ if self.cell.work == Work::Store => return Ok(Plan::Store(StorePlan::default())),
-            Some(routine) => default_plan_of(&self.kernels, routine, workload)?,
-            None => default_plan(&self.kernels, workload)?,
-        };
-        let ragged = || for_lengths(&self.kernels, plan, batch.lengths(), workload.queries);
-        Ok(Plan::Attention(if batch.is_ragged() { ragged() } else { plan }))
+    /// The kernels of its layout.
+    pub fn kernels(&self) -> &Kernels {
+        &self.kernels
     }
 
-    /// Runs the call once and compares it with the oracle. Returns the largest relative error of its
+    /// The plan that `planner` gives the call.
+    pub fn planned(&self, planner: &Planner) -> Result<Choice<Plan>, KernelError> {
+        let workload = self.cell.workload();
+        if self.cell.work == Work::Store {
+            return Ok(planner.store(workload.sequences, workload.context).map(Plan::Store));
+        }
+        let choice = planner.attention(&self.kernels, workload)?;
+        Ok(choice.map(|plan| self.balanced(plan)))
+    }
+
+    /// The heuristic's plan of one routine.
+    pub fn plan_of(&self, routine: Routine) -> Result<Plan, KernelError> {
+        Ok(self.balanced(default_plan_of(&self.kernels, routine, self.cell.workload())?))
+    }
+
+    /// Runs the call and compares it with the oracle. Returns the largest relative error of its
     /// output, if it has one.
-    pub fn check(&mut self, plan: Plan) -> anyhow::Result<Option<f64>> {
+    pub fn check(&mut self, plan: Plan) -> Result<Option<f64>, TrialError> {
         self.prepare(plan)?;
-        self.refill(0)?;
-        let output = self.call(0, plan)?;
+        if self.cell.work == Work::Store {
+            let pool = &self.caches[0].handles().pool;
+            let poison = vec![0xff; pool.size_in_used() as usize];
+            self.kernels.client().write(pool, Bytes::from_bytes_vec(poison));
+        }
+        if self.cell.appended() > 0 {
+            self.refill(0)?;
+        }
+        let scale = CHECK_SCALE * self.cell.scale();
+        let output = self.call(0, plan, scale)?;
         let expected = match self.expected.take().filter(|_| output.is_some()) {
             Some(expected) => expected,
-            None => Expected::new(&self.cell, &self.source, |sequence, head| {
+            None => Expected::new(&self.cell, &self.source, scale, |sequence, head| {
                 self.blocks(sequence, head)
             })?,
         };
-        let expected = self.expected.insert(expected);
-        let (Some(output), Plan::Attention(plan)) = (output, plan) else { return Ok(None) };
-        let tolerance = if self.precision == Precision::F32 {
-            plan.routine.tolerance()
-        } else {
-            Tolerance::Half
-        };
-        expected.compare(&output.download(self.kernels.client())?, tolerance).map(Some)
+        let (Some(output), Plan::Attention(attention)) = (output, plan) else { return Ok(None) };
+        let given = output.download(self.kernels.client()).map_err(TrialError::device)?;
+        // The same call at the usual scale overwrites the answer.
+        drop(output);
+        self.glance(plan)?;
+        let is_f32 = self.precision == Precision::F32;
+        let tolerance = if is_f32 { attention.routine.tolerance() } else { Tolerance::Half };
+        self.expected.insert(expected).compare(&given, tolerance).map(Some)
     }
 
-    /// Records the calls of a sample as a graph.
-    pub fn sampler(&mut self, plan: Plan) -> anyhow::Result<Sampler<'_>> {
+    /// Times the call.
+    pub fn time(&mut self, plan: Plan) -> Result<Timing, TrialError> {
+        Timing::measure(self.sampler(plan)?)
+    }
+
+    /// Each sample is the time of one call among several, in microseconds.
+    pub fn sampler(
+        &mut self,
+        plan: Plan,
+    ) -> Result<impl FnMut() -> Result<f64, TrialError>, TrialError> {
+        let recording = self.record(plan)?;
+        // SAFETY: this fixture made it, and is borrowed meanwhile.
+        Ok(move || unsafe { self.sample(&recording) })
+    }
+
+    /// A rough time: one call, with the host's launches in it.
+    pub(crate) fn glance(&mut self, plan: Plan) -> Result<f64, TrialError> {
         self.prepare(plan)?;
-        self.rewind();
-        let (client, rounds) = (self.kernels.client().clone(), self.rounds);
-        let graph =
-            record(&client, || rounds.each().try_for_each(|copy| self.call(copy, plan).map(drop)))?;
-        Ok(Box::new(move || {
-            self.rewind();
-            Ok(time_replay(&client, &graph)? / rounds.calls as f64)
-        }))
+        self.rewind(1);
+        let client = self.kernels.client().clone();
+        time_on_device(&client, || self.call(0, plan, self.cell.scale()).map(drop))
     }
 
-    fn prepare(&mut self, plan: Plan) -> Result<(), KernelError> {
-        match plan {
-            Plan::Store(plan) => self.kernels.set_store_plan(plan)?,
-            Plan::Attention(plan) if self.cell.batch.is_ragged() => {
-                self.queries.split_table =
-                    Some(SplitTable::new(&self.kernels, self.cell.batch.lengths(), plan)?);
-            }
-            Plan::Attention(plan) => self.kernels.check_plan(plan)?,
+    /// Records the calls of a sample.
+    pub(crate) fn record(&mut self, plan: Plan) -> Result<Recording, TrialError> {
+        self.prepare(plan)?;
+        self.rewind(self.rounds.copies);
+        let (client, rounds, scale) =
+            (self.kernels.client().clone(), self.rounds, self.cell.scale());
+        Recording::new(&client, || {
+            rounds.each().try_for_each(|copy| self.call(copy, plan, scale).map(drop))
+        })
+    }
+
+    /// # Safety
+    /// This fixture made `recording`. If the batch is ragged, it has tried no other plan since.
+    pub(crate) unsafe fn sample(&mut self, recording: &Recording) -> Result<f64, TrialError> {
+        self.rewind(self.rounds.copies);
+        // SAFETY: the caches, the inputs and the split table are this fixture's.
+        Ok(unsafe { recording.time() }? / self.rounds.calls as f64)
+    }
+
+    fn balanced(&self, plan: AttentionPlan) -> Plan {
+        let (batch, queries) = (&self.cell.batch, self.cell.workload().queries);
+        let ragged = || for_lengths(&self.kernels, plan, batch.lengths(), queries);
+        Plan::Attention(if batch.is_ragged() { ragged() } else { plan })
+    }
+
+    fn prepare(&mut self, plan: Plan) -> Result<(), TrialError> {
+        let is_store = self.cell.work == Work::Store;
+        require!(
+            matches!(plan, Plan::Store(_)) == is_store,
+            "`{plan}` is no plan of a {}",
+            self.cell.work
+        );
+        plan.check(&self.kernels)?;
+        if let (Plan::Attention(plan), true) = (plan, self.cell.batch.is_ragged()) {
+            self.queries.split_table =
+                Some(SplitTable::new(&self.kernels, self.cell.batch.lengths(), plan)?);
         }
         Ok(())
     }
@@ -165,9 +204,9 @@ impl GpuFixture {
             .write(&self.caches[copy].handles().lengths, Bytes::from_elems(lengths));
     }
 
-    /// Makes room for the calls to append again.
-    fn rewind(&self) {
-        for copy in (0..self.caches.len()).filter(|_| self.cell.appended() > 0) {
+    /// Makes room for the calls on the first copies to append again.
+    fn rewind(&self, copies: usize) {
+        for copy in (0..copies).filter(|_| self.cell.appended() > 0) {
             self.set_lengths(copy, self.cell.stream_lengths_before());
         }
     }
@@ -208,13 +247,22 @@ impl GpuFixture {
         Ok(())
     }
 
-    fn call(&mut self, copy: usize, plan: Plan) -> anyhow::Result<Option<DeviceTensor>> {
+    fn call(
+        &mut self,
+        copy: usize,
+        plan: Plan,
+        scale: f32,
+    ) -> Result<Option<DeviceTensor>, TrialError> {
         let context = self.cell.workload().context;
-        let chunk =
+        self.queries.scale = scale;
+        let mut chunk =
             self.chunk(0..self.table.sequences(), context - self.cell.appended().max(1)..context)?;
         let cache = &mut self.caches[copy];
         Ok(match (self.cell.work, plan) {
-            (_, Plan::Store(_)) => self.kernels.append(cache, &chunk).map(|()| None)?,
+            (_, Plan::Store(plan)) => {
+                chunk.plan = plan;
+                self.kernels.append(cache, &chunk).map(|()| None)?
+            }
             (Work::Decode, Plan::Attention(plan)) => {
                 Some(self.kernels.attend(cache, &self.queries, plan)?)
             }
@@ -224,15 +272,18 @@ impl GpuFixture {
         })
     }
 
-    fn blocks(&self, sequence: usize, head: usize) -> anyhow::Result<Vec<u32>> {
+    fn blocks(&self, sequence: usize, head: usize) -> Result<Vec<u32>, TrialError> {
         let (layout, pool) = (self.kernels.layout(), &self.caches[0].handles().pool);
         let bytes = 4 * layout.block_words() as u64;
         let block = |&page: &u32| {
             let start = (u64::from(page) * layout.kv_heads() as u64 + head as u64) * bytes;
             pool.clone().offset_start(start).offset_end(pool.size_in_used() - start - bytes)
         };
-        let blocks =
-            self.kernels.client().read(self.table.row(sequence).iter().map(block).collect())?;
+        let blocks = self
+            .kernels
+            .client()
+            .read(self.table.row(sequence).iter().map(block).collect())
+            .map_err(TrialError::device)?;
         Ok(blocks.iter().flat_map(|block| bytemuck::pod_collect_to_vec::<u8, u32>(block)).collect())
     }
 }

@@ -1,9 +1,8 @@
 //! A cell's caches on the host, in f32.
 
-use crate::check::Expected;
-use crate::source::Source;
-use crate::{Cell, Rounds, Sampler, Work};
-use anyhow::ensure;
+use super::check::Expected;
+use super::source::Source;
+use super::{Cell, InvalidInput, Rounds, TrialError, Work, require};
 use std::ops::Range;
 use std::time::Instant;
 use turboquant_core::cpu::{Buffers, Chunk, Engine, Queries};
@@ -63,14 +62,15 @@ pub struct CpuFixture {
 
 impl CpuFixture {
     /// Fills the cache.
-    pub fn new(cell: &Cell) -> anyhow::Result<Self> {
+    pub fn new(cell: &Cell) -> Result<Self, TrialError> {
         let (layout, workload) = (cell.layout()?, cell.workload());
-        ensure!(!cell.batch.is_ragged(), "the CPU has no ragged benchmark");
+        require!(!cell.batch.is_ragged(), "the CPU has no ragged benchmark");
         let values = workload.sequences
             * (workload.context * layout.shape().values_per_token()
                 + cell.queries * cell.heads.query * cell.heads.dim);
-        ensure!(values <= MAX_VALUES, "its {values} values are more than the CPU's {MAX_VALUES}");
-        let table = PageTable::interleaved(workload.sequences, layout.pages_for(workload.context))?
+        require!(values <= MAX_VALUES, "its {values} values are more than the CPU's {MAX_VALUES}");
+        let table = PageTable::interleaved(workload.sequences, layout.pages_for(workload.context))
+            .map_err(InvalidInput::because)?
             .shuffled(1);
         let (engine, source) = (Engine::new(layout), Source::new(cell, Precision::F32)?);
         let streams = workload.sequences * cell.heads.kv;
@@ -87,16 +87,17 @@ impl CpuFixture {
 
     /// Runs the call once and compares it with the oracle. Returns the largest relative error of its
     /// output, if it has one.
-    pub fn check(&self) -> anyhow::Result<Option<f64>> {
+    pub fn check(&self) -> Result<Option<f64>, TrialError> {
         let mut memory = self.before.clone();
         let output = self.call(&mut memory);
         let words = self.layout.block_words();
-        let expected = Expected::new(&self.cell, &self.source, |sequence, head| {
-            let block = |&page: &u32| {
-                &memory.pool[(page as usize * self.cell.heads.kv + head) * words..][..words]
-            };
-            Ok(self.table.row(sequence).iter().flat_map(block).copied().collect())
-        })?;
+        let expected =
+            Expected::new(&self.cell, &self.source, self.cell.scale(), |sequence, head| {
+                let block = |&page: &u32| {
+                    &memory.pool[(page as usize * self.cell.heads.kv + head) * words..][..words]
+                };
+                Ok(self.table.row(sequence).iter().flat_map(block).copied().collect())
+            })?;
         let dims = self.source.queries.dims();
         output
             .map(|output| expected.compare(&HostTensor::new(dims, output), Tolerance::Single))
@@ -104,17 +105,17 @@ impl CpuFixture {
     }
 
     /// Each sample is one call, on the next copy of the cache.
-    pub fn sampler(&self) -> Sampler<'_> {
+    pub fn sampler(&self) -> impl FnMut() -> Result<f64, TrialError> {
         let copies = Rounds::new(4 * self.before.pool.len(), 1).copies;
         let (mut memories, mut calls) = (vec![self.before.clone(); copies], 0);
-        Box::new(move || {
+        move || {
             calls += 1;
             let memory = &mut memories[calls % copies];
             memory.lengths.clone_from(&self.before.lengths);
             let start = Instant::now();
             std::hint::black_box(self.call(memory));
             Ok(start.elapsed().as_secs_f64() * 1e6)
-        })
+        }
     }
 
     fn call(&self, memory: &mut Memory) -> Option<Vec<f32>> {

@@ -1,6 +1,7 @@
 //! Serde for values that are written as they are typed.
 
-use crate::{Batch, Data, Heads};
+use crate::trial::{Batch, Data, Heads};
+use serde::de::{DeserializeOwned, IntoDeserializer};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use std::{fmt::Display, str::FromStr};
 
@@ -14,6 +15,11 @@ pub fn deserialize<'de, T: FromStr<Err: Display>, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<T, D::Error> {
     String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+}
+
+/// The variant of an enum that has this name, in either case.
+pub fn variant<T: DeserializeOwned>(name: &str) -> Result<T, de::value::Error> {
+    T::deserialize(name.trim().to_lowercase().into_deserializer())
 }
 
 macro_rules! as_text {

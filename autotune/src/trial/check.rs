@@ -1,8 +1,7 @@
 //! Comparing a call with the oracle, on the first and last rows of the first and last streams.
 
-use crate::source::Source;
-use crate::{Cell, Work};
-use anyhow::Context;
+use super::source::Source;
+use super::{Cell, TrialError, Work};
 use turboquant_core::HeadShape;
 use turboquant_core::verify::{HostTensor, Oracle, Tolerance, compare_vectors};
 
@@ -24,8 +23,9 @@ impl Expected {
     pub fn new(
         cell: &Cell,
         source: &Source,
-        blocks: impl Fn(usize, usize) -> anyhow::Result<Vec<u32>>,
-    ) -> anyhow::Result<Self> {
+        scale: f32,
+        blocks: impl Fn(usize, usize) -> Result<Vec<u32>, TrialError>,
+    ) -> Result<Self, TrialError> {
         let workload = cell.workload();
         let (shape, lengths) = (workload.queries, cell.lengths_after().collect::<Vec<_>>());
         let oracle = Oracle::new(cell.format, HeadShape::new(1, cell.heads.dim));
@@ -43,14 +43,13 @@ impl Expected {
                 original,
             );
             if cell.work == Work::Store {
-                stored.check_stored().context("the store differs from the oracle")?;
+                stored.check_stored().map_err(TrialError::Wrong)?;
                 continue;
             }
             for row in [0, shape.rows() - 1] {
                 let (head, token) = (kv_head * shape.group + row % shape.group, row / shape.group);
                 let query = source.queries.vector(sequence, head, token);
-                let output =
-                    stored.attend(query, shape.visible(token, lengths[sequence]), cell.scale());
+                let output = stored.attend(query, shape.visible(token, lengths[sequence]), scale);
                 rows.push(Row { sequence, head, token, output });
             }
         }
@@ -59,13 +58,14 @@ impl Expected {
     }
 
     /// The largest relative error of `output`, if it is in bounds.
-    pub fn compare(&self, output: &HostTensor, tolerance: Tolerance) -> anyhow::Result<f64> {
+    pub fn compare(&self, output: &HostTensor, tolerance: Tolerance) -> Result<f64, TrialError> {
         self.rows.iter().try_fold(0f64, |worst, Row { sequence, head, token, output: expected }| {
             let given = output.vector(*sequence, *head, *token);
             let error = compare_vectors(given, expected, tolerance.bound().max(self.dropped))
-                .with_context(|| {
-                    format!(
-                        "sequence {sequence}, head {head}, token {token} differs from the oracle"
+                .map_err(|mismatch| {
+                    TrialError::Wrong(
+                        mismatch
+                            .at(format_args!("sequence {sequence}, head {head}, token {token}")),
                     )
                 })?;
             Ok(worst.max(error))

@@ -1,7 +1,6 @@
 //! A cell's queries, keys and values.
 
-use crate::{Cell, Data};
-use anyhow::ensure;
+use super::{Cell, Data, InvalidInput, require};
 use std::path::Path;
 use turboquant_core::verify::{HostTensor, tensor_file};
 use turboquant_core::{Precision, Side};
@@ -25,7 +24,7 @@ pub(crate) struct Source {
 }
 
 impl Source {
-    pub fn new(cell: &Cell, precision: Precision) -> anyhow::Result<Self> {
+    pub fn new(cell: &Cell, precision: Precision) -> Result<Self, InvalidInput> {
         let source = match &cell.data {
             Data::File(path) => Self::read(cell, path)?,
             Data::Random | Data::Peaked => Self::random(cell),
@@ -60,12 +59,13 @@ impl Source {
         }
     }
 
-    fn read(cell: &Cell, path: &Path) -> anyhow::Result<Self> {
-        let [queries, keys, values] =
-            tensor_file::read(path, ["q", "k", "v"])?.map(|stored| stored.tensor);
+    fn read(cell: &Cell, path: &Path) -> Result<Self, InvalidInput> {
+        let [queries, keys, values] = tensor_file::read(path, ["q", "k", "v"])
+            .map_err(InvalidInput::because)?
+            .map(|stored| stored.tensor);
         let (heads, context) = (cell.heads, cell.workload().context);
         let ([_, query_heads, query_tokens, query_dim], length) = (queries.dims(), keys.dims()[2]);
-        ensure!(
+        require!(
             [keys.dims(), values.dims()] == [[1, heads.kv, length, heads.dim]; 2]
                 && [query_heads, query_dim] == [heads.query, heads.dim],
             "{}: expected heads {heads}, got q {:?}, k {:?} and v {:?}",
@@ -79,10 +79,10 @@ impl Source {
             .checked_sub(length)
             .filter(|_| context <= length);
         let Some(first) = first_query else {
-            anyhow::bail!(
+            return Err(InvalidInput(format!(
                 "{}: its {length} tokens and last {query_tokens} queries do not cover `{cell}`",
                 path.display()
-            );
+            )));
         };
         let sequences = cell.batch.sequences();
         let queries = queries.tokens(first..first + cell.queries).data().repeat(sequences);

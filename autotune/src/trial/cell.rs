@@ -1,19 +1,16 @@
-//! What one benchmark measures.
+//! What one trial measures.
 
-use crate::{Batch, Heads};
-use anyhow::ensure;
+use super::{Batch, Heads, InvalidInput, require};
 use serde::{Deserialize, Serialize};
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::{fmt, str::FromStr};
-use turboquant_core::{
-    Format, HeadShape, Layout, Masking, Precision, QueryShape, SparseValues, Workload,
-};
+use turboquant_core::{Format, Layout, Masking, Precision, QueryShape, SparseValues, Workload};
 
 const MAX_QUERIES: usize = 1 << 16;
 
 /// The call that is timed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Work {
@@ -25,6 +22,14 @@ pub enum Work {
     Store,
     /// A long chunk's append and attention, after the context.
     Prefill,
+}
+
+impl FromStr for Work {
+    type Err = serde::de::value::Error;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        crate::text::variant(name)
+    }
 }
 
 impl fmt::Display for Work {
@@ -68,31 +73,24 @@ impl fmt::Display for Data {
     }
 }
 
-/// One benchmark.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, clap::Args)]
+/// One call to be timed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Cell {
-    /// The call
-    #[arg(long, value_enum, default_value = "decode")]
+    /// The call.
     pub work: Work,
-    /// The context of each sequence
-    #[arg(long, default_value = "32x8K")]
+    /// The context of each sequence.
     pub batch: Batch,
-    /// Queries per sequence and head
-    #[arg(long, default_value_t = 1)]
+    /// Queries per sequence and head.
     pub queries: usize,
-    /// The model's heads
-    #[arg(long, default_value = "32/8x128")]
+    /// The model's heads.
     pub heads: Heads,
-    /// The cache's format
-    #[arg(long, default_value = "k4v4")]
+    /// The cache's format.
     #[serde(with = "crate::text")]
     pub format: Format,
-    /// random, peaked, or a file
-    #[arg(long, default_value = "random")]
+    /// What the tensors hold.
     pub data: Data,
-    /// Skip values whose weights are under 1e-6
-    #[arg(long)]
+    /// Whether values with weights under 1e-6 are skipped.
     pub sparse_values: bool,
 }
 
@@ -115,24 +113,24 @@ impl Cell {
     ///
     /// # Errors
     /// If the cell's sizes do not make a call.
-    pub fn layout(&self) -> anyhow::Result<Layout> {
+    pub fn layout(&self) -> Result<Layout, InvalidInput> {
         let shortest = self.batch.lengths().iter().copied().fold(usize::MAX, usize::min);
         let most = match self.work {
             Work::Decode | Work::Step => Format::SPARE_TOKENS.min(shortest),
             Work::Store => 1,
             Work::Prefill => MAX_QUERIES,
         };
-        ensure!(
+        require!(
             (1..=most).contains(&self.queries),
             "expected 1 to {most} queries for this {}, got {}",
             self.work,
             self.queries
         );
-        ensure!(
+        require!(
             self.work == Work::Decode || !self.batch.is_ragged(),
             "only a decode can have a ragged batch"
         );
-        Ok(Layout::new(self.format, HeadShape::new(self.heads.kv, self.heads.dim))?)
+        self.heads.layout(self.format)
     }
 
     /// Tokens that the call appends to each sequence.
@@ -145,7 +143,7 @@ impl Cell {
     }
 
     /// Bytes that the call has to move: the cache once, and the tokens that it appends.
-    pub fn bytes(&self, precision: Precision) -> anyhow::Result<usize> {
+    pub fn bytes(&self, precision: Precision) -> Result<usize, InvalidInput> {
         let layout = self.layout()?;
         let cache: usize =
             self.lengths_after().map(|length| layout.used_bytes(length, precision)).sum();

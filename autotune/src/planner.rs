@@ -1,0 +1,118 @@
+//! The plan of each call, from the first source that has one.
+
+use crate::heuristic::with_default_splits;
+use crate::key::heads_of;
+use crate::profile::{Loaded, sources, warn_once};
+use crate::{Entry, Identity, Key, Plan, default_plan};
+use std::path::Path;
+use turboquant_core::{Layout, PlanSource, Workload};
+use turboquant_kernels::{AttentionPlan, KernelError, Kernels, StorePlan};
+
+/// A plan, and why it was chosen.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Choice<P> {
+    /// The plan.
+    pub plan: P,
+    /// Where it is from.
+    pub source: PlanSource,
+    /// The profile's entry: the call's own bucket, or its nearest neighbour.
+    pub entry: Option<Key>,
+}
+
+impl<P> Choice<P> {
+    fn heuristic(plan: P) -> Self {
+        Self { plan, source: PlanSource::Heuristic, entry: None }
+    }
+
+    pub(crate) fn map<Q>(self, change: impl FnOnce(P) -> Q) -> Choice<Q> {
+        Choice { plan: change(self.plan), source: self.source, entry: self.entry }
+    }
+}
+
+/// The entries of one profile that suit a layout.
+struct Shelf {
+    source: PlanSource,
+    measured: bool,
+    entries: Vec<Entry>,
+}
+
+/// Chooses the plans of one layout on one device. It never times anything.
+pub struct Planner {
+    layout: Layout,
+    shelves: Vec<Shelf>,
+}
+
+impl Planner {
+    /// Reads the profiles: `named` or else `TURBOQUANT_PROFILE`, the user's own, and the shipped one.
+    /// One that cannot be used gives a warning, once, and is passed over.
+    pub fn new(kernels: &Kernels, named: Option<&Path>) -> Self {
+        Self::of(kernels, sources(&Identity::of(kernels.client()), named))
+    }
+
+    /// One that reads no profile.
+    pub fn heuristic(kernels: &Kernels) -> Self {
+        Self::of(kernels, [])
+    }
+
+    pub(crate) fn of(kernels: &Kernels, profiles: impl IntoIterator<Item = Loaded>) -> Self {
+        let layout = kernels.layout();
+        let shelf = |Loaded { source, profile }| {
+            let runs = |entry: &&Entry| match entry.plan.check(kernels) {
+                // Smaller pages than it was tuned on may not hold its tile, which is no fault.
+                Err(refusal) if layout.format() == entry.key.format => {
+                    warn_once(&source, format_args!("passing over entries of {source}: {refusal}"));
+                    false
+                }
+                checked => checked.is_ok(),
+            };
+            let suited = profile.entries.iter().filter(|entry| entry.key.is_for(layout));
+            Shelf {
+                entries: suited.filter(runs).copied().collect(),
+                measured: profile.measured,
+                source,
+            }
+        };
+        Self { layout, shelves: profiles.into_iter().map(shelf).collect() }
+    }
+
+    /// The plan of a decode or a prefill. A neighbour lends its tiling, but not its splits: those
+    /// fill the device only at the sizes that they were timed on.
+    ///
+    /// # Errors
+    /// If no routine fits the device.
+    pub fn attention(
+        &self,
+        kernels: &Kernels,
+        workload: Workload,
+    ) -> Result<Choice<AttentionPlan>, KernelError> {
+        let key = Key::of_workload(self.layout, workload);
+        let Some((shelf, entry @ Entry { plan: Plan::Attention(tuned), .. })) = self.nearest(key)
+        else {
+            return default_plan(kernels, workload).map(Choice::heuristic);
+        };
+        let is_exact = (key.batch, key.queries) == (workload.sequences, workload.queries.tokens);
+        let is_timed = shelf.measured && is_exact && entry.key.distance_to(&key) == 0.0;
+        let plan = if is_timed { tuned } else { with_default_splits(kernels, tuned, workload)? };
+        Ok(Choice { plan, source: shelf.source.clone(), entry: Some(entry.key) })
+    }
+
+    /// The plan of an append of `tokens` to each of `sequences`.
+    pub fn store(&self, sequences: usize, tokens: usize) -> Choice<StorePlan> {
+        let key = Key::store(self.layout.format(), heads_of(self.layout, 1), sequences, tokens);
+        match self.nearest(key) {
+            Some((shelf, Entry { key, plan: Plan::Store(plan), .. })) => {
+                Choice { plan, source: shelf.source.clone(), entry: Some(key) }
+            }
+            _ => Choice::heuristic(StorePlan::default()),
+        }
+    }
+
+    fn nearest(&self, key: Key) -> Option<(&Shelf, Entry)> {
+        self.shelves.iter().find_map(|shelf| {
+            let kin = shelf.entries.iter().filter(|entry| entry.key.is_kin_of(&key));
+            let ranked = kin.map(|entry| (entry.key.distance_to(&key), entry));
+            ranked.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, entry)| (shelf, *entry))
+        })
+    }
+}

@@ -1,0 +1,56 @@
+use std::fmt::Display;
+use std::panic::{self, AssertUnwindSafe};
+use turboquant_core::verify::Mismatch;
+use turboquant_kernels::KernelError;
+
+/// Sizes or data that do not make a call.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct InvalidInput(pub(crate) String);
+
+impl InvalidInput {
+    pub(crate) fn because(reason: impl Display) -> Self {
+        Self(reason.to_string())
+    }
+}
+
+/// Returns an [`InvalidInput`] with this message, unless the condition holds.
+macro_rules! require {
+    ($holds:expr, $($message:tt)+) => {
+        if !$holds {
+            Err($crate::trial::InvalidInput(format!($($message)+)))?;
+        }
+    };
+}
+pub(crate) use require;
+
+/// Why a call has no time.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum TrialError {
+    /// There is no such call.
+    #[error(transparent)]
+    Invalid(#[from] InvalidInput),
+    /// The device cannot run it.
+    #[error(transparent)]
+    Unsupported(#[from] KernelError),
+    /// It ran, and its result is not the oracle's.
+    #[error("it differs from the oracle at {0}")]
+    Wrong(Mismatch),
+    /// The driver failed.
+    #[error("the device failed: {0}")]
+    Device(String),
+}
+
+impl TrialError {
+    /// A failure of the driver.
+    pub fn device(reason: impl Display) -> Self {
+        Self::Device(reason.to_string())
+    }
+
+    /// Running out of device memory reaches us as a panic, and should cost only its own trial.
+    pub(crate) fn catch<T>(trial: impl FnOnce() -> Result<T, Self>) -> Result<T, Self> {
+        panic::catch_unwind(AssertUnwindSafe(trial))
+            .unwrap_or_else(|_| Err(Self::device("it panicked")))
+    }
+}

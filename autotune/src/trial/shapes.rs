@@ -1,0 +1,159 @@
+//! Sizes as people write them.
+
+use super::{InvalidInput, require};
+use std::{fmt, str::FromStr};
+use turboquant_core::{Format, HeadShape, Layout};
+
+const TIMES: [char; 3] = ['x', 'X', '×'];
+const MAX_SEQUENCES: usize = 1 << 16;
+const MAX_TOKENS: usize = 1 << 24;
+const MAX_HEADS: usize = 1 << 10;
+
+/// A model's attention heads, written `32/8x128`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Heads {
+    /// Query heads.
+    pub query: usize,
+    /// KV heads.
+    pub kv: usize,
+    /// Channels of each.
+    pub dim: usize,
+}
+
+impl Heads {
+    /// The layout of their cache.
+    ///
+    /// # Errors
+    /// If the query heads do not divide among the KV heads, or the format has no such shape.
+    pub fn layout(self, format: Format) -> Result<Layout, InvalidInput> {
+        require!(
+            (1..=MAX_HEADS).contains(&self.query) && self.query.is_multiple_of(self.kv),
+            "expected 1 to {MAX_HEADS} query heads that divide among the KV heads, got `{self}`"
+        );
+        Layout::new(format, HeadShape::new(self.kv, self.dim)).map_err(InvalidInput::because)
+    }
+}
+
+impl FromStr for Heads {
+    type Err = InvalidInput;
+
+    fn from_str(text: &str) -> Result<Self, InvalidInput> {
+        let numbers: Option<Vec<usize>> =
+            text.split(['/', 'x', 'X', '×']).map(|number| number.trim().parse().ok()).collect();
+        let [query, kv, dim] =
+            numbers.and_then(|numbers| numbers.try_into().ok()).ok_or_else(|| {
+                InvalidInput(format!(
+                    "expected heads as QUERY/KVxDIM, such as 32/8x128, got `{text}`"
+                ))
+            })?;
+        let heads = Self { query, kv, dim };
+        heads.layout(Format::default()).map(|_| heads)
+    }
+}
+
+impl fmt::Display for Heads {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}x{}", self.query, self.kv, self.dim)
+    }
+}
+
+/// The lengths of a batch's sequences, written `32x8K`, or `1x128K+31x1K` if they differ.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Batch {
+    lengths: Vec<usize>,
+}
+
+impl Batch {
+    /// So many sequences of one length.
+    ///
+    /// # Errors
+    /// If either is 0 or far too large.
+    pub fn even(sequences: usize, length: usize) -> Result<Self, InvalidInput> {
+        Self { lengths: Vec::new() }.with_more(sequences, length)
+    }
+
+    fn with_more(mut self, sequences: usize, length: usize) -> Result<Self, InvalidInput> {
+        require!(
+            (1..=MAX_SEQUENCES - self.sequences()).contains(&sequences)
+                && (1..=MAX_TOKENS).contains(&length),
+            "expected 1 to {MAX_SEQUENCES} sequences of 1 to {MAX_TOKENS} tokens, got {} of {length}",
+            self.sequences().saturating_add(sequences)
+        );
+        self.lengths.resize(self.sequences() + sequences, length);
+        Ok(self)
+    }
+
+    /// Tokens in each sequence.
+    pub fn lengths(&self) -> &[usize] {
+        &self.lengths
+    }
+
+    /// How many there are.
+    pub fn sequences(&self) -> usize {
+        self.lengths.len()
+    }
+
+    /// Tokens in the longest.
+    pub fn longest(&self) -> usize {
+        self.lengths.iter().copied().fold(0, usize::max)
+    }
+
+    /// Whether they differ.
+    pub fn is_ragged(&self) -> bool {
+        self.lengths.iter().any(|&length| length != self.lengths[0])
+    }
+}
+
+impl FromStr for Batch {
+    type Err = InvalidInput;
+
+    fn from_str(text: &str) -> Result<Self, InvalidInput> {
+        text.split('+').try_fold(Self { lengths: Vec::new() }, |batch, run| {
+            let sizes = run.split_once(TIMES).and_then(|(count, length)| {
+                Some((count.trim().parse().ok()?, length.parse().ok()?))
+            });
+            let (count, Tokens(length)) = sizes.ok_or_else(|| {
+                InvalidInput(format!(
+                    "expected a batch such as 32x8K or 1x128K+31x1K, got `{text}`"
+                ))
+            })?;
+            batch.with_more(count, length)
+        })
+    }
+}
+
+impl fmt::Display for Batch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let describe = |run: &[usize]| format!("{}x{}", run.len(), Tokens(run[0]));
+        f.pad(&self.lengths.chunk_by(usize::eq).map(describe).collect::<Vec<_>>().join("+"))
+    }
+}
+
+/// A number of tokens, written `500`, `8K` or `1M`. A K is 1,024.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tokens(pub usize);
+
+const UNITS: [(char, usize); 2] = [('M', 1 << 20), ('K', 1 << 10)];
+
+impl FromStr for Tokens {
+    type Err = InvalidInput;
+
+    fn from_str(text: &str) -> Result<Self, InvalidInput> {
+        let upper = text.trim().to_uppercase();
+        let in_units = |(suffix, unit)| upper.strip_suffix(suffix).map(|count| (count, unit));
+        let (count, unit) = UNITS.into_iter().find_map(in_units).unwrap_or((&upper, 1));
+        let tokens = count.trim().parse::<usize>().ok().and_then(|count| count.checked_mul(unit));
+        tokens.map(Self).ok_or_else(|| {
+            InvalidInput(format!("expected tokens such as 500, 8K or 1M, got `{text}`"))
+        })
+    }
+}
+
+impl fmt::Display for Tokens {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match UNITS.into_iter().find(|&(_, unit)| self.0.is_multiple_of(unit)) {
+            Some((suffix, unit)) => write!(f, "{}{suffix}", self.0 / unit),
+            None => self.0.fmt(f),
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Tuning a list of keys into a profile.
+
+mod check;
+mod on_device;
+mod tuning;
+mod turns;
+
+pub use check::{Checked, Checker};
+pub use tuning::Tuning;
+
+use crate::profile::Destination;
+use crate::trial::{InvalidInput, TrialError};
+use crate::{Entry, Fault, Identity, Key, ProfileError};
+use cubecl::prelude::Client;
+use on_device::{Deadlines, OnDevice};
+use std::collections::VecDeque;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+/// The first key of a family compiles the kernels that its kin then find ready, and so gets this many
+/// times their share of the budget.
+const FIRST_SHARES: u32 = 8;
+
+/// Why tuning could not start or go on. The profile has all that was finished.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message documents its variant and fields")]
+pub enum TuneError {
+    #[error(transparent)]
+    Invalid(#[from] InvalidInput),
+    #[error(transparent)]
+    Profile(#[from] ProfileError),
+    #[error("this user has no configuration folder: name a file, or set TURBOQUANT_PROFILE_DIR")]
+    NoFolder,
+    #[error("there is no profile of {device}: tune it first")]
+    NoProfile { device: Identity },
+}
+
+/// What became of one key.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Tuned {
+    /// The key.
+    pub key: Key,
+    /// Its result.
+    pub outcome: Outcome,
+    /// Plans that gave a wrong result. None was timed, and each is worth a bug report.
+    pub faults: Vec<Fault>,
+}
+
+/// A key's result.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It was searched, and the profile has its entry.
+    Measured {
+        /// That entry.
+        entry: Entry,
+        /// How many plans were tried.
+        tried: usize,
+    },
+    /// The profile already had this.
+    Kept(Entry),
+    /// The budget ended first.
+    OutOfTime,
+    /// Not even the default could be timed.
+    Failed(TrialError),
+}
+
+struct Task {
+    key: Key,
+    known: Option<Entry>,
+    shares: u32,
+}
+
+/// Tunes one key for each item, on caches of its own, and saves it before the next.
+pub struct Tuner {
+    client: Client,
+    tuning: Tuning,
+    destination: Destination,
+    tasks: VecDeque<Task>,
+    deadline: Option<Instant>,
+    /// What a kernel may take to compile. It is not known before the first key.
+    longest_check: Option<Duration>,
+}
+
+impl Tuner {
+    /// Opens the profile, and starts the budget's clock.
+    pub fn new(client: &Client, keys: &[Key], tuning: &Tuning) -> Result<Self, TuneError> {
+        let device = Identity::of(client);
+        let path =
+            tuning.out.clone().or_else(|| device.user_profile()).ok_or(TuneError::NoFolder)?;
+        let destination = Destination { path, device, is_users: tuning.out.is_none() };
+        let profile = destination.open()?;
+
+        let mut tasks = VecDeque::<Task>::new();
+        for &key in keys {
+            let known = profile.entries().iter().find(|entry| entry.key == key).copied();
+            let has_kin = tasks.iter().any(|task| task.shares > 0 && task.key.is_kin_of(&key));
+            let shares = match known {
+                Some(entry) if entry.complete && !tuning.force => 0,
+                _ if has_kin => 1,
+                _ => FIRST_SHARES,
+            };
+            tasks.push_back(Task { key, known, shares });
+        }
+        let deadline = Instant::now().checked_add(tuning.budget);
+        Ok(Self {
+            client: client.clone(),
+            tuning: tuning.clone(),
+            destination,
+            tasks,
+            deadline,
+            longest_check: None,
+        })
+    }
+
+    /// The profile that it writes.
+    pub fn path(&self) -> &Path {
+        &self.destination.path
+    }
+
+    /// The key that the next item is of.
+    pub fn next_key(&self) -> Option<Key> {
+        self.tasks.front().map(|task| task.key)
+    }
+
+    fn tune(&mut self, task: &Task, faults: &mut Vec<Fault>) -> Result<Outcome, TuneError> {
+        if let (0, Some(entry)) = (task.shares, task.known) {
+            return Ok(Outcome::Kept(entry));
+        }
+        let now = Instant::now();
+        if self.longest_check.zip(self.deadline).is_some_and(|(check, end)| now + check >= end) {
+            return Ok(Outcome::OutOfTime);
+        }
+        // What a key leaves of its share goes to the rest.
+        let shares = task.shares + self.tasks.iter().map(|task| task.shares).sum::<u32>();
+        let share = |deadline: Instant| {
+            now + deadline.saturating_duration_since(now) / shares * task.shares
+        };
+        let deadlines = Deadlines { key: self.deadline.map(share), whole: self.deadline };
+
+        let (key, known) = (task.key, task.known.map(|entry| entry.plan));
+        let found = OnDevice::with(&self.client, key, deadlines, |device, space| {
+            device.longest_check = self.longest_check.unwrap_or_default();
+            let found = self.tuning.search.run(space, known, device, faults);
+            self.longest_check = Some(device.longest_check);
+            found
+        });
+        let finding = match found {
+            Ok(finding) => finding,
+            Err(error) => return Ok(Outcome::Failed(error)),
+        };
+        let entry = Entry {
+            key,
+            plan: finding.plan,
+            default_us: Some(finding.default.median_us),
+            best_us: Some(finding.best.median_us),
+            complete: finding.complete,
+        };
+        self.destination.save(&entry)?;
+        Ok(Outcome::Measured { entry, tried: finding.tried })
+    }
+}
+
+impl Iterator for Tuner {
+    type Item = Result<Tuned, TuneError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let (task, mut faults) = (self.tasks.pop_front()?, Vec::new());
+        Some(self.tune(&task, &mut faults).map(|outcome| Tuned { key: task.key, outcome, faults }))
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (self.tasks.len(), Some(self.tasks.len()))
+    }
+}
+
+impl ExactSizeIterator for Tuner {}

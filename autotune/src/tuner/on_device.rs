@@ -1,0 +1,79 @@
+//! A search's trials on a real device, against a clock.
+
+use super::turns::Turns;
+use crate::search::{Phase, Space, Trials};
+use crate::trial::{GpuFixture, Recording, TrialError};
+use crate::{Identity, Key, Plan};
+use cubecl::prelude::Client;
+use std::time::{Duration, Instant};
+
+/// When to stop. `None` is never.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Deadlines {
+    pub key: Option<Instant>,
+    pub whole: Option<Instant>,
+}
+
+pub(super) struct OnDevice {
+    pub fixture: GpuFixture,
+    turns: Turns,
+    deadlines: Deadlines,
+    /// What the next check may cost, if it has a kernel to compile.
+    pub longest_check: Duration,
+}
+
+impl OnDevice {
+    /// Runs `work` on caches of its own, and then gives their memory back.
+    pub fn with<T>(
+        client: &Client,
+        key: Key,
+        deadlines: Deadlines,
+        work: impl FnOnce(&mut Self, &Space) -> Result<T, TrialError>,
+    ) -> Result<T, TrialError> {
+        let result = TrialError::catch(|| {
+            let (cell, mut turns) = (key.cell()?, Turns::new(&Identity::of(client)));
+            turns.enter(Phase::Checking, deadlines.whole);
+            let fixture = GpuFixture::new(client, &cell)?;
+            let space = Space::new(fixture.kernels(), &cell)?;
+            work(&mut Self { fixture, turns, deadlines, longest_check: Duration::ZERO }, &space)
+        });
+        // A failure here has already been seen by the work.
+        let _ = cubecl::future::block_on(client.sync());
+        let _ = client.memory_cleanup();
+        result
+    }
+}
+
+impl Trials for OnDevice {
+    type Recording = Recording;
+
+    fn enter(&mut self, phase: Phase) {
+        self.turns.enter(phase, self.deadlines.whole);
+    }
+
+    fn has_time(&self) -> bool {
+        let now = Instant::now();
+        self.deadlines.key.is_none_or(|end| now < end)
+            && self.deadlines.whole.is_none_or(|end| now + self.longest_check < end)
+    }
+
+    fn check(&mut self, plan: Plan) -> Result<(), TrialError> {
+        let start = Instant::now();
+        let checked = TrialError::catch(|| self.fixture.check(plan));
+        self.longest_check = self.longest_check.max(start.elapsed());
+        checked.map(drop)
+    }
+
+    fn glance(&mut self, plan: Plan) -> Result<f64, TrialError> {
+        self.fixture.glance(plan)
+    }
+
+    fn record(&mut self, plan: Plan) -> Result<Recording, TrialError> {
+        self.fixture.record(plan)
+    }
+
+    fn sample(&mut self, recording: &Recording) -> Result<f64, TrialError> {
+        // SAFETY: a search has the recordings of this fixture alone, and a key's batch is even.
+        unsafe { self.fixture.sample(recording) }
+    }
+}

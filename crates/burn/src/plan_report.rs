@@ -1,0 +1,59 @@
+//! Which plan a call used, and why.
+
+use crate::{PlanSource, Routine};
+use std::fmt;
+
+/// How an attention call was launched. Its `Display` says all of it in a line.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PlanReport {
+    #[cfg(feature = "cube")]
+    pub(crate) on_gpu: Option<turboquant_autotune::Choice<turboquant_kernels::AttentionPlan>>,
+}
+
+impl PlanReport {
+    pub(crate) const CPU: Self = Self {
+        #[cfg(feature = "cube")]
+        on_gpu: None,
+    };
+
+    /// The way that it read the codes.
+    pub fn routine(&self) -> Routine {
+        #[cfg(feature = "cube")]
+        if let Some(choice) = &self.on_gpu {
+            return crate::gpu::routine_of(choice.plan);
+        }
+        Routine::Cpu
+    }
+
+    /// Where the plan came from. The CPU has no profiles.
+    pub fn source(&self) -> PlanSource {
+        #[cfg(feature = "cube")]
+        if let Some(choice) = &self.on_gpu {
+            return choice.source.clone();
+        }
+        PlanSource::Heuristic
+    }
+
+    /// The block sizes, on a GPU.
+    #[cfg(feature = "cube")]
+    pub fn launch(&self) -> Option<crate::tune::AttentionPlan> {
+        self.on_gpu.as_ref().map(|choice| choice.plan)
+    }
+
+    /// The profile's entry: the call's own bucket, or its nearest neighbour.
+    #[cfg(feature = "cube")]
+    pub fn entry(&self) -> Option<crate::tune::Key> {
+        self.on_gpu.as_ref()?.entry
+    }
+}
+
+impl fmt::Display for PlanReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        #[cfg(feature = "cube")]
+        if let Some(choice) = &self.on_gpu {
+            write!(f, "{}, from {}", choice.plan, choice.source)?;
+            return choice.entry.map_or(Ok(()), |key| write!(f, " at `{key}`"));
+        }
+        self.routine().fmt(f)
+    }
+}

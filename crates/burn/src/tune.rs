@@ -1,0 +1,65 @@
+//! Tuning from a program. `turboquant tune` does the same from a shell.
+
+use crate::engine::Engine;
+use crate::{Error, QuantizedKvConfig};
+use burn::tensor::Device;
+use turboquant_autotune::Tuner;
+use turboquant_autotune::trial::Heads;
+
+pub use turboquant_autotune::{Call, Entry, Fault, Key, Outcome, Plan, Search, Tuned, Tuning};
+pub use turboquant_kernels::{AttentionPlan, StorePlan};
+
+impl QuantizedKvConfig {
+    /// Finds the fastest plans of such a cache under `query_heads`, for caches that are made
+    /// afterwards. They are saved in the file of [`with_profile`](Self::with_profile), or else in the
+    /// user's profile. Keys that it already has are kept, so a second call returns at once.
+    ///
+    /// It touches no cache of the caller's. The CPU has nothing to tune.
+    ///
+    /// ```no_run
+    /// use burn_turboquant::{QuantizedKvConfig, tune::Tuning};
+    ///
+    /// let (device, config) = (Default::default(), QuantizedKvConfig::new(8, 128));
+    /// let mut tuning = Tuning::default();
+    /// tuning.batches = vec![1, 16];
+    /// config.tune(&device, 32, &tuning)?;
+    /// let kv = config.init(&device)?;
+    /// # Ok::<(), burn_turboquant::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`init`](Self::init), or if the sizes make no call, the profile cannot be written, or
+    /// a plan gave a wrong result. The profile then has the keys that were finished.
+    pub fn tune(
+        &self,
+        device: &Device,
+        query_heads: usize,
+        tuning: &Tuning,
+    ) -> Result<Vec<Tuned>, Error> {
+        let settings = self.settings()?;
+        let Engine::Gpu(gpu) = Engine::new(settings.layout, None, device)? else {
+            return Ok(Vec::new());
+        };
+        let shape = settings.layout.shape();
+        if shape.key_dim != shape.value_dim {
+            return Err(failed("keys and values of different widths have only the heuristic"));
+        }
+        let heads = Heads { query: query_heads, kv: shape.kv_heads, dim: shape.key_dim };
+        let keys = tuning
+            .keys(settings.layout.format(), heads, gpu.kernels.capabilities())
+            .map_err(failed)?;
+        let mut tuning = tuning.clone();
+        tuning.out = tuning.out.or(settings.profile.map(|path| path.to_path_buf()));
+
+        let tuner = Tuner::new(gpu.kernels.client(), &keys, &tuning).map_err(failed)?;
+        let tuned: Vec<Tuned> = tuner.collect::<Result<_, _>>().map_err(failed)?;
+        let fault = tuned
+            .iter()
+            .find_map(|tuned| Some(format!("{}: {}", tuned.key, tuned.faults.first()?)));
+        fault.map_or(Ok(tuned), |fault| Err(failed(fault)))
+    }
+}
+
+fn failed(reason: impl ToString) -> Error {
+    Error::Tune { reason: reason.to_string() }
+}
