@@ -41,18 +41,10 @@ pub struct Fault {
     pub mismatch: Mismatch,
 }
 
-/// Checks can share a device with other work. Timings cannot.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Phase {
-    Checking,
-    Timing,
-}
-
 /// What a search asks of a device. Times are in microseconds.
 pub(crate) trait Trials {
     type Recording;
 
-    fn enter(&mut self, phase: Phase);
     /// Whether another plan can be compiled and raced.
     fn has_time(&self) -> bool;
     fn check(&mut self, plan: Plan) -> Result<(), TrialError>;
@@ -80,7 +72,6 @@ impl Search {
         trials: &mut impl Trials,
         faults: &mut Vec<Fault>,
     ) -> Result<Finding, TrialError> {
-        trials.enter(Phase::Checking);
         trials.check(space.default).inspect_err(|error| {
             if let TrialError::Wrong(mismatch) = error {
                 faults.push(Fault { plan: space.default, mismatch: mismatch.clone() });

@@ -1,11 +1,12 @@
 //! Timing plans against each other.
 
-use super::{Fault, Phase, Trials};
+use super::{Fault, Trials};
 use crate::Plan;
 use crate::trial::{Timing, TrialError};
 
-/// After each round, those that are slower than the fastest by more than its factor drop out.
-const CUTS: [f64; 7] = [1.5, 1.15, 1.08, 1.05, 1.05, 1.03, 1.03];
+/// After each round, those that are slower than the fastest by more than its factor drop out. One
+/// sample alone may be an accident.
+const CUTS: [f64; 7] = [f64::INFINITY, 1.15, 1.08, 1.05, 1.05, 1.03, 1.03];
 /// A challenger leads only if it is this much faster, so that noise cannot lead the search astray.
 const LEAD: f64 = 0.995;
 /// What the host's launches may add to a glance, in microseconds.
@@ -42,7 +43,6 @@ impl<T: Trials> Races<'_, T> {
         if admitted.is_empty() {
             return Ok(leader);
         }
-        self.trials.enter(Phase::Timing);
         let hopeless = 2.0 * self.glance(leader)? + LAUNCHES_US;
         let mut runners = vec![self.runner(leader)?];
         for plan in admitted {
@@ -76,7 +76,6 @@ impl<T: Trials> Races<'_, T> {
             if self.tried.contains(&plan) {
                 continue;
             }
-            self.trials.enter(Phase::Checking);
             if !self.trials.has_time() {
                 self.is_cut_short = true;
                 break;
@@ -115,7 +114,6 @@ pub(crate) fn time_each(
     trials: &mut impl Trials,
     plans: &[Plan],
 ) -> Result<Vec<Timing>, TrialError> {
-    trials.enter(Phase::Timing);
     let mut distinct = Vec::new();
     for &plan in plans {
         if !distinct.contains(&plan) {

@@ -2,7 +2,7 @@
 
 use super::on_device::{Deadlines, OnDevice};
 use crate::profile::{Loaded, sources};
-use crate::search::{Phase, Trials, time_each};
+use crate::search::{Trials, time_each};
 use crate::trial::{Timing, TrialError};
 use crate::{Choice, Fault, Identity, Key, Plan, Planner, Profile, Search, TuneError};
 use cubecl::prelude::Client;
@@ -71,7 +71,6 @@ impl Checker {
             let found =
                 search.map(|search| search.run(space, None, device, &mut faults)).transpose()?;
             let found = found.map(|finding| finding.plan);
-            device.enter(Phase::Checking);
             device.check(space.default)?;
             let timings =
                 time_each(device, &[choice.plan, space.default, found.unwrap_or(choice.plan)])?;

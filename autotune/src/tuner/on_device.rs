@@ -1,7 +1,7 @@
 //! A search's trials on a real device, against a clock.
 
 use super::turns::Turns;
-use crate::search::{Phase, Space, Trials};
+use crate::search::{Space, Trials};
 use crate::trial::{GpuFixture, Recording, TrialError};
 use crate::{Identity, Key, Plan};
 use cubecl::prelude::Client;
@@ -18,6 +18,8 @@ pub(super) struct OnDevice {
     pub fixture: GpuFixture,
     turns: Turns,
     deadlines: Deadlines,
+    /// The plans checked so far, less their grids.
+    compiled: Vec<Plan>,
     /// What the next check may cost, if it has a kernel to compile.
     pub longest_check: Duration,
 }
@@ -31,11 +33,19 @@ impl OnDevice {
         work: impl FnOnce(&mut Self, &Space) -> Result<T, TrialError>,
     ) -> Result<T, TrialError> {
         let result = TrialError::catch(|| {
-            let (cell, mut turns) = (key.cell()?, Turns::new(&Identity::of(client)));
-            turns.enter(Phase::Checking, deadlines.whole);
+            let (cell, turns) = (key.cell()?, Turns::new(&Identity::of(client)));
             let fixture = GpuFixture::new(client, &cell)?;
             let space = Space::new(fixture.kernels(), &cell)?;
-            work(&mut Self { fixture, turns, deadlines, longest_check: Duration::ZERO }, &space)
+            work(
+                &mut Self {
+                    fixture,
+                    turns,
+                    deadlines,
+                    compiled: Vec::new(),
+                    longest_check: Duration::ZERO,
+                },
+                &space,
+            )
         });
         // A failure here has already been seen by the work.
         let _ = cubecl::future::block_on(client.sync());
@@ -47,10 +57,6 @@ impl OnDevice {
 impl Trials for OnDevice {
     type Recording = Recording;
 
-    fn enter(&mut self, phase: Phase) {
-        self.turns.enter(phase, self.deadlines.whole);
-    }
-
     fn has_time(&self) -> bool {
         let now = Instant::now();
         self.deadlines.key.is_none_or(|end| now < end)
@@ -58,6 +64,13 @@ impl Trials for OnDevice {
     }
 
     fn check(&mut self, plan: Plan) -> Result<(), TrialError> {
+        // Compiling takes seconds and leaves the device idle, so others can have it meanwhile.
+        if self.compiled.contains(&plan.with_grid(1)) {
+            self.turns.take(self.deadlines.whole);
+        } else {
+            self.compiled.push(plan.with_grid(1));
+            self.turns.give_up();
+        }
         let start = Instant::now();
         let checked = TrialError::catch(|| self.fixture.check(plan));
         self.longest_check = self.longest_check.max(start.elapsed());
@@ -65,10 +78,12 @@ impl Trials for OnDevice {
     }
 
     fn glance(&mut self, plan: Plan) -> Result<f64, TrialError> {
+        self.turns.take(self.deadlines.whole);
         self.fixture.glance(plan)
     }
 
     fn record(&mut self, plan: Plan) -> Result<Recording, TrialError> {
+        self.turns.take(self.deadlines.whole);
         self.fixture.record(plan)
     }
 

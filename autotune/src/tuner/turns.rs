@@ -1,9 +1,7 @@
-//! Tuners on one kind of device take turns, so that neither is in the other's timings.
-//!
-//! They compile and check together, and time alone. Without the files they only lose that quiet.
+//! Tuners on one kind of device take turns, so that neither is in the other's timings. Without the
+//! lock files they lose only that quiet.
 
 use crate::Identity;
-use crate::search::Phase;
 use std::fs::{File, TryLockError};
 use std::time::{Duration, Instant};
 
@@ -12,13 +10,13 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 struct Locks {
     device: File,
-    /// Held while waiting for the device, so that one who waits to time is not passed for ever.
+    /// Held while waiting for the device, so that whoever gives it up cannot take it straight back.
     queue: File,
 }
 
 pub(super) struct Turns {
     locks: Option<Locks>,
-    phase: Option<Phase>,
+    has_turn: bool,
 }
 
 impl Turns {
@@ -30,25 +28,30 @@ impl Turns {
         };
         let locks =
             open("device").zip(open("queue")).map(|(device, queue)| Locks { device, queue });
-        Self { locks, phase: None }
+        Self { locks, has_turn: false }
     }
 
-    /// Waits for a turn, but not past `deadline`.
-    pub fn enter(&mut self, phase: Phase, deadline: Option<Instant>) {
-        let Some(Locks { device, queue }) = &self.locks else { return };
-        if self.phase.replace(phase) == Some(phase) {
+    /// Waits for the device, but not past `deadline`.
+    pub fn take(&mut self, deadline: Option<Instant>) {
+        let Some(Locks { device, queue }) = self.locks.as_ref().filter(|_| !self.has_turn) else {
             return;
-        }
+        };
         let limit = Instant::now() + PATIENCE;
         let limit = deadline.map_or(limit, |deadline| deadline.min(limit));
-        let wait = |file, lock: fn(&File) -> Result<(), TryLockError>| {
-            while matches!(lock(file), Err(TryLockError::WouldBlock)) && Instant::now() < limit {
+        for file in [queue, device] {
+            while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && Instant::now() < limit
+            {
                 std::thread::sleep(Duration::from_millis(1));
             }
-        };
-        let _ = device.unlock();
-        wait(queue, File::try_lock);
-        wait(device, if phase == Phase::Timing { File::try_lock } else { File::try_lock_shared });
+        }
         let _ = queue.unlock();
+        self.has_turn = true;
+    }
+
+    pub fn give_up(&mut self) {
+        if let Some(Locks { device, .. }) = &self.locks {
+            let _ = device.unlock();
+        }
+        self.has_turn = false;
     }
 }
