@@ -7,7 +7,8 @@ use turboquant_kernels::{AttentionPlan, KernelError, Kernels, Routine};
 /// Query rows from which decoding a tile once for all of them pays.
 pub(crate) const STAGED_ROWS: usize = 96;
 
-/// The plan of the fastest routine that the device and format allow.
+/// The plan of the fastest routine that the device and format allow. That is never the cooperative
+/// one: most of the devices that offer it have not run it, so it waits for the tuner to check it there.
 ///
 /// # Errors
 /// If not even the portable routine fits the device.
@@ -28,9 +29,11 @@ pub fn default_plan_of(
     routine: Routine,
     workload: Workload,
 ) -> Result<AttentionPlan, KernelError> {
-    let [preferred, modest] = tilings(kernels, routine, workload);
-    with_default_splits(kernels, preferred, workload)
-        .or_else(|_| with_default_splits(kernels, modest, workload))
+    let mut plans = tilings(kernels, routine, workload)
+        .into_iter()
+        .map(|plan| with_default_splits(kernels, plan, workload));
+    let preferred = plans.next().expect("every routine has a tiling");
+    preferred.or_else(|refusal| plans.find_map(Result::ok).ok_or(refusal))
 }
 
 pub(crate) fn with_default_splits(
@@ -57,8 +60,8 @@ pub fn for_lengths(
     plan.with_splits(((alone as f64 * share).round() as usize).min(alone).max(1))
 }
 
-/// The preferred tiling, and one that asks less of the device.
-fn tilings(kernels: &Kernels, routine: Routine, workload: Workload) -> [AttentionPlan; 2] {
+/// The preferred tiling, and then ones that ask less of the device.
+fn tilings(kernels: &Kernels, routine: Routine, workload: Workload) -> Vec<AttentionPlan> {
     let (layout, device) = (kernels.layout(), kernels.capabilities());
     let rows = workload.queries.rows();
     let plan = |rows, units, tile_tokens: usize, table_copies| {
@@ -68,7 +71,7 @@ fn tilings(kernels: &Kernels, routine: Routine, workload: Workload) -> [Attentio
         plan
     };
     if routine == Routine::StagedMma {
-        [plan(128, 256, 32, 32), plan(128, 256, 32, 8)]
+        vec![plan(128, 256, 32, 32), plan(128, 256, 32, 8)]
     } else if routine == Routine::RegisterMma {
         // A lane's registers hold its share of two tiles and of each row's sums. Up to 128 of them,
         // two cubes fit on a compute unit; 16 rows need more whatever the tile.
@@ -76,12 +79,24 @@ fn tilings(kernels: &Kernels, routine: Routine, workload: Workload) -> [Attentio
         let rows = rows.next_power_of_two().clamp(4, if is_wide { 8 } else { 16 });
         let is_small = layout.token_bytes() <= if rows == 16 { 160 } else { 80 };
         let tile_tokens = if is_small { 32 } else { 16 };
-        [plan(rows, 256, tile_tokens, 32), plan(rows.min(8), 128, tile_tokens, 16)]
+        vec![plan(rows, 256, tile_tokens, 32), plan(rows.min(8), 128, tile_tokens, 16)]
+    } else if routine == Routine::Cooperative {
+        let rows = rows.next_power_of_two().clamp(4, 64);
+        let sizes = |rows| {
+            [(64, 32), (64, 16), (32, 16), (32, 8), (32, 4), (16, 4)]
+                .map(|(tile, copies)| plan(rows, 256, tile, copies))
+        };
+        let smallest = [plan(rows.min(16), 128, 16, 1), plan(4, 64, 16, 1)];
+        [rows, rows.min(32), rows.min(16), rows.min(8)]
+            .into_iter()
+            .flat_map(sizes)
+            .chain(smallest)
+            .collect()
     } else {
         // A copy of the table is up to 1 KiB, and all may take a sixth of a cube's shared memory. A
         // processor has no banks, so copies would only crowd its cache.
         let room = if device.is_software { 1 } else { device.shared_bytes / 6 / 1024 };
         let copies = 1 << room.clamp(1, 32).ilog2();
-        [plan(if rows > 4 { 8 } else { 4 }, 128, 128, copies), plan(4, 128, 128, 1)]
+        vec![plan(if rows > 4 { 8 } else { 4 }, 128, 128, copies), plan(4, 128, 128, 1)]
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::heuristic::with_default_splits;
 use crate::key::heads_of;
-use crate::profile::{Loaded, sources, warn_once};
+use crate::profile::{Loaded, shipped, sources, warn_once};
 use crate::{Entry, Identity, Key, Plan, default_plan};
 use std::path::Path;
 use turboquant_core::{Layout, PlanSource, Workload};
@@ -50,9 +50,9 @@ impl Planner {
         Self::of(kernels, sources(&Identity::of(kernels.client()), named))
     }
 
-    /// One that reads no profile.
-    pub fn heuristic(kernels: &Kernels) -> Self {
-        Self::of(kernels, [])
+    /// One that has only the shipped profile, as on a machine where nothing was tuned.
+    pub fn shipped(kernels: &Kernels) -> Self {
+        Self::of(kernels, shipped(&Identity::of(kernels.client())))
     }
 
     pub(crate) fn of(kernels: &Kernels, profiles: impl IntoIterator<Item = Loaded>) -> Self {

@@ -48,7 +48,7 @@ fn dequantize<E: Float, N: Size>(
     let mut tables = Shared::<[u32]>::new_slice(comptime!(Decoder::shared_words(spec, 1)));
     let mut exchange = Exchange::new(UNITS);
     let rotator = Rotator::new(constants, segment, comptime!(spec.side(side)));
-    fill_tables(constants, &mut tables, spec, 1usize, UNITS);
+    fill_tables(constants, &mut tables, spec, 1usize, UNITS, false);
     sync_cube();
 
     let mut channels = Array::<f32>::new(SEGMENT);

@@ -17,6 +17,7 @@ mod store;
 
 pub use attention::plan::{AttentionPlan, Footprint, MAX_SPLITS, MAX_VECTOR_WORDS, Routine};
 pub use attention::split_table::SplitTable;
+pub use host::amd::{check_amd_architecture, check_device};
 pub use host::cache::{CacheHandles, DeviceCache};
 pub use host::capabilities::Capabilities;
 pub use host::conformance::KernelSubject;
@@ -24,6 +25,7 @@ pub use host::devices::{Gpu, GpuError, Runtime};
 pub use host::error::KernelError;
 pub use host::inputs::{Chunk, Queries};
 pub use host::kernels::Kernels;
+pub use host::matrix_cores::MatrixCores;
 pub use host::tensor::DeviceTensor;
 pub use store::plan::StorePlan;
 

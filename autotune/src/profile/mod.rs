@@ -8,7 +8,7 @@ mod sources;
 pub use entry::Entry;
 pub use identity::Identity;
 pub(crate) use save::Destination;
-pub(crate) use sources::{Loaded, sources, warn_once};
+pub(crate) use sources::{Loaded, shipped, sources, warn_once};
 
 use serde::Deserialize;
 use std::io;

@@ -53,7 +53,7 @@ fn parse_once(path: &Path, text: String) -> Result<Arc<Profile>, ProfileFault> {
     Ok(profile)
 }
 
-pub(super) fn shipped(device: &Identity) -> Option<Loaded> {
+pub(crate) fn shipped(device: &Identity) -> Option<Loaded> {
     static PROFILES: LazyLock<Vec<Arc<Profile>>> = LazyLock::new(|| {
         let parse = |text: &&str| Arc::new(Profile::parse(text).expect("a test parses each"));
         SHIPPED.iter().map(parse).collect()

@@ -1,4 +1,4 @@
-use super::sources::{SHIPPED, shipped};
+use super::sources::SHIPPED;
 use super::*;
 use crate::{Key, Plan};
 use std::fs;

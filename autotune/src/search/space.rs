@@ -61,14 +61,14 @@ impl Space {
 
         let mut tilings = Vec::new();
         for &start in [default].iter().chain(&rivals) {
-            // Only near their crossover can another routine's tiling make up for its default.
-            let is_close =
-                start.routine != Routine::Portable && (STAGED_ROWS / 3..=512).contains(&rows);
-            let plans = if start == default || is_close {
-                variations(kernels, start, rows)?
-            } else {
-                vec![start]
+            // Only near a crossover can another routine's tiling make up for its default.
+            let is_contender = match start.routine {
+                routine if routine == default.routine => true,
+                Routine::Portable => false,
+                Routine::Cooperative => default.routine == Routine::Portable,
+                _ => (STAGED_ROWS / 3..=512).contains(&rows),
             };
+            let plans = if is_contender { variations(kernels, start, rows)? } else { vec![start] };
             for plan in plans {
                 let Ok(occupancy) = Occupancy::new(kernels, plan, workload) else { continue };
                 if plan == start || occupancy.is_promising() {
@@ -98,8 +98,11 @@ fn variations(
         });
         plans.retain(|plan| plan.rows < 2 * rows.max(4));
     }
-    let tiles: &[usize] =
-        if start.routine == Routine::Portable { &[32, 64, 128, 256] } else { &[16, 32, 64] };
+    let tiles: &[usize] = match start.routine {
+        Routine::Portable => &[32, 64, 128, 256],
+        Routine::Cooperative => &[16, 32, 64, 128],
+        _ => &[16, 32, 64],
+    };
     vary(&mut plans, tiles, |plan, tokens| plan.tile_tokens = tokens);
     // Most of a portable cube would idle through the scores of a much shorter tile.
     let most_idle = (start.units / start.tile_tokens).max(2);

@@ -14,6 +14,7 @@ mod results;
 mod run;
 
 pub use input::InputError;
+pub use machine::{COMMIT, driver_of};
 pub use matrix::{Library, Matrix};
 pub use report::Report;
 pub use results::{Results, Row};

@@ -8,6 +8,9 @@ use turboquant_benches::{cpu_read_bandwidth, gpu_read_bandwidth};
 use turboquant_core::Precision;
 use turboquant_kernels::{Gpu, Runtime};
 
+/// The commit that this was built from.
+pub const COMMIT: &str = env!("TURBOQUANT_COMMIT");
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Api {
@@ -42,8 +45,8 @@ impl Machine {
                 Some(_) => Api::Wgpu,
                 None => Api::Cpu,
             },
-            driver: gpu.and_then(driver),
-            commit: env!("TURBOQUANT_COMMIT").into(),
+            driver: gpu.and_then(driver_of),
+            commit: COMMIT.into(),
             dtype: precision_on(gpu).to_string(),
             read_bandwidth_gb_s: gpu
                 .map_or_else(cpu_read_bandwidth, |gpu| gpu_read_bandwidth(&gpu.device.client()))?,
@@ -71,8 +74,8 @@ fn processor() -> String {
     format!("{}, {threads} threads", name.map_or(env::consts::ARCH, |(_, name)| name.trim()))
 }
 
-/// CubeCL does not pass on the driver's version, so the system is asked.
-fn driver(gpu: &Gpu) -> Option<String> {
+/// The version of a GPU's driver. CubeCL does not pass it on, so the system is asked.
+pub fn driver_of(gpu: &Gpu) -> Option<String> {
     let output_of = |program, arguments: &[&str]| {
         String::from_utf8(Command::new(program).args(arguments).output().ok()?.stdout).ok()
     };

@@ -20,6 +20,8 @@ pub enum Routine {
     RegisterMma,
     /// The same tensor cores, fed from shared memory, for long chunks of queries.
     StagedMma,
+    /// Any other matrix cores, where a tuning profile has chosen them.
+    Cooperative,
 }
 
 impl fmt::Display for Routine {
@@ -29,6 +31,7 @@ impl fmt::Display for Routine {
             Self::Portable => "portable",
             Self::RegisterMma => "register-mma",
             Self::StagedMma => "staged-mma",
+            Self::Cooperative => "cooperative",
         })
     }
 }

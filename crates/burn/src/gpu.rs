@@ -30,6 +30,7 @@ impl GpuEngine {
                 "there is no such device, or its driver is not installed",
             ));
         }
+        turboquant_kernels::check_device(device).map_err(|error| unsupported(device, error))?;
         let kernels =
             Kernels::new(&device.client(), layout).map_err(|error| unsupported(device, error))?;
         let planner = Planner::new(&kernels, profile);
@@ -63,6 +64,7 @@ pub(crate) fn routine_of(plan: AttentionPlan) -> Routine {
     match plan.routine {
         turboquant_kernels::Routine::RegisterMma => Routine::RegisterMma,
         turboquant_kernels::Routine::StagedMma => Routine::StagedMma,
+        turboquant_kernels::Routine::Cooperative => Routine::Cooperative,
         _ => Routine::Portable,
     }
 }

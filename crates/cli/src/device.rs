@@ -1,6 +1,7 @@
 //! `--device`.
 
 use crate::failure::BadInput;
+use crate::output::note;
 use burn::tensor::{DType, Device, Tensor};
 use std::fmt;
 use turboquant_core::verify::HostTensor;
@@ -21,11 +22,17 @@ pub struct Chosen {
     pub gpu: Option<Gpu>,
 }
 
+/// Says why, if it passes one over.
+pub fn usable_gpus() -> impl Iterator<Item = Gpu> {
+    Gpu::try_all()
+        .filter_map(|gpu| gpu.inspect_err(|error| note(format_args!("warning: {error}"))).ok())
+}
+
 impl DeviceArgument {
     pub fn open(&self) -> anyhow::Result<Chosen> {
         let gpu = match &*self.device.trim().to_lowercase() {
             "cpu" => None,
-            "auto" => Gpu::all().find(|gpu| !gpu.capabilities.is_software),
+            "auto" => usable_gpus().find(|gpu| !gpu.capabilities.is_software),
             name => match Gpu::named(name) {
                 Err(error @ GpuError::UnknownName { .. }) => {
                     return Err(BadInput(format!(

@@ -1,13 +1,13 @@
 //! `turboquant devices`.
 
-use crate::device::Chosen;
+use crate::device::{Chosen, usable_gpus};
 use crate::output::Output;
 use burn_turboquant::QuantizedKvConfig;
 use indicatif::HumanBytes;
 use serde::Serialize;
 use std::fmt;
 use turboquant_core::Precision;
-use turboquant_kernels::{Capabilities, Gpu};
+use turboquant_kernels::Capabilities;
 
 #[derive(Serialize)]
 struct Listing(Vec<Entry>);
@@ -37,7 +37,7 @@ pub fn run(output: Output) -> anyhow::Result<()> {
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let name = format!("{} processor, {threads} threads", std::env::consts::ARCH);
     let cpu = entry(&Chosen::cpu(), name, "cpu".into(), None);
-    let gpus = Gpu::all().map(|gpu| {
+    let gpus = usable_gpus().map(|gpu| {
         entry(
             &Chosen::gpu(&gpu),
             gpu.name.clone(),

@@ -2,12 +2,14 @@
 
 mod attend;
 mod bench;
+mod compile;
 mod device;
 mod devices;
 mod failure;
 mod generate;
 mod output;
 mod report;
+mod selftest;
 mod tune;
 
 use clap::{Parser, Subcommand};
@@ -44,6 +46,10 @@ enum Command {
     Bench(bench::Arguments),
     /// Turn saved benchmark results into tables and a chart
     Report(report::Arguments),
+    /// Check every routine of a GPU against the oracle, and write a report
+    Selftest(selftest::Arguments),
+    /// Write the generated kernels for a GPU that need not be present
+    Compile(compile::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -54,6 +60,8 @@ fn main() -> ExitCode {
         Command::Generate(arguments) => generate::run(arguments, output),
         Command::Attend(arguments) => attend::run(arguments, output),
         Command::Tune(arguments) => tune::run(arguments, output),
+        Command::Selftest(arguments) => selftest::run(arguments, output),
+        Command::Compile(arguments) => compile::run(arguments, output),
         Command::Bench(arguments) => bench::run(arguments, output),
         Command::Report(arguments) => report::run(arguments, output),
     };

@@ -14,6 +14,7 @@ pub type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 /// The tests of one binary.
 pub struct Suite {
     gpus: Vec<Gpu>,
+    wants_gpus: bool,
     trials: Vec<Trial>,
 }
 
@@ -26,11 +27,16 @@ impl Default for Suite {
             ],
             Err(_) => Gpu::all().collect(),
         };
-        Self { gpus, trials: Vec::new() }
+        Self { gpus, wants_gpus: true, trials: Vec::new() }
     }
 }
 
 impl Suite {
+    /// One whose tests need no device.
+    pub fn without_gpus() -> Self {
+        Self { gpus: Vec::new(), wants_gpus: false, trials: Vec::new() }
+    }
+
     /// The GPUs under test.
     pub fn gpus(&self) -> Vec<Gpu> {
         self.gpus.clone()
@@ -70,7 +76,10 @@ impl Suite {
     pub fn run(mut self) -> ExitCode {
         let is_set =
             |name| env::var(name).is_ok_and(|value| !matches!(&*value, "" | "0" | "false"));
-        if self.gpus.is_empty() && (is_set("CI") || is_set("TURBOQUANT_REQUIRE_GPU")) {
+        if self.wants_gpus
+            && self.gpus.is_empty()
+            && (is_set("CI") || is_set("TURBOQUANT_REQUIRE_GPU"))
+        {
             self.test("an_adapter_is_present", || Gpu::named("wgpu").map(drop).map_err(Into::into));
         }
         let conclusion = libtest_mimic::run(&Arguments::from_args(), self.trials);

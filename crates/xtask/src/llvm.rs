@@ -4,8 +4,7 @@
 //! user's data folder. Debian's LLVM 22 serves as well, so the build gets a data folder of its own
 //! in which that one stands in.
 
-use crate::system::{install, works};
-use std::path::{Path, PathBuf};
+use crate::system::{install, target_folder, works};
 use std::process::Command;
 use std::{env, fs};
 
@@ -42,11 +41,4 @@ pub fn configure(cargo: &mut Command) -> anyhow::Result<()> {
     }
     cargo.env("XDG_DATA_HOME", data_home);
     Ok(())
-}
-
-fn target_folder() -> PathBuf {
-    // Cargo sets this one as it runs the task, so it is right even if the checkout has moved.
-    let workspace =
-        || Path::new(&env::var_os("CARGO_MANIFEST_DIR").unwrap_or_default()).join("../../target");
-    env::var_os("CARGO_TARGET_DIR").map_or_else(workspace, PathBuf::from)
 }

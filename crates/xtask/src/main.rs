@@ -1,6 +1,8 @@
 //! Set-up, tests and builds that need more than plain cargo.
 
 mod adapter;
+mod compilers;
+mod gfx950;
 mod llvm;
 mod system;
 
@@ -12,12 +14,15 @@ use system::run;
 const USAGE: &str = "\
 usage: cargo xtask <task> [cargo's arguments]
 
-  test    run every test; installs a software Vulkan driver if there is no adapter
-  build   build in release mode
-  run     the same, and run the turboquant command
-  lint    check the formatting, and run clippy on every target and set of features
+  test        run every test; installs a software Vulkan driver if there is no adapter
+  build       build in release mode
+  run         the same, and run the turboquant command
+  lint        check the formatting, and run clippy on every target and set of features
+  compile     build the kernels for NVIDIA and AMD GPUs that are not here, and check their resources
+  gfx950 DIR  put a CubeCL crate that knows the MI355 in DIR, for a workspace of your own
 
-With `--features cuda` or `--features hip`, each sets up LLVM without downloading it from GitHub.";
+With `--features cuda` or `--features hip`, each sets up LLVM without downloading it from GitHub.
+With `--gfx950`, it builds against that crate.";
 
 fn main() -> anyhow::Result<()> {
     let arguments: Vec<String> = env::args().skip(1).collect();
@@ -25,6 +30,14 @@ fn main() -> anyhow::Result<()> {
         Some(("test", rest)) => test(rest),
         Some((task @ ("build" | "run"), rest)) => run(&mut cargo(task, rest)?),
         Some(("lint", [])) => lint(),
+        Some(("compile", rest)) => compile(rest),
+        Some(("gfx950", [folder])) => {
+            let copy = serde_json::to_string(&gfx950::patched_copy(folder.as_ref())?)?;
+            println!(
+                "# Add this to your workspace's Cargo.toml:\n[patch.crates-io]\ncubecl-ir = {{ path = {copy} }}"
+            );
+            Ok(())
+        }
         Some(("help" | "--help" | "-h", _)) => {
             println!("{USAGE}");
             Ok(())
@@ -35,9 +48,14 @@ fn main() -> anyhow::Result<()> {
 
 /// Every task uses the release profile, so that they all share one build of the dependencies.
 fn cargo(task: &str, arguments: &[impl AsRef<str>]) -> anyhow::Result<Command> {
-    let arguments: Vec<&str> = arguments.iter().map(AsRef::as_ref).collect();
+    let mut arguments: Vec<&str> = arguments.iter().map(AsRef::as_ref).collect();
     let mut command = system::cargo();
-    command.args([task, "--release"]).args(&arguments);
+    command.args([task, "--release"]);
+    if let Some(flag) = arguments.iter().position(|&argument| argument == "--gfx950") {
+        arguments.remove(flag);
+        gfx950::configure(&mut command)?;
+    }
+    command.args(&arguments);
     if feature_flags(&arguments)
         .iter()
         .any(|flag| ["cuda", "hip", "all-features"].iter().any(|name| flag.contains(name)))
@@ -66,6 +84,14 @@ fn test(arguments: &[String]) -> anyhow::Result<()> {
         tests.env("TURBOQUANT_REQUIRE_GPU", "1");
     }
     run(&mut tests)
+}
+
+/// The patch rebuilds all that is above CubeCL, so this build leaves burn out.
+fn compile(arguments: &[String]) -> anyhow::Result<()> {
+    let mut tests =
+        cargo("test", &["--gfx950", "--package", "turboquant-compile", "--features", "cuda,hip"])?;
+    compilers::configure(&mut tests)?;
+    run(tests.args(arguments).env("TURBOQUANT_TEST_COMPILERS", "1"))
 }
 
 fn lint() -> anyhow::Result<()> {

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, ensure};
 use std::env;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 pub fn cargo() -> Command {
@@ -67,4 +68,11 @@ pub fn install(packages: &[&str]) -> anyhow::Result<()> {
         eprintln!("warning: {error}");
     }
     run(apt_get().args(["install", "--yes", "--no-install-recommends"]).args(packages))
+}
+
+pub fn target_folder() -> PathBuf {
+    // Cargo sets this one as it runs the task, so it is right even if the checkout has moved.
+    let workspace =
+        || Path::new(&env::var_os("CARGO_MANIFEST_DIR").unwrap_or_default()).join("../../target");
+    env::var_os("CARGO_TARGET_DIR").map_or_else(workspace, PathBuf::from)
 }

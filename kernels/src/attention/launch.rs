@@ -4,7 +4,7 @@ use super::merge::{self, MergeBlueprint};
 use super::plan::{AttentionPlan, Blueprint, Routine};
 use super::sparse::{Sparse, SparseLaunch};
 use super::work::{CallLaunch, partial_quads};
-use super::{mma, portable};
+use super::{cooperative, mma, portable};
 use crate::host::tensor::{element_type, whole};
 use crate::{Chunk, DeviceCache, DeviceTensor, KernelError, Kernels, Queries, SplitTable};
 use cubecl::prelude::*;
@@ -58,7 +58,9 @@ impl Kernels {
         let table = queries.split_table.as_ref();
         let parts = table.map_or(cache.sequences() * plan.splits, |table| table.parts);
         let cubes = parts * self.spec.layout.kv_heads() * shape.rows().div_ceil(plan.rows);
-        let blueprint = Blueprint { sparse: queries.sparse_values.is_some(), ..blueprint };
+        let can_skip = matches!(plan.routine, Routine::Portable | Routine::RegisterMma);
+        let blueprint =
+            Blueprint { sparse: can_skip && queries.sparse_values.is_some(), ..blueprint };
         let call = || {
             CallLaunch::new(
                 cache.streams() as u32,
@@ -77,13 +79,14 @@ impl Kernels {
         let [key_run, value_run] = plan.routine.runs(blueprint);
         // The routines take the same arguments, but as types of their own.
         macro_rules! launch {
-            ($($kernel:ident)::+, $cube_dim:expr $(, $sparse:expr)?) => {
+            ($($kernel:ident)::+, $cube_dim:expr $(, $sparse:expr)? $(; $($size:expr),+; $operand:expr)?) => {
                 $($kernel)::+::launch_unchecked(
                     &self.client,
                     self.grid(cubes),
                     $cube_dim,
                     key_run.vector_words(),
                     value_run.vector_words(),
+                    $($($size,)+)?
                     queries.tensor.argument(1),
                     whole(&handles.pool, 4),
                     whole(&handles.pool, 4),
@@ -96,6 +99,7 @@ impl Kernels {
                     $($sparse,)?
                     blueprint,
                     element_type(precision),
+                    $($operand,)?
                 )
             };
         }
@@ -116,6 +120,16 @@ impl Kernels {
                     launch!(mma::decode_mma, planes, sparse(cache, queries))
                 }
                 Routine::StagedMma => launch!(mma::staged::decode_staged, planes),
+                Routine::Cooperative => {
+                    let cores = blueprint.cores.expect("the plan was checked");
+                    let (width, (operand, per_word)) = (cores.plane_width as u32, cores.operand());
+                    launch!(
+                        cooperative::decode_cooperative,
+                        CubeDim::new_2d(width, units / width);
+                        per_word * cores.store_words, cores.store_words, per_word;
+                        operand
+                    )
+                }
             }
         }
 

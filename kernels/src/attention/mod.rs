@@ -4,6 +4,7 @@
 //! a split of the tokens, and leaves a partial softmax for each row. The merge then adds the splits
 //! and the exact tokens by log-sum-exp, and rotates the result back.
 
+mod cooperative;
 pub(crate) mod launch;
 mod merge;
 mod mma;

@@ -1,11 +1,13 @@
 //! The choices that a launch of attention leaves open, and which of them a device can run.
 
+use super::cooperative::Geometry;
 use super::{mma, portable};
 use crate::common::codes::Run;
 use crate::common::spec::{Coding, Spec};
-use crate::{Capabilities, KernelError};
+use crate::{Capabilities, KernelError, MatrixCores};
 use serde::{Deserialize, Serialize};
 use std::fmt;
+use turboquant_core::Side;
 
 /// The most parts that a sequence's tokens are split into.
 pub const MAX_SPLITS: usize = 256;
@@ -13,7 +15,7 @@ pub const MAX_SPLITS: usize = 256;
 /// The most 32-bit words in one load.
 pub const MAX_VECTOR_WORDS: usize = 4;
 
-/// The widest head whose sums and queries fit in the registers of [`Routine::RegisterMma`].
+/// The widest head whose sums and queries fit in the registers of a plane.
 const MAX_MMA_DIM: usize = 256;
 
 /// The same, for the more rows that a plane of [`Routine::StagedMma`] has.
@@ -32,11 +34,15 @@ pub enum Routine {
     /// The same tensor cores, fed from tiles that a cube decodes once into shared memory: for long
     /// chunks of queries, at head dims up to 128.
     StagedMma,
+    /// Any matrix cores that CubeCL reaches, at any plane width, fed from shared memory: at 2 to 8
+    /// bits and head dims up to 256.
+    Cooperative,
 }
 
 impl Routine {
     /// Every routine.
-    pub const ALL: &[Self] = &[Self::Portable, Self::RegisterMma, Self::StagedMma];
+    pub const ALL: &[Self] =
+        &[Self::Portable, Self::RegisterMma, Self::StagedMma, Self::Cooperative];
 }
 
 impl fmt::Display for Routine {
@@ -45,6 +51,7 @@ impl fmt::Display for Routine {
             Self::Portable => "portable",
             Self::RegisterMma => "register-mma",
             Self::StagedMma => "staged-mma",
+            Self::Cooperative => "cooperative",
         })
     }
 }
@@ -58,11 +65,11 @@ pub struct AttentionPlan {
     /// The way to read the codes.
     pub routine: Routine,
     /// Query rows that share a cube's pass over the codes: 4 or 8, or 16 on tensor cores. Staged, it
-    /// is 16 or 32 for each plane.
+    /// is 16 or 32 for each plane, and cooperative, a power of two from 4 to 64.
     pub rows: usize,
     /// Units in a cube.
     pub units: usize,
-    /// Tokens in one step of a cube if portable, else of a plane.
+    /// Tokens in one step of a cube if portable or cooperative, else of a plane.
     pub tile_tokens: usize,
     /// Copies of the pair table in shared memory. More copies mean fewer bank conflicts.
     pub table_copies: usize,
@@ -106,6 +113,8 @@ pub(crate) struct Blueprint {
     pub vector_words: usize,
     /// Whether the portable routine unrolls its loops over a vector, which lets their loads overlap.
     pub unrolled: bool,
+    /// Those of the cooperative routine.
+    pub cores: Option<MatrixCores>,
     /// Whether values of next to no weight are skipped.
     pub sparse: bool,
 }
@@ -115,6 +124,7 @@ impl Routine {
     pub(super) fn runs(self, blueprint: Blueprint) -> [Run; 2] {
         match self {
             Self::Portable => [portable::key_run(blueprint), portable::value_run(blueprint)],
+            Self::Cooperative => Side::BOTH.map(|side| Geometry::new(blueprint).run(side)),
             Self::RegisterMma | Self::StagedMma => {
                 [mma::key_run(blueprint), mma::value_run(blueprint)]
             }
@@ -125,6 +135,10 @@ impl Routine {
         let (shared_bytes, registers) = match self {
             Self::Portable => (portable::shared_bytes(blueprint), None),
             Self::RegisterMma => (mma::shared_bytes(blueprint), Some(mma::registers(blueprint))),
+            Self::Cooperative => {
+                let geometry = Geometry::new(blueprint);
+                (geometry.shared_bytes(), Some(geometry.registers()))
+            }
             Self::StagedMma => {
                 (mma::staged::shared_bytes(blueprint), Some(mma::staged::registers(blueprint)))
             }
@@ -182,15 +196,15 @@ impl AttentionPlan {
             table_copies,
             vector_words,
             unrolled,
+            cores: device.matrix_cores.filter(|_| routine == Routine::Cooperative),
             sparse: false,
         };
+        let is_quantized =
+            spec.keys.coding != Coding::Float16 && spec.values.coding != Coding::Float16;
+        require(is_quantized || routine == Routine::Portable, "quantized keys and values")?;
         let require_tensor_cores = || {
             require(device.register_mma, "m16n8k16 tensor cores")?;
-            require(tile_tokens <= 64, "a tile of at most 64 tokens")?;
-            require(
-                spec.keys.coding != Coding::Float16 && spec.values.coding != Coding::Float16,
-                "quantized keys and values",
-            )
+            require(tile_tokens <= 64, "a tile of at most 64 tokens")
         };
         match routine {
             Routine::Portable => {
@@ -205,6 +219,20 @@ impl AttentionPlan {
                 require_tensor_cores()?;
                 require(matches!(rows, 4 | 8 | 16), "4, 8 or 16 rows")?;
                 require(widest <= MAX_MMA_DIM, "a head dim of at most 256")?;
+            }
+            Routine::Cooperative => {
+                require(blueprint.cores.is_some(), "cooperative matrices of f16")?;
+                require(widest <= MAX_MMA_DIM, "a head dim of at most 256")?;
+                require(matches!(rows, 4 | 8 | 16 | 32 | 64), "4, 8, 16, 32 or 64 rows")?;
+                require(
+                    units.is_power_of_two() && units >= rows.max(tile_tokens),
+                    "a power of two of units, with one for each row and each token of a tile",
+                )?;
+                let geometry = Geometry::new(blueprint);
+                require(
+                    geometry.planes() >= geometry.row_blocks(),
+                    "a plane for each matrix of rows",
+                )?;
             }
             Routine::StagedMma => {
                 require_tensor_cores()?;

@@ -1,12 +1,12 @@
 //! From a pair's code to its two values.
 
-use super::bits::{high_bf16, low_bf16, low_f16, low_i8};
+use super::bits::{high_bf16, low_bf16, low_f16, low_i8, to_f16_bits};
 use super::is_within;
 use super::spec::{Coding, SideSpec, Spec};
 use cubecl::prelude::*;
 use turboquant_core::Side;
 
-/// Where a side's pair table is in shared memory: `[points, copies]`, two bf16 to a word.
+/// Where a side's pair table is in shared memory: `[points, copies]`, a point to a word.
 ///
 /// A unit reads the copy of its own number. With a copy per bank, no look-up ever conflicts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,7 +28,7 @@ impl Decoder {
     }
 }
 
-/// Copies the pair tables into shared memory. A barrier must follow.
+/// Copies the pair tables into shared memory, as bf16 or f16: both are exact. A barrier must follow.
 #[cube]
 pub(crate) fn fill_tables(
     constants: &[u32],
@@ -36,10 +36,17 @@ pub(crate) fn fill_tables(
     #[comptime] spec: Spec,
     #[comptime] copies: usize,
     #[comptime] units: usize,
+    #[comptime] as_f16: bool,
 ) {
-    fill_table(constants, tables, comptime!(Decoder::new(spec, Side::Keys, copies)), units);
+    fill_table(constants, tables, comptime!(Decoder::new(spec, Side::Keys, copies)), units, as_f16);
     if comptime!(spec.values.coding != spec.keys.coding) {
-        fill_table(constants, tables, comptime!(Decoder::new(spec, Side::Values, copies)), units);
+        fill_table(
+            constants,
+            tables,
+            comptime!(Decoder::new(spec, Side::Values, copies)),
+            units,
+            as_f16,
+        );
     }
 }
 
@@ -49,6 +56,7 @@ fn fill_table(
     tables: &mut Shared<[u32]>,
     #[comptime] decoder: Decoder,
     #[comptime] units: usize,
+    #[comptime] as_f16: bool,
 ) {
     let points = comptime!(decoder.side.table().map_or(0, |table| table.points));
     let source = comptime!(decoder.side.table().map_or(0, |table| table.points_start));
@@ -57,7 +65,10 @@ fn fill_table(
     for pass in 0..comptime!(points.div_ceil(units)) {
         let code = pass * units + UNIT_POS as usize;
         if is_within(code, points, units) {
-            let point = constants[source + code];
+            let mut point = constants[source + code];
+            if comptime!(as_f16) {
+                point = to_f16_bits(low_bf16(point)) | (to_f16_bits(high_bf16(point)) << 16);
+            }
             // Each unit starts at another copy, and so at another bank.
             #[unroll]
             for copy in 0..copies {
@@ -76,6 +87,14 @@ pub(crate) fn own_copy_byte(#[comptime] copies: usize) -> u32 {
     (4 * UNIT_POS_X + CUBE_POS_Z) & comptime!(4 * (copies as u32 - 1))
 }
 
+/// The word of a code's point.
+#[cube]
+pub(crate) fn look_up(tables: &Shared<[u32]>, code: u32, #[comptime] decoder: Decoder) -> u32 {
+    let copies = comptime!(decoder.copies);
+    let address = code * comptime!(4 * copies as u32) + own_copy_byte(copies);
+    tables[comptime!(decoder.start) + (address >> 2) as usize]
+}
+
 /// Any codec's pair. It is finite whatever the code, so a zero weight is enough to mask it.
 #[cube]
 pub(crate) fn decode_pair(
@@ -88,9 +107,7 @@ pub(crate) fn decode_pair(
     } else if comptime!(decoder.side.coding == Coding::Float16) {
         (low_f16(code), low_f16(code >> 16))
     } else {
-        let copies = comptime!(decoder.copies);
-        let address = code * comptime!(4 * copies as u32) + own_copy_byte(copies);
-        let point = tables[comptime!(decoder.start) + (address >> 2) as usize];
+        let point = look_up(tables, code, decoder);
         (low_bf16(point), high_bf16(point))
     }
 }

@@ -6,6 +6,7 @@ use cubecl::prelude::*;
 use turboquant_core::Precision;
 
 use super::tensor::element_type;
+use crate::MatrixCores;
 
 /// Assumed of a GPU whose runtime does not count its compute units.
 const UNKNOWN_COMPUTE_UNITS: usize = 64;
@@ -28,6 +29,8 @@ pub struct Capabilities {
     pub precisions: Vec<Precision>,
     /// Whether it has 16-bit `m16n8k16` products with the layout that the register routine assumes.
     pub register_mma: bool,
+    /// Those of the cooperative routine, if it has any.
+    pub matrix_cores: Option<MatrixCores>,
     /// Whether it is a driver that runs kernels on the processor.
     pub is_software: bool,
 }
@@ -53,6 +56,7 @@ impl Capabilities {
             buffer_bytes: properties.memory.max_page_size,
             precisions: Precision::ALL.into_iter().filter(is_supported).collect(),
             register_mma: has_register_mma(client),
+            matrix_cores: MatrixCores::of(client),
             is_software,
         }
     }

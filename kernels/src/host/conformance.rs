@@ -1,28 +1,45 @@
 //! The kernels as a subject of the conformance cases.
 
 use crate::{
-    AttentionPlan, Chunk, DeviceCache, DeviceTensor, KernelError, Kernels, Queries, Routine,
+    AttentionPlan, Chunk, DeviceCache, DeviceTensor, KernelError, Kernels, MatrixCores, Queries,
+    Routine,
 };
 use cubecl::bytes::Bytes;
 use cubecl::prelude::*;
 use turboquant_core::verify::{Cache, Failure, HostTensor, Setup, Subject, Tolerance};
 use turboquant_core::{Masking, QueryShape, Side, Workload};
 
+/// Chooses a plan of one routine.
+type PlanOf = fn(&Kernels, Routine, Workload) -> Result<AttentionPlan, KernelError>;
+
 /// One routine on one device.
 #[derive(Clone)]
+#[non_exhaustive]
 pub struct KernelSubject {
     /// The device.
     pub client: Client,
     /// The routine.
     pub routine: Routine,
     /// Where its plans come from.
-    pub planner: fn(&Kernels, Routine, Workload) -> Result<AttentionPlan, KernelError>,
+    pub planner: PlanOf,
+    /// Cores to use in place of the device's own.
+    pub matrix_cores: Option<MatrixCores>,
 }
 
 impl KernelSubject {
+    /// The routine on the device as it is.
+    pub fn new(client: Client, routine: Routine, planner: PlanOf) -> Self {
+        Self { client, routine, planner, matrix_cores: None }
+    }
+
+    fn kernels(&self, setup: &Setup) -> Result<Kernels, KernelError> {
+        let kernels = Kernels::new(&self.client, setup.layout)?;
+        self.matrix_cores.into_iter().try_fold(kernels, Kernels::with_matrix_cores)
+    }
+
     /// Whether the device and routine can run a case at all.
     pub fn supports(&self, setup: &Setup) -> Result<(), KernelError> {
-        let kernels = Kernels::new(&self.client, setup.layout)?;
+        let kernels = self.kernels(setup)?;
         kernels.check_cache(
             setup.table.sequences(),
             setup.table.pages_per_sequence(),
@@ -37,14 +54,14 @@ impl Routine {
     pub fn tolerance(self) -> Tolerance {
         match self {
             Self::Portable => Tolerance::Single,
-            Self::RegisterMma | Self::StagedMma => Tolerance::Half,
+            Self::RegisterMma | Self::StagedMma | Self::Cooperative => Tolerance::Half,
         }
     }
 }
 
 impl Subject for KernelSubject {
     fn open(&self, setup: &Setup) -> Result<Box<dyn Cache>, Failure> {
-        let kernels = Kernels::new(&self.client, setup.layout)?;
+        let kernels = self.kernels(setup)?;
         let cache = DeviceCache::new(&kernels, &setup.table, setup.precision)?;
         for handle in [&cache.handles().pool, &cache.handles().exact] {
             self.client

@@ -1,6 +1,6 @@
 //! The GPUs that this build can reach.
 
-use crate::Capabilities;
+use crate::{Capabilities, check_device};
 use cubecl::Device;
 use cubecl::device::WgpuDeviceKind;
 use std::fmt;
@@ -90,6 +90,12 @@ pub enum GpuError {
     NoDevices { runtime: Runtime },
     #[error("there is no {runtime}:{index}; the last {runtime} device is {runtime}:{last}")]
     Index { runtime: Runtime, index: usize, last: usize },
+    #[error(
+        "CubeCL does not know gfx950 (MI350 and MI355) without a patch; build with `cargo xtask build --gfx950 --features hip`, or see docs/hardware.md for a workspace of your own"
+    )]
+    NeedsPatch,
+    #[error("CubeCL does not know the AMD architecture {name}; try `--device wgpu`")]
+    UnknownArchitecture { name: String },
 }
 
 fn what_to_install(runtime: Runtime) -> &'static str {
@@ -106,6 +112,11 @@ fn what_to_install(runtime: Runtime) -> &'static str {
 impl Gpu {
     /// Opens the GPUs one by one, the preferred first.
     pub fn all() -> impl Iterator<Item = Self> {
+        Self::try_all().flatten()
+    }
+
+    /// The same, with the reason for each that cannot be opened.
+    pub fn try_all() -> impl Iterator<Item = Result<Self, GpuError>> {
         Runtime::ALL.into_iter().flat_map(|runtime| {
             let devices = runtime.devices().into_iter().enumerate();
             devices.map(move |(index, device)| Self::open(runtime, index, device))
@@ -122,17 +133,18 @@ impl Gpu {
 
         let devices = runtime.devices();
         match (devices.get(index), devices.len()) {
-            (Some(device), _) => Ok(Self::open(runtime, index, device.clone())),
+            (Some(device), _) => Self::open(runtime, index, device.clone()),
             (None, 0) if !runtime.is_built() => Err(GpuError::NotBuilt { runtime }),
             (None, 0) => Err(GpuError::NoDevices { runtime }),
             (None, count) => Err(GpuError::Index { runtime, index, last: count - 1 }),
         }
     }
 
-    fn open(runtime: Runtime, index: usize, device: Device) -> Self {
+    fn open(runtime: Runtime, index: usize, device: Device) -> Result<Self, GpuError> {
+        check_device(&device)?;
         let client = device.client();
         let name = client.properties().identity.name.clone();
-        Self { runtime, index, name, device, capabilities: Capabilities::of(&client) }
+        Ok(Self { runtime, index, name, device, capabilities: Capabilities::of(&client) })
     }
 
     /// Waits for the work that this thread has queued, whether it succeeds or not.

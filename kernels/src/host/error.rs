@@ -42,4 +42,6 @@ pub enum KernelError {
     SplitTable { expected: usize, given: usize },
     #[error("the cache was made for another layout")]
     ForeignCache,
+    #[error("those matrix cores are another device's")]
+    ForeignCores,
 }

@@ -3,8 +3,8 @@
 use crate::common::spec::Spec;
 use crate::store::Phase;
 use crate::{
-    AttentionPlan, Capabilities, Chunk, DeviceCache, DeviceTensor, Footprint, KernelError, Queries,
-    StorePlan,
+    AttentionPlan, Capabilities, Chunk, DeviceCache, DeviceTensor, Footprint, KernelError,
+    MatrixCores, Queries, StorePlan,
 };
 use cubecl::prelude::*;
 use cubecl::server::Handle;
@@ -42,6 +42,18 @@ impl Kernels {
             spec,
             constants: client.create_from_slice(bytemuck::cast_slice(&constants)),
         })
+    }
+
+    /// The same kernels on other matrix cores, such as [emulated](MatrixCores::emulated) ones.
+    ///
+    /// # Errors
+    /// If they are neither emulated nor the device's own.
+    pub fn with_matrix_cores(mut self, cores: MatrixCores) -> Result<Self, KernelError> {
+        if !cores.is_emulated && Some(cores) != Capabilities::of(&self.client).matrix_cores {
+            return Err(KernelError::ForeignCores);
+        }
+        self.capabilities.matrix_cores = Some(cores);
+        Ok(self)
     }
 
     /// The device's client.

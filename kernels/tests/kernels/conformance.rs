@@ -13,8 +13,7 @@ pub fn register(suite: &mut Suite) {
     }
     for gpu in suite.gpus() {
         for &routine in Routine::ALL {
-            let subject =
-                KernelSubject { client: gpu.device.client(), routine, planner: default_plan_of };
+            let subject = KernelSubject::new(gpu.device.client(), routine, default_plan_of);
             for case in Case::all() {
                 let name = format!("{}::{routine}::{}", gpu.label(), case.name());
                 let subject = subject.clone();

@@ -2,6 +2,7 @@
 
 mod conformance;
 mod launches;
+mod plane_widths;
 
 use std::process::ExitCode;
 use turboquant_testkit::Suite;
@@ -10,5 +11,6 @@ fn main() -> ExitCode {
     let mut suite = Suite::default();
     conformance::register(&mut suite);
     launches::register(&mut suite);
+    plane_widths::register(&mut suite);
     suite.run()
 }

@@ -123,7 +123,8 @@ fn a_tuned_profile_is_kept_checked_and_used(gpu: &Gpu) -> Outcome {
         );
     }
     assert!(
-        refusal(user.run(["tune", "--check"]).arg(&named), 1).contains("a multiple of 32 units")
+        refusal(user.run(["tune"]).arg("--check").arg(&named), 1)
+            .contains("a multiple of 32 units")
     );
     fs::write(&named, "my notes")?;
     assert!(

@@ -89,7 +89,7 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
 
     let work = Work::of_cube(call, lengths, rows, layout);
     let mut tables = Shared::<[u32]>::new_slice(comptime!(Decoder::shared_words(spec, copies)));
-    fill_tables(constants, &mut tables, spec, copies, units);
+    fill_tables(constants, &mut tables, spec, copies, units, false);
     let mut queries = SharedQueries::load(queries, constants, call, &work, blueprint);
     queries.rotate();
 

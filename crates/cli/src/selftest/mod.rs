@@ -1,0 +1,124 @@
+//! `turboquant selftest`.
+//!
+//! Each case runs in a process of its own. A process compiles one kernel at a time, so that is what
+//! uses every core, and a case that crashes the driver takes no other with it.
+
+mod report;
+mod worker;
+
+use crate::device::DeviceArgument;
+use crate::failure::BadInput;
+use crate::output::{Output, note};
+use anyhow::Context;
+use indicatif::ProgressBar;
+use report::{Report, Row, Verdict};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+use turboquant_autotune::default_plan_of;
+use turboquant_core::verify::Case;
+use turboquant_kernels::{Gpu, KernelSubject, Routine};
+
+/// Each worker holds a context of the driver's, which takes the device's memory.
+const MOST_JOBS: usize = 16;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Where to write the report
+    #[arg(long, value_name = "FILE", default_value = "turboquant-selftest.json")]
+    out: PathBuf,
+    /// Only the cases whose ROUTINE/NAME has this in it
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    only: String,
+    /// Cases to run at once [default: the processor's threads, up to 16]
+    #[arg(long, value_name = "N")]
+    jobs: Option<NonZeroUsize>,
+    /// A case that takes longer has failed
+    #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
+    timeout: u32,
+    /// Run this one case here, and print its verdict
+    #[arg(long, hide = true)]
+    worker: Option<String>,
+    #[command(flatten)]
+    device: DeviceArgument,
+}
+
+struct Test {
+    name: String,
+    subject: KernelSubject,
+    case: Case,
+}
+
+fn tests(gpu: &Gpu) -> impl Iterator<Item = Test> {
+    Routine::ALL.iter().flat_map(|&routine| {
+        let subject = KernelSubject::new(gpu.device.client(), routine, default_plan_of);
+        Case::all().into_iter().map(move |case| Test {
+            name: format!("{routine}/{}", case.name()),
+            subject: subject.clone(),
+            case,
+        })
+    })
+}
+
+pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
+    let chosen = arguments.device.open()?;
+    let gpu = chosen.gpu.as_ref().ok_or_else(|| {
+        BadInput(
+            "the self-test is of a GPU: name one with --device, as `turboquant devices` lists them"
+                .into(),
+        )
+    })?;
+    if let Some(name) = &arguments.worker {
+        return worker::serve(
+            &tests(gpu).find(|test| test.name == *name).context("there is no such case")?,
+        );
+    }
+
+    let (start, mut rows, mut queue) = (Instant::now(), Vec::new(), Vec::new());
+    for Test { name, subject, case } in
+        tests(gpu).filter(|test| test.name.contains(&arguments.only))
+    {
+        match subject.supports(&case.setup()) {
+            Ok(()) => queue.push(name),
+            Err(reason) => rows
+                .push(Row { case: name, verdict: Verdict::Skipped { reason: reason.to_string() } }),
+        }
+    }
+    if queue.is_empty() {
+        Err(BadInput(format!(
+            "{chosen} can run no case that has `{}` in its name",
+            arguments.only
+        )))?;
+    }
+    let mut report = Report::new(gpu, rows);
+    report.save(&arguments.out)?;
+
+    note(format_args!("running {} cases on {chosen}", queue.len()));
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let jobs = arguments.jobs.map_or(threads.min(MOST_JOBS), usize::from).min(queue.len());
+    let (bar, queue) = (ProgressBar::new(queue.len() as u64), Mutex::new(queue.into_iter()));
+    let (sender, finished) = std::sync::mpsc::channel();
+    std::thread::scope(|scope| {
+        for sender in vec![sender; jobs] {
+            let (queue, timeout) = (&queue, Duration::from_secs(arguments.timeout.into()));
+            let cases = std::iter::from_fn(move || queue.lock().ok()?.next());
+            let label = gpu.label();
+            let mut rows =
+                cases.map(move |case| Row { verdict: worker::ask(&label, &case, timeout), case });
+            scope.spawn(move || rows.try_for_each(|row| sender.send(row)).is_ok());
+        }
+        // The report is saved as it grows, in case the machine does not survive a case.
+        finished.into_iter().try_for_each(|row| {
+            bar.inc(1);
+            report.add(row, start.elapsed());
+            report.save(&arguments.out)
+        })
+    })?;
+    bar.finish_and_clear();
+
+    output.result(&report)?;
+    note(format_args!("the report is in {}", arguments.out.display()));
+    anyhow::ensure!(report.failed == 0, "{} of the cases failed", report.failed);
+    Ok(())
+}

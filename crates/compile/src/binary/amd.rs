@@ -1,0 +1,61 @@
+//! AMD code objects, and what their metadata says.
+
+use crate::{CompileError, Kernel, Output, Resources};
+use cubecl::ir::amd::GfxArch;
+use cubecl_llvm::{LlvmTarget, PlironArtifact, PlironCompiler, PlironOptions};
+use std::path::Path;
+use turboquant_kernels::{Routine, check_amd_architecture};
+
+pub(super) fn write(kernel: &Kernel, folder: &Path) -> Result<Output, CompileError> {
+    let name = kernel.target.to_string();
+    check_amd_architecture(&name)
+        .map_err(|error| kernel.unavailable(format!("more than this build has: {error}")))?;
+    let architecture = GfxArch::parse(&name);
+    if architecture.wmma().is_none()
+        && kernel.plan().is_some_and(|plan| plan.routine == Routine::Cooperative)
+    {
+        return Err(CompileError::Unavailable {
+            what: format!("the cooperative routine on {name}"),
+            needs: "HIP's own compiler and rocWMMA, since CubeCL's LLVM one has no MFMA".into(),
+        });
+    }
+    let options = PlironOptions { arch: Some(architecture), ..Default::default() };
+    let module = match kernel.compile(PlironCompiler { target: LlvmTarget::AmdGpu }, &options) {
+        Ok(PlironArtifact::AmdGpuCode(module)) => module,
+        Ok(_) => unreachable!("that target gives a code object"),
+        Err(error) if error.to_string().contains("no ROCm device libraries") => {
+            return Err(kernel.unavailable("ROCm's device libraries: set HIP_DEVICE_LIB_PATH"));
+        }
+        Err(error) => return Err(error),
+    };
+    let resources = resources(&module.code_object)
+        .ok_or_else(|| kernel.failure("its code object has no metadata"))?;
+    let output = kernel.write(folder, "hsaco", &module.code_object, module.shared_memory_size)?;
+    Ok(Output { resources: Some(resources), ..output })
+}
+
+fn resources(object: &[u8]) -> Option<Resources> {
+    Some(Resources {
+        registers: field(object, ".vgpr_count")?,
+        spill_bytes: field(object, ".private_segment_fixed_size")?,
+    })
+}
+
+/// The metadata of an object's one kernel is a MessagePack map, in which a number follows its name.
+fn field(object: &[u8], name: &str) -> Option<usize> {
+    let start = object.windows(name.len()).position(|bytes| bytes == name.as_bytes())? + name.len();
+    let number =
+        |bytes: &[u8]| bytes.iter().fold(0, |number, &byte| number << 8 | usize::from(byte));
+    match object.get(start..)? {
+        &[small @ ..0x80, ..] => Some(small.into()),
+        [marker @ 0xcc..=0xce, rest @ ..] => rest.get(..1 << (marker - 0xcc)).map(number),
+        _ => None,
+    }
+}
+
+#[test]
+fn metadata_is_read_in_each_width() {
+    let object = b".private_segment_fixed_size\xcd\x01\x04\xab.vgpr_count\xcc\xc8\xa2.a\x05";
+    assert_eq!(resources(object), Some(Resources { registers: 200, spill_bytes: 260 }));
+    assert_eq!([".a", ".b"].map(|name| field(object, name)), [Some(5), None]);
+}

@@ -1,0 +1,175 @@
+//! The kernels that a target is given, and their source.
+
+use crate::stand_in::StandIn;
+use crate::target::Family;
+use crate::{CompileError, Resources, Target};
+use cubecl::{Compiler, CubeKernel};
+use cubecl_cpp::shared::CppCompiler;
+use cubecl_cpp::target::{Cuda, Hip};
+use serde::Serialize;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use turboquant_autotune::trial::{GpuFixture, Heads};
+use turboquant_autotune::{Planner, default_plan_of};
+use turboquant_core::{Format, Masking, PageTable, QueryShape, Side, Workload};
+use turboquant_kernels::{
+    AttentionPlan, Chunk, DeviceCache, DeviceTensor, Kernels, Queries, Routine,
+};
+
+const CONTEXT: usize = 8192;
+const DECODE_BATCH: usize = 32;
+const PREFILL_QUERIES: usize = 512;
+
+/// One kernel for one target.
+pub struct Kernel {
+    name: String,
+    plan: Option<AttentionPlan>,
+    is_default: bool,
+    pub(crate) target: Target,
+    pub(crate) code: Box<dyn CubeKernel>,
+}
+
+/// A file that was written.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Output {
+    /// The kernel's name.
+    pub kernel: String,
+    /// The file.
+    pub file: PathBuf,
+    /// What a cube takes of its compute unit's shared memory.
+    pub shared_bytes: usize,
+    /// What a binary takes besides, if there was a tool to tell.
+    #[serde(flatten)]
+    pub resources: Option<Resources>,
+}
+
+/// The kernels of a decode step at 32 × 8K, of a prefill of 512 queries, and of a dense copy. Attention
+/// has one for each routine that the target offers. Tensors are bf16 where it has that.
+///
+/// # Errors
+/// If the heads are not valid, or not even the portable routine fits the target.
+pub fn kernels(target: Target, format: Format, heads: Heads) -> Result<Vec<Kernel>, CompileError> {
+    let device = StandIn::new(target);
+    let kernels = Kernels::new(&device.client, heads.layout(format)?)?;
+    let (planner, precision) =
+        (Planner::shipped(&kernels), GpuFixture::precision_on(kernels.capabilities()));
+    let mut found: Vec<Kernel> = Vec::new();
+    let mut add = |name: String, code: Box<dyn CubeKernel>, plan, is_default| {
+        if !found.iter().any(|kernel| kernel.code.id() == code.id() && kernel.plan == plan) {
+            found.push(Kernel { name, plan, is_default, target, code });
+        }
+    };
+
+    for (call, sequences, tokens) in [("decode", DECODE_BATCH, 1), ("prefill", 1, PREFILL_QUERIES)]
+    {
+        let table = PageTable::interleaved(sequences, kernels.layout().pages_for(CONTEXT))
+            .expect("it has pages");
+        let mut cache = DeviceCache::new(&kernels, &table, precision)?;
+        let tensor = |count| {
+            let dims = [sequences, count, tokens, heads.dim];
+            let bytes = dims.iter().product::<usize>() * precision.bytes();
+            DeviceTensor::contiguous(device.client.empty(bytes), dims, precision)
+        };
+        let mut chunk = Chunk::new(tensor(heads.kv)?, tensor(heads.kv)?);
+        chunk.plan = planner.store(sequences, tokens).plan;
+        let queries = Queries::new(tensor(heads.query)?, Masking::Causal, 1.0);
+        let shape = QueryShape { group: heads.query / heads.kv, tokens, masking: Masking::Causal };
+        let workload = Workload { sequences, context: CONTEXT, queries: shape };
+
+        let default = planner.attention(&kernels, workload)?.plan;
+        let others = Routine::ALL.iter().filter(|&&routine| {
+            routine != default.routine && (routine != Routine::StagedMma || tokens > 1)
+        });
+        let others =
+            others.filter_map(|&routine| default_plan_of(&kernels, routine, workload).ok());
+        for plan in [default].into_iter().chain(others) {
+            kernels.forward(&mut cache, &chunk, &queries, plan)?;
+            let mut launched = device.launched();
+            add(
+                format!("{call}-{}", plan.routine),
+                launched.remove(1),
+                Some(plan),
+                plan == default,
+            );
+            if plan == default {
+                for (role, code) in ["store", "merge", "commit"].into_iter().zip(launched) {
+                    add(format!("{call}-{role}"), code, None, true);
+                }
+            }
+        }
+        kernels.dequantize(&cache, Side::Keys, 1)?;
+        device.launched().into_iter().for_each(|code| add("dequantize".into(), code, None, true));
+    }
+    Ok(found)
+}
+
+impl Kernel {
+    /// Such as `decode-portable` or `prefill-merge`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its plan, if it is one of attention's routines.
+    pub fn plan(&self) -> Option<AttentionPlan> {
+        self.plan
+    }
+
+    /// Whether the target runs it without being tuned.
+    pub fn is_default(&self) -> bool {
+        self.is_default
+    }
+
+    /// Writes its CUDA C++, HIP C++ or WGSL into `folder`.
+    pub fn write_source(&self, folder: &Path) -> Result<Output, CompileError> {
+        let options = self.target.cpp_options();
+        let (extension, compiled) = match self.target.family {
+            Family::Nvidia { .. } => {
+                ("cu", self.compile(CppCompiler::<Cuda>::default(), &options)?)
+            }
+            Family::Amd(_) => ("hip", self.compile(CppCompiler::<Hip>::default(), &options)?),
+            Family::Wgsl => return self.write_wgsl(folder),
+        };
+        self.write(folder, extension, compiled.to_string().as_bytes(), compiled.shared_memory_size)
+    }
+
+    #[cfg(feature = "wgpu")]
+    fn write_wgsl(&self, folder: &Path) -> Result<Output, CompileError> {
+        let shader = self.compile(cubecl::wgpu::WgslCompiler::default(), &Default::default())?;
+        self.write(folder, "wgsl", shader.to_string().as_bytes(), shader.shared_memory_size)
+    }
+
+    #[cfg(not(feature = "wgpu"))]
+    fn write_wgsl(&self, _: &Path) -> Result<Output, CompileError> {
+        Err(CompileError::Unavailable {
+            what: "WGSL".into(),
+            needs: "a build with `--features wgpu`".into(),
+        })
+    }
+
+    pub(crate) fn compile<C: Compiler>(
+        &self,
+        mut compiler: C,
+        options: &C::CompilationOptions,
+    ) -> Result<C::Representation, CompileError> {
+        compiler.compile(self.code.define(), options).map_err(|error| self.failure(error))
+    }
+
+    pub(crate) fn failure(&self, reason: impl Display) -> CompileError {
+        CompileError::Compiler { kernel: self.name.clone(), reason: reason.to_string() }
+    }
+
+    pub(crate) fn write(
+        &self,
+        folder: &Path,
+        extension: &str,
+        bytes: &[u8],
+        shared_bytes: usize,
+    ) -> Result<Output, CompileError> {
+        let file = folder.join(&self.name).with_added_extension(extension);
+        match std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&file, bytes)) {
+            Ok(()) => Ok(Output { kernel: self.name.clone(), file, shared_bytes, resources: None }),
+            Err(reason) => Err(CompileError::Write { path: file, reason }),
+        }
+    }
+}

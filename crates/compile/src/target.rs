@@ -1,0 +1,216 @@
+//! The GPUs that can be compiled for, as CubeCL's runtimes would describe them.
+
+use crate::CompileError;
+use cubecl::cmma::MatrixLayout;
+use cubecl::features::{Plane, TypeUsage};
+use cubecl::ir::amd::AMDArchitecture;
+use cubecl::ir::{
+    AddressType, ContiguousElements, DeviceIdentity, DeviceProperties, ElemType, FloatKind,
+    HardwareProperties, IntKind, MemoryDeviceProperties, MmaProperties, TargetProperties, UIntKind,
+};
+use cubecl::profile::TimingMethod;
+use cubecl_cpp::cuda::arch::CudaArchitecture;
+use cubecl_cpp::cuda::mma::CudaCmmaCompiler;
+use cubecl_cpp::cuda::mma::manual::contiguous_elements_cuda;
+use cubecl_cpp::hip::mma::HipCmmaCompiler;
+use cubecl_cpp::shared::{
+    CompilationOptions, CppSupportedFeatures, register_mma_features, register_wmma_features,
+};
+use std::{fmt, str::FromStr};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Family {
+    Nvidia { version: u32 },
+    Amd(AMDArchitecture),
+    Wgsl,
+}
+
+/// A kind of GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    name: &'static str,
+    pub(crate) family: Family,
+    /// As its driver names one such card, which finds its shipped profile.
+    card: &'static str,
+    compute_units: Option<u32>,
+    shared_kib: usize,
+}
+
+impl Target {
+    /// Every target. `wgsl` is any adapter, with the least that WebGPU promises.
+    pub const ALL: &[Self] = &[
+        Self::new("sm_80", Family::Nvidia { version: 80 }, "NVIDIA A100-SXM4-80GB", Some(108), 163),
+        Self::new("sm_90", Family::Nvidia { version: 90 }, "NVIDIA H100 80GB HBM3", Some(132), 227),
+        Self::new(
+            "gfx90a",
+            Family::Amd(AMDArchitecture::GFX90A),
+            "AMD Instinct MI210",
+            Some(104),
+            64,
+        ),
+        Self::new(
+            "gfx942",
+            Family::Amd(AMDArchitecture::GFX94),
+            "AMD Instinct MI300X",
+            Some(304),
+            64,
+        ),
+        Self::new(
+            "gfx950",
+            Family::Amd(AMDArchitecture::GFX94),
+            "AMD Instinct MI355X",
+            Some(256),
+            160,
+        ),
+        Self::new(
+            "gfx1100",
+            Family::Amd(AMDArchitecture::GFX11),
+            "Radeon RX 7900 XTX",
+            Some(48),
+            64,
+        ),
+        Self::new("wgsl", Family::Wgsl, "WebGPU", None, 16),
+    ];
+
+    const fn new(
+        name: &'static str,
+        family: Family,
+        card: &'static str,
+        compute_units: Option<u32>,
+        shared_kib: usize,
+    ) -> Self {
+        Self { name, family, card, compute_units, shared_kib }
+    }
+
+    /// The most shared memory of a cube.
+    pub fn shared_bytes(self) -> usize {
+        self.shared_kib << 10
+    }
+
+    pub(crate) fn runtime(self) -> &'static str {
+        match self.family {
+            Family::Nvidia { .. } => "cuda",
+            Family::Amd(_) => "hip",
+            Family::Wgsl => "wgpu",
+        }
+    }
+
+    fn plane_width(self) -> u32 {
+        match self.family {
+            Family::Amd(architecture) => architecture.plane_dim().expect("each target's is known"),
+            Family::Nvidia { .. } | Family::Wgsl => 32,
+        }
+    }
+
+    /// With the matrices of the C++ compilers, which reach more of them than LLVM's do.
+    pub(crate) fn properties(self) -> DeviceProperties {
+        let is_wgsl = self.family == Family::Wgsl;
+        let units = if is_wgsl { 256 } else { 1024 };
+        let hardware = HardwareProperties {
+            load_width: 128,
+            vector_register_count: None,
+            plane_size_min: self.plane_width(),
+            plane_size_max: self.plane_width(),
+            max_bindings: if is_wgsl { 8 } else { 1024 },
+            max_shared_memory_size: self.shared_bytes(),
+            max_cube_count: (65_535, 65_535, 65_535),
+            max_units_per_cube: units,
+            max_cube_dim: (units, units, 64),
+            num_streaming_multiprocessors: self.compute_units,
+            num_tensor_cores: None,
+            min_tensor_cores_dim: None,
+            num_cpu_cores: None,
+            last_level_cache_size: None,
+            max_vector_size: if is_wgsl { 4 } else { usize::MAX },
+            cube_mma_reserved_shared_memory: 0,
+        };
+        let identity = DeviceIdentity {
+            name: self.card.into(),
+            fingerprint: self.name.into(),
+            physical: None,
+        };
+        let memory = MemoryDeviceProperties::new(16 << 30, 256);
+        let mut device = DeviceProperties::new(
+            Default::default(),
+            memory,
+            hardware,
+            TimingMethod::Device,
+            identity,
+        );
+        let matrices = match self.family {
+            Family::Nvidia { version } => {
+                let architecture = CudaArchitecture { version, tensor_cores: true };
+                register_mma_features(
+                    cubecl_cpp::cuda::supported_mma_combinations(&architecture),
+                    &mut device,
+                );
+                CudaCmmaCompiler::Cpp.supported_cmma_combinations(&architecture)
+            }
+            Family::Amd(architecture) => {
+                HipCmmaCompiler::RocWmma.supported_cmma_combinations(&architecture)
+            }
+            Family::Wgsl => {
+                device.register_address_type(AddressType::U32);
+                let numbers = [
+                    ElemType::UInt(UIntKind::U32),
+                    ElemType::Int(IntKind::I32),
+                    ElemType::Float(FloatKind::F32),
+                ];
+                for element in numbers.into_iter().chain([ElemType::Index, ElemType::Bool]) {
+                    device.register_type_usage(element, TypeUsage::all());
+                }
+                return device;
+            }
+        };
+        register_wmma_features(matrices, &mut device);
+        cubecl_cpp::register_supported_types(&mut device);
+        (device.features.memory_reinterpret, device.features.alignment) = (true, true);
+        device.features.plane.insert(Plane::Ops);
+        device
+    }
+
+    /// Only NVIDIA's layout of fragments is ever used.
+    pub(crate) fn fragments(self) -> TargetProperties {
+        let mma = MmaProperties {
+            register_size_bits: 32,
+            const_plane_size: 32,
+            register_layout_a: MatrixLayout::RowMajor,
+            register_layout_b: MatrixLayout::ColMajor,
+            register_layout_acc: MatrixLayout::RowMajor,
+            register_duplication_a: 1,
+            register_duplication_b: 1,
+            register_duplication_acc: 1,
+            contiguous_elements: ContiguousElements::new(contiguous_elements_cuda),
+        };
+        TargetProperties { mma }
+    }
+
+    pub(crate) fn cpp_options(self) -> CompilationOptions {
+        let (grid_constants, amd_wmma) = match self.family {
+            Family::Amd(architecture) => (false, architecture.wmma_generation()),
+            Family::Nvidia { .. } | Family::Wgsl => (true, None),
+        };
+        let supports_features =
+            CppSupportedFeatures { grid_constants, fast_math: true, ..Default::default() };
+        CompilationOptions { warp_size: self.plane_width() as usize, supports_features, amd_wmma }
+    }
+}
+
+impl FromStr for Target {
+    type Err = CompileError;
+
+    /// In either case, and with or without the features that ROCm puts after a colon.
+    fn from_str(name: &str) -> Result<Self, CompileError> {
+        let plain = |name: &str| {
+            name.split(':').next().unwrap_or_default().trim().replace('_', "").to_lowercase()
+        };
+        let found = Self::ALL.iter().find(|target| plain(target.name) == plain(name));
+        found.copied().ok_or_else(|| CompileError::UnknownTarget { name: name.to_owned() })
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name)
+    }
+}

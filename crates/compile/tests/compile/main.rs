@@ -1,0 +1,136 @@
+//! Every kernel, for GPUs that are not here. `cargo xtask compile` runs these with the real compilers.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, ExitCode};
+use tempfile::TempDir;
+use turboquant_autotune::trial::Heads;
+use turboquant_compile::{CompileError, Kernel, Output, Target, kernels};
+use turboquant_core::Format;
+use turboquant_kernels::Routine;
+use turboquant_testkit::{Outcome, Suite};
+
+fn main() -> ExitCode {
+    let mut suite = Suite::without_gpus();
+    for name in ["gfx942", "gfx950", "sm_90"] {
+        for dim in [64, 128, 256] {
+            with_tools(&mut suite, format!("binaries_fit::{name}::dim{dim}"), move || {
+                binaries_fit(name, dim)
+            });
+        }
+    }
+    for name in ["gfx90a", "gfx1100", "sm_80"] {
+        with_tools(&mut suite, format!("binaries_fit::{name}::dim128"), move || {
+            binaries_fit(name, 128)
+        });
+    }
+    with_tools(&mut suite, "rdna_gets_its_matrix_cores".into(), rdna_gets_its_matrix_cores);
+    suite.test(
+        "cdna_source_has_rocwmma_only_in_the_cooperative_routine",
+        cdna_source_has_rocwmma_only_in_the_cooperative_routine,
+    );
+    if cfg!(feature = "wgpu") {
+        suite.test(
+            "portable_kernels_know_nothing_of_planes",
+            portable_kernels_know_nothing_of_planes,
+        );
+    } else {
+        suite.ignore("portable_kernels_know_nothing_of_planes", "it needs the wgpu feature");
+    }
+    suite.run()
+}
+
+fn with_tools(suite: &mut Suite, name: String, test: impl FnOnce() -> Outcome + Send + 'static) {
+    if std::env::var_os("TURBOQUANT_TEST_COMPILERS").is_some() {
+        suite.test(name, test);
+    } else {
+        suite.ignore(name, "`cargo xtask compile` sets up its compilers");
+    }
+}
+
+fn kernels_of(target: &str, dim: usize) -> Result<Vec<Kernel>, CompileError> {
+    kernels(target.parse()?, Format::default(), Heads { query: 32, kv: 8, dim })
+}
+
+fn is_cooperative(kernel: &Kernel) -> bool {
+    kernel.plan().is_some_and(|plan| plan.routine == Routine::Cooperative)
+}
+
+fn binaries_fit(name: &str, dim: usize) -> Outcome {
+    let (target, folder): (Target, _) = (name.parse()?, TempDir::new()?);
+    let (mut built, mut faults) = (Vec::new(), Vec::new());
+    for kernel in kernels_of(name, dim)? {
+        // The other routines are built at one dim, to keep this short. CDNA has no compiler for one.
+        if !kernel.is_default()
+            && (dim != 128 || is_cooperative(&kernel) && name.starts_with("gfx9"))
+        {
+            continue;
+        }
+        let Output { kernel: label, shared_bytes, resources, .. } =
+            kernel.write_binary(folder.path())?.unwrap();
+        let resources = resources.expect("a tool reports them");
+        if shared_bytes > target.shared_bytes()
+            || (kernel.is_default() && resources.spill_bytes > 0)
+        {
+            faults.push(format!("{label}: {resources:?}, {shared_bytes} bytes shared"));
+        }
+        assert!(resources.registers > 0);
+        built.push(label);
+    }
+    assert!(faults.is_empty(), "{faults:#?}");
+    for call in ["decode", "prefill"] {
+        assert!(
+            ["store", "merge"].iter().all(|role| built.contains(&format!("{call}-{role}"))),
+            "{built:?}"
+        );
+        assert!(
+            Routine::ALL.iter().any(|routine| built.contains(&format!("{call}-{routine}"))),
+            "{built:?}"
+        );
+    }
+    Ok(())
+}
+
+fn disassemble(object: &Path) -> std::io::Result<String> {
+    let output = Command::new("llvm-objdump-22").arg("--disassemble").arg(object).output()?;
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+fn rdna_gets_its_matrix_cores() -> Outcome {
+    let (folder, kernels) = (TempDir::new()?, kernels_of("gfx1100", 64)?);
+    let object = kernels
+        .iter()
+        .find(|kernel| is_cooperative(kernel))
+        .unwrap()
+        .write_binary(folder.path())?
+        .unwrap();
+    assert!(disassemble(&object.file)?.contains("v_wmma_f32_16x16x16_f16"));
+    Ok(())
+}
+
+fn cdna_source_has_rocwmma_only_in_the_cooperative_routine() -> Outcome {
+    let (folder, kernels) = (TempDir::new()?, kernels_of("gfx942", 64)?);
+    assert_eq!(kernels.iter().filter(|kernel| is_cooperative(kernel)).count(), 2);
+    for kernel in kernels.iter().filter(|kernel| kernel.plan().is_some()) {
+        let output = kernel.write_source(folder.path())?;
+        assert_eq!(
+            fs::read_to_string(output.file)?.contains("rocwmma::mma_sync"),
+            is_cooperative(kernel)
+        );
+        assert!((1..=64 << 10).contains(&output.shared_bytes));
+    }
+    Ok(())
+}
+
+/// With no plane operation and no plane's width in them, they cannot depend on it.
+fn portable_kernels_know_nothing_of_planes() -> Outcome {
+    let (folder, kernels) = (TempDir::new()?, kernels_of("wgsl", 64)?);
+    assert!(kernels.len() >= 7);
+    for kernel in kernels {
+        let output = kernel.write_source(folder.path())?;
+        let source = fs::read_to_string(output.file)?;
+        assert!(source.contains("@compute") && !source.contains("subgroup"), "{}", kernel.name());
+        assert!(output.shared_bytes <= 16 << 10, "{}", kernel.name());
+    }
+    Ok(())
+}
