@@ -1,5 +1,7 @@
 //! `turboquant compile`.
 
+use crate::dtype::Dtype;
+use crate::failure::BadInput;
 use crate::output::{Output, note};
 use serde::Serialize;
 use std::fmt;
@@ -22,6 +24,9 @@ pub struct Arguments {
     /// The model's heads, as QUERY/KVxDIM
     #[arg(long, default_value = "32/8x128")]
     heads: Heads,
+    /// The type of queries, keys and values [default: bf16, or f32 for wgsl]
+    #[arg(long, value_enum)]
+    dtype: Option<Dtype>,
     /// Only the kernels whose names have this in them
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
     only: String,
@@ -31,12 +36,12 @@ pub struct Arguments {
 struct Listing(Vec<turboquant_compile::Output>);
 
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
-    let Arguments { target, out, format, heads, only } = arguments;
-    let mut kernels = kernels(target, format, heads)?;
+    let Arguments { target, out, format, heads, dtype, only } = arguments;
+    let mut kernels = kernels(target, format, heads, dtype.map(Into::into))?;
     let names: Vec<String> = kernels.iter().map(|kernel| kernel.name().to_owned()).collect();
     kernels.retain(|kernel| kernel.name().contains(&only));
     if kernels.is_empty() {
-        Err(crate::failure::BadInput(format!(
+        Err(BadInput(format!(
             "no kernel has `{only}` in its name; {target} has {}",
             names.join(", ")
         )))?;

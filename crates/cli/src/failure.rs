@@ -3,6 +3,7 @@
 use crate::output::note;
 use std::io;
 use std::process::ExitCode;
+use turboquant_compile::CompileError;
 use turboquant_kernels::GpuError;
 
 /// A fault in what the user gave.
@@ -25,6 +26,14 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
         || error.is::<turboquant_matrix::InputError>()
         || error.is::<turboquant_autotune::trial::InvalidInput>()
         || error.is::<turboquant_autotune::TuneError>()
+        || matches!(
+            error.downcast_ref(),
+            Some(
+                CompileError::Shape(_)
+                    | CompileError::Refused(_)
+                    | CompileError::Unavailable { .. }
+            )
+        )
         || error.is::<burn_turboquant::Error>()
         || error.downcast_ref().is_some_and(turboquant_llama::Error::is_bad_input);
     ExitCode::from(if is_bad_input { 2 } else { 1 })

@@ -1,6 +1,7 @@
 //! `turboquant generate`.
 
 use crate::device::{Chosen, DeviceArgument};
+use crate::dtype::Dtype;
 use crate::output::{Output, note};
 use anyhow::Context;
 use burn::tensor::{DType, FloatDType};
@@ -50,13 +51,6 @@ pub struct Arguments {
     dump_qkv: Option<PathBuf>,
     #[command(flatten)]
     device: DeviceArgument,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Dtype {
-    F32,
-    F16,
-    Bf16,
 }
 
 #[derive(Serialize)]

@@ -5,10 +5,12 @@ mod bench;
 mod compile;
 mod device;
 mod devices;
+mod dtype;
 mod failure;
 mod generate;
 mod output;
 mod report;
+mod seconds;
 mod selftest;
 mod tune;
 

@@ -11,7 +11,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use turboquant_autotune::trial::{GpuFixture, Heads};
 use turboquant_autotune::{Planner, default_plan_of};
-use turboquant_core::{Format, Masking, PageTable, QueryShape, Side, Workload};
+use turboquant_core::{Format, Masking, PageTable, Precision, QueryShape, Side, Workload};
 use turboquant_kernels::{
     AttentionPlan, Chunk, DeviceCache, DeviceTensor, Kernels, Queries, Routine,
 };
@@ -45,15 +45,23 @@ pub struct Output {
 }
 
 /// The kernels of a decode step at 32 × 8K, of a prefill of 512 queries, and of a dense copy. Attention
-/// has one for each routine that the target offers. Tensors are bf16 where it has that.
+/// has one for each routine that the target offers. Without a `precision`, tensors are bf16 where it
+/// has that.
 ///
 /// # Errors
 /// If the heads are not valid, or not even the portable routine fits the target.
-pub fn kernels(target: Target, format: Format, heads: Heads) -> Result<Vec<Kernel>, CompileError> {
+pub fn kernels(
+    target: Target,
+    format: Format,
+    heads: Heads,
+    precision: Option<Precision>,
+) -> Result<Vec<Kernel>, CompileError> {
     let device = StandIn::new(target);
     let kernels = Kernels::new(&device.client, heads.layout(format)?)?;
-    let (planner, precision) =
-        (Planner::shipped(&kernels), GpuFixture::precision_on(kernels.capabilities()));
+    let (planner, precision) = (
+        Planner::shipped(&kernels),
+        precision.unwrap_or(GpuFixture::precision_on(kernels.capabilities())),
+    );
     let mut found: Vec<Kernel> = Vec::new();
     let mut add = |name: String, code: Box<dyn CubeKernel>, plan, is_default| {
         if !found.iter().any(|kernel| kernel.code.id() == code.id() && kernel.plan == plan) {

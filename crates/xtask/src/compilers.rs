@@ -1,23 +1,36 @@
 //! What building kernels for absent GPUs needs: NVIDIA's `ptxas` and libdevice, and AMD's device
-//! libraries.
+//! libraries and run-time compiler.
 
 use crate::system::{self, run, works};
 use anyhow::Context;
 use std::env;
 use std::process::Command;
 
-/// Debian's are too old for gfx942.
-const PACKAGES: [&str; 3] = ["cuda-nvvm-tools=13.0", "cuda-nvcc-tools=13.0", "rocm-device-libs"];
-const FOLDERS: [(&str, &str); 2] =
-    [("CUDA_PATH", ""), ("HIP_DEVICE_LIB_PATH", "lib/amdgcn/bitcode")];
+/// From conda-forge, since Debian's are too old for gfx942.
+const PACKAGES: [&str; 4] =
+    ["cuda-nvvm-tools=13.0", "cuda-nvcc-tools=13.0", "rocm-device-libs=6.4", "hip-runtime-amd=6.3"];
 
-/// Uses those that the environment names, and installs the others from conda-forge.
+struct Tool {
+    variable: &'static str,
+    folder: &'static str,
+    /// What shows that it is in that folder.
+    file: &'static str,
+}
+
+const TOOLS: [Tool; 3] = [
+    Tool { variable: "CUDA_PATH", folder: "", file: "bin/ptxas" },
+    Tool { variable: "HIP_DEVICE_LIB_PATH", folder: "lib/amdgcn/bitcode", file: "ocml.bc" },
+    Tool { variable: "ROCM_PATH", folder: "", file: "lib/libhiprtc.so" },
+];
+
+/// Uses those that the environment names, and installs the others.
 pub fn configure(cargo: &mut Command) -> anyhow::Result<()> {
+    let mut runner = vec!["env".to_owned()];
     let prefix = std::path::absolute(system::target_folder().join("compilers"))?;
-    for (variable, folder) in
-        FOLDERS.into_iter().filter(|(variable, _)| env::var_os(variable).is_none())
+    for Tool { variable, folder, file } in
+        TOOLS.into_iter().filter(|tool| env::var_os(tool.variable).is_none())
     {
-        if !prefix.join("bin/ptxas").exists() || !prefix.join(folder).exists() {
+        if !prefix.join(folder).join(file).exists() {
             let installer = ["micromamba", "mamba", "conda"]
                 .into_iter()
                 .find(|name| works(name, &["--version"]));
@@ -36,7 +49,11 @@ pub fn configure(cargo: &mut Command) -> anyhow::Result<()> {
             ]);
             run(install.arg(&prefix).args(PACKAGES))?;
         }
-        cargo.env(variable, prefix.join(folder));
+        runner.push(format!("{variable}={}", prefix.join(folder).display()));
     }
+    // Build scripts watch these variables, so only the tests may see them.
+    cargo
+        .arg("--config")
+        .arg(format!("target.'cfg(all())'.runner = {}", serde_json::to_string(&runner)?));
     Ok(())
 }

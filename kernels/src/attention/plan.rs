@@ -230,8 +230,8 @@ impl AttentionPlan {
                 )?;
                 let geometry = Geometry::new(blueprint);
                 require(
-                    geometry.planes() >= geometry.row_blocks(),
-                    "a plane for each matrix of rows",
+                    geometry.planes() >= geometry.row_blocks() * geometry.key_parts(),
+                    "more planes for its rows",
                 )?;
             }
             Routine::StagedMma => {

@@ -48,7 +48,7 @@ fn every_width_gives_the_same_bytes_and_bits(gpu: &Gpu) -> Outcome {
     for width in [8, 32, 64] {
         let mut subject = subject(gpu, 16, width);
         subject.planner =
-            |_, routine, _| Ok(AttentionPlan::new(routine, 32, 128, 32).with_splits(2));
+            |_, routine, _| Ok(AttentionPlan::new(routine, 16, 128, 32).with_splits(2));
         let mut cache = subject.open(&setup)?;
         cache.append(&keys, &normal(1, 300, 2))?;
         results.push((cache.attend(&normal(5, 7, 3), 0.2)?, cache.pool()?));

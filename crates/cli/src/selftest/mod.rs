@@ -35,8 +35,8 @@ pub struct Arguments {
     #[arg(long, value_name = "N")]
     jobs: Option<NonZeroUsize>,
     /// A case that takes longer has failed
-    #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
-    timeout: u32,
+    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = crate::seconds::seconds)]
+    timeout: Duration,
     /// Run this one case here, and print its verdict
     #[arg(long, hide = true)]
     worker: Option<String>,
@@ -101,7 +101,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     let (sender, finished) = std::sync::mpsc::channel();
     std::thread::scope(|scope| {
         for sender in vec![sender; jobs] {
-            let (queue, timeout) = (&queue, Duration::from_secs(arguments.timeout.into()));
+            let (queue, timeout) = (&queue, arguments.timeout);
             let cases = std::iter::from_fn(move || queue.lock().ok()?.next());
             let label = gpu.label();
             let mut rows =

@@ -32,10 +32,10 @@ fn try_ask(device: &str, case: &str, timeout: Duration) -> anyhow::Result<Verdic
     let status = loop {
         match child.try_wait()? {
             Some(status) => break status,
-            None if start.elapsed() < timeout => std::thread::sleep(Duration::from_millis(20)),
+            None if start.elapsed() < timeout => std::thread::sleep(Duration::from_millis(10)),
             None => {
-                child.kill()?;
-                anyhow::bail!("it had not ended after {} s", timeout.as_secs());
+                child.kill().and_then(|()| child.wait())?;
+                anyhow::bail!("it had not ended after {} s", timeout.as_secs_f64());
             }
         }
     };

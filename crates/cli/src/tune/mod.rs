@@ -7,6 +7,7 @@ mod table;
 use crate::device::DeviceArgument;
 use crate::failure::BadInput;
 use crate::output::{Output, note};
+use crate::seconds::seconds;
 use progress::Progress;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -59,12 +60,6 @@ pub struct Arguments {
     check: Option<Option<PathBuf>>,
     #[command(flatten)]
     device: DeviceArgument,
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds =
-        text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds.filter(|seconds| !seconds.is_zero()).ok_or("expected a number of seconds above 0")
 }
 
 impl Arguments {

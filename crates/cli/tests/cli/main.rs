@@ -3,6 +3,7 @@
 mod attend;
 mod bench;
 mod generate;
+mod hardware;
 mod hub;
 mod support;
 mod tune;
@@ -16,6 +17,7 @@ fn main() -> ExitCode {
     let mut suite = Suite::default();
     generate::register(&mut suite);
     attend::register(&mut suite);
+    hardware::register(&mut suite);
     hub::register(&mut suite);
     bench::register(&mut suite);
     tune::register(&mut suite);

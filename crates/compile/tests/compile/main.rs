@@ -1,5 +1,7 @@
 //! Every kernel, for GPUs that are not here. `cargo xtask compile` runs these with the real compilers.
 
+mod hiprtc;
+
 use std::fs;
 use std::path::Path;
 use std::process::{Command, ExitCode};
@@ -24,6 +26,7 @@ fn main() -> ExitCode {
             binaries_fit(name, 128)
         });
     }
+    with_tools(&mut suite, "hips_own_compiler_takes_the_source".into(), hiprtc::takes_the_source);
     with_tools(&mut suite, "rdna_gets_its_matrix_cores".into(), rdna_gets_its_matrix_cores);
     suite.test(
         "cdna_source_has_rocwmma_only_in_the_cooperative_routine",
@@ -49,7 +52,7 @@ fn with_tools(suite: &mut Suite, name: String, test: impl FnOnce() -> Outcome + 
 }
 
 fn kernels_of(target: &str, dim: usize) -> Result<Vec<Kernel>, CompileError> {
-    kernels(target.parse()?, Format::default(), Heads { query: 32, kv: 8, dim })
+    kernels(target.parse()?, Format::default(), Heads { query: 32, kv: 8, dim }, None)
 }
 
 fn is_cooperative(kernel: &Kernel) -> bool {

@@ -44,10 +44,10 @@ impl Geometry {
         let per_matrix = self.cores.edge.pow(2) / self.cores.plane_width;
         let codes: usize =
             Side::BOTH.map(|side| self.passes(side) * self.run(side).words()).iter().sum();
-        per_matrix * (self.blocks(Side::Keys) / 2 + self.own_value_blocks())
+        per_matrix * (self.own_key_blocks() / 2 + self.own_value_blocks())
             + 2 * codes
             + 4 * self.own_pairs()
-            + 48
+            + 72
     }
 
     pub(super) fn segments(self, side: Side) -> usize {
@@ -88,7 +88,7 @@ impl Geometry {
     }
 
     pub(super) fn score_stride(self) -> usize {
-        self.blueprint.tile_tokens + 8
+        self.key_parts() * self.blueprint.tile_tokens + 8
     }
 
     /// Each plane's sums pass through the same memory.
@@ -121,6 +121,17 @@ impl Geometry {
 
     pub(super) fn token_blocks(self) -> usize {
         self.blueprint.tile_tokens / self.cores.edge
+    }
+
+    /// With few rows and many units, two planes each take half of a key's channels. That keeps every
+    /// plane busy, and halves the registers that hold the queries.
+    pub fn key_parts(self) -> usize {
+        let Blueprint { rows, units, tile_tokens, .. } = self.blueprint;
+        if rows <= 16 && units >= 4 * tile_tokens { 2 } else { 1 }
+    }
+
+    pub(super) fn own_key_blocks(self) -> usize {
+        self.blocks(Side::Keys) / self.key_parts()
     }
 
     pub(super) fn own_value_blocks(self) -> usize {

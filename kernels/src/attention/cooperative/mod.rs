@@ -123,9 +123,10 @@ pub(super) fn decode_cooperative<
         keys.load(key_codes, next_block, next);
         metadata.load(pool, next_block, next);
 
+        // With the softmax's branch between them, a compiler does not hold both sides in registers.
+        next_keys.decode::<O, W, X>(&tables, &mut tiles);
         softmax.weigh(&scores, &metadata, start, is_new_page, &mut weights);
         own_values.decode::<O, W, X>(&tables, &mut tiles);
-        next_keys.decode::<O, W, X>(&tables, &mut tiles);
         sync_cube();
 
         if softmax.has_overflowed(start) {

@@ -32,12 +32,14 @@ impl Products {
         let stride = comptime!(4 * geometry.stride(Side::Keys));
         let first_row =
             UNIT_POS_Y as usize % comptime!(geometry.row_blocks()) * comptime!(cores.edge);
+        let member = UNIT_POS_Y as usize / comptime!(geometry.row_blocks());
+        let first = first_row * stride + first_key_word(member, geometry);
         let mut queries = Sequence::<Left>::new();
         #[unroll]
-        for block in 0..comptime!(geometry.blocks(Side::Keys)) {
+        for block in 0..comptime!(geometry.own_key_blocks()) {
             queries.push(Left::load(
                 tiles,
-                first_row * stride + comptime!(block * cores.edge / 2),
+                first + comptime!(block * cores.edge / 2),
                 stride,
                 cores,
             ));
@@ -47,30 +49,27 @@ impl Products {
         for _ in 0..comptime!(geometry.own_value_blocks()) {
             sums.push(Sums::zero(cores));
         }
-        Products {
-            queries,
-            sums,
-            first_row,
-            member: UNIT_POS_Y as usize / comptime!(geometry.row_blocks()),
-            geometry,
-        }
+        Products { queries, sums, first_row, member, geometry }
     }
 
-    /// The tile's scores, `[rows, tokens]`. They lack the keys' scales.
+    /// The tile's scores, `[rows, key parts, tokens]`. They lack the keys' scales.
     pub fn score<O: Numeric, W: Size>(&self, tiles: &Operands<O, W>, scores: &mut Shared<[f32]>) {
         let geometry = comptime!(self.geometry);
         let edge = comptime!(geometry.cores.edge);
         let team = comptime!(geometry.team());
         let stride = comptime!(4 * geometry.stride(Side::Keys));
+        let parts = comptime!(geometry.key_parts());
+        let count = comptime!(parts * geometry.token_blocks());
         #[unroll]
-        for pass in 0..comptime!(geometry.token_blocks().div_ceil(team)) {
-            // The last planes go first, since the first ones have the softmax.
-            let tokens = comptime!((pass + 1) * team - 1) - self.member;
-            if is_within(tokens, comptime!(geometry.token_blocks()), team) {
+        for pass in 0..comptime!(count.div_ceil(team)) {
+            let matrix = comptime!(pass * team) + self.member;
+            if is_within(matrix, count, team) {
+                let first_token = matrix / parts * edge;
+                let first = first_token * stride + first_key_word(self.member, geometry);
                 let mut sums = Sums::zero(comptime!(geometry.cores));
                 #[unroll]
-                for block in 0..comptime!(geometry.blocks(Side::Keys)) {
-                    let start = tokens * comptime!(edge * stride) + comptime!(block * edge / 2);
+                for block in 0..comptime!(geometry.own_key_blocks()) {
+                    let start = first + comptime!(block * edge / 2);
                     sums.add_product(
                         self.queries.index(block),
                         tiles,
@@ -80,7 +79,9 @@ impl Products {
                     );
                 }
                 let row_stride = comptime!(geometry.score_stride());
-                sums.store(scores, self.first_row * row_stride + tokens * edge, row_stride);
+                let column =
+                    matrix % parts * comptime!(geometry.blueprint.tile_tokens) + first_token;
+                sums.store(scores, self.first_row * row_stride + column, row_stride);
             }
         }
     }
@@ -175,6 +176,13 @@ impl Products {
             sync_cube();
         }
     }
+}
+
+/// Where a plane's part of a key starts.
+#[cube]
+fn first_key_word(member: usize, #[comptime] geometry: Geometry) -> usize {
+    member % comptime!(geometry.key_parts())
+        * comptime!(geometry.own_key_blocks() * geometry.cores.edge / 2)
 }
 
 /// Those of a matrix that are in the plan's rows.

@@ -175,8 +175,12 @@ impl Softmax {
                 let position = start + token as u32;
                 let scales = metadata.scales_at(position);
                 let is_seen = position >= sinks && position < self.end;
-                let score =
-                    scores[self.row * comptime!(geometry.score_stride()) + token] * self.size;
+                let at = self.row * comptime!(geometry.score_stride()) + token;
+                let mut score = scores[at];
+                if comptime!(geometry.key_parts() == 2) {
+                    score += scores[at + comptime!(geometry.blueprint.tile_tokens)];
+                }
+                score *= self.size;
                 self.logits[index] =
                     select(is_seen, score * low_bf16(scales) + self.offset, MASKED);
                 self.value_scales[index] = select(is_seen, high_bf16(scales), 0.0f32);
