@@ -129,20 +129,21 @@ impl Tuner {
         if let (0, Some(entry)) = (task.shares, task.known) {
             return Ok(Outcome::Kept(entry));
         }
-        let now = Instant::now();
-        if self.longest_check.zip(self.deadline).is_some_and(|(check, end)| now + check >= end) {
+        // A key with kin finds its default compiled.
+        let (now, check) = (Instant::now(), self.longest_check.unwrap_or_default());
+        let needed = if task.shares == FIRST_SHARES { check } else { Duration::ZERO };
+        if self.longest_check.is_some() && self.deadline.is_some_and(|end| now + needed >= end) {
             return Ok(Outcome::OutOfTime);
         }
-        // What a key leaves of its share goes to the rest.
+        // What a key leaves of its share goes to the rest. It may overrun by a check.
         let shares = task.shares + self.tasks.iter().map(|task| task.shares).sum::<u32>();
-        let share = |deadline: Instant| {
-            now + deadline.saturating_duration_since(now) / shares * task.shares
-        };
+        let share =
+            |end: Instant| now + end.saturating_duration_since(now + check) / shares * task.shares;
         let deadlines = Deadlines { key: self.deadline.map(share), whole: self.deadline };
 
         let (key, known) = (task.key, task.known.map(|entry| entry.plan));
         let found = OnDevice::with(&self.client, key, deadlines, |device, space| {
-            device.longest_check = self.longest_check.unwrap_or_default();
+            device.longest_check = check;
             let found = self.tuning.search.run(space, known, device, faults);
             self.longest_check = Some(device.longest_check);
             found

@@ -51,6 +51,10 @@ pub fn configure(cargo: &mut Command) -> anyhow::Result<()> {
         }
         runner.push(format!("{variable}={}", prefix.join(folder).display()));
     }
+    if env::var_os("ROCM_PATH").is_none() {
+        // That HIP needs a newer C++ library than the system's, which LLVM would have loaded first.
+        runner.push(format!("LD_PRELOAD={}", prefix.join("lib/libstdc++.so.6").display()));
+    }
     // Build scripts watch these variables, so only the tests may see them.
     cargo
         .arg("--config")
