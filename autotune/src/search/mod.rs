@@ -47,6 +47,8 @@ pub(crate) trait Trials {
 
     /// Whether another plan can be compiled and raced.
     fn has_time(&self) -> bool;
+    /// Does the slow part of a check ahead of it.
+    fn compile(&mut self, plan: Plan);
     fn check(&mut self, plan: Plan) -> Result<(), TrialError>;
     /// A rough time, which costs one call.
     fn glance(&mut self, plan: Plan) -> Result<f64, TrialError>;
@@ -72,6 +74,11 @@ impl Search {
         trials: &mut impl Trials,
         faults: &mut Vec<Fault>,
     ) -> Result<Finding, TrialError> {
+        for tiling in space.tilings.iter().filter(|_| self == Self::Exhaustive) {
+            if trials.has_time() {
+                trials.compile(tiling.plan);
+            }
+        }
         trials.check(space.default).inspect_err(|error| {
             if let TrialError::Wrong(mismatch) = error {
                 faults.push(Fault { plan: space.default, mismatch: mismatch.clone() });

@@ -77,6 +77,8 @@ impl Trials for Pretend {
         self.passed.len() < self.most_checks
     }
 
+    fn compile(&mut self, _: Plan) {}
+
     fn check(&mut self, plan: Plan) -> Result<(), TrialError> {
         if let Some((_, refusal)) = self.refusals.iter().find(|(refused, _)| *refused == plan) {
             return Err(refusal.clone());

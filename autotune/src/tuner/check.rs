@@ -65,13 +65,12 @@ impl Checker {
             let own = self.loaded.profile.entries.iter().find(|entry| entry.key == key);
             own.map_or(Ok(()), |entry| entry.plan.check(kernels))?;
             let choice = device.fixture.planned(&Planner::of(kernels, [self.loaded.clone()]))?;
-            device.check(choice.plan)?;
 
             let mut faults = Vec::new();
             let found =
                 search.map(|search| search.run(space, None, device, &mut faults)).transpose()?;
             let found = found.map(|finding| finding.plan);
-            device.check(space.default)?;
+            [choice.plan, space.default].into_iter().try_for_each(|plan| device.check(plan))?;
             let timings =
                 time_each(device, &[choice.plan, space.default, found.unwrap_or(choice.plan)])?;
             let searched = found.map(|plan| (plan, timings[2]));

@@ -18,7 +18,7 @@ pub(super) struct OnDevice {
     pub fixture: GpuFixture,
     turns: Turns,
     deadlines: Deadlines,
-    /// The plans checked so far, less their grids.
+    /// The plans compiled so far, less their grids.
     compiled: Vec<Plan>,
     /// What the next check may cost, if it has a kernel to compile.
     pub longest_check: Duration,
@@ -63,18 +63,23 @@ impl Trials for OnDevice {
             && self.deadlines.whole.is_none_or(|end| now + self.longest_check < end)
     }
 
-    fn check(&mut self, plan: Plan) -> Result<(), TrialError> {
-        // Compiling takes seconds and leaves the device idle, so others can have it meanwhile.
+    /// That takes seconds and leaves the device all but idle, so others can have it meanwhile.
+    fn compile(&mut self, plan: Plan) {
         if self.compiled.contains(&plan.with_grid(1)) {
-            self.turns.take(self.deadlines.whole);
-        } else {
-            self.compiled.push(plan.with_grid(1));
-            self.turns.give_up();
+            return;
         }
+        self.compiled.push(plan.with_grid(1));
+        self.turns.give_up();
         let start = Instant::now();
-        let checked = TrialError::catch(|| self.fixture.check(plan));
+        // A plan that fails here fails its check too.
+        let _ = TrialError::catch(|| self.fixture.glance(plan));
         self.longest_check = self.longest_check.max(start.elapsed());
-        checked.map(drop)
+    }
+
+    fn check(&mut self, plan: Plan) -> Result<(), TrialError> {
+        self.compile(plan);
+        self.turns.take(self.deadlines.whole);
+        TrialError::catch(|| self.fixture.check(plan)).map(drop)
     }
 
     fn glance(&mut self, plan: Plan) -> Result<f64, TrialError> {

@@ -6,7 +6,7 @@ use std::fs::{File, TryLockError};
 use std::time::{Duration, Instant};
 
 /// A tuner that has been suspended must not stop the others for good.
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(600);
 
 struct Locks {
     device: File,
@@ -41,7 +41,7 @@ impl Turns {
         for file in [queue, device] {
             while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && Instant::now() < limit
             {
-                std::thread::sleep(Duration::from_millis(1));
+                std::thread::sleep(Duration::from_millis(2));
             }
         }
         let _ = queue.unlock();

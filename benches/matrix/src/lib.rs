@@ -8,10 +8,12 @@ mod input;
 mod machine;
 mod matrix;
 mod model;
+mod ours;
 mod python_peers;
 mod report;
 mod results;
 mod run;
+mod workers;
 
 pub use input::InputError;
 pub use machine::{COMMIT, driver_of};
@@ -19,3 +21,4 @@ pub use matrix::{Library, Matrix};
 pub use report::Report;
 pub use results::{Results, Row};
 pub use run::Run;
+pub use workers::Workers;

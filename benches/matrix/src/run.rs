@@ -3,13 +3,13 @@
 use crate::burn_peer::{self, BurnDevice};
 use crate::machine::{Machine, precision_on};
 use crate::matrix::{Entry, Processor};
+use crate::ours::{Order, Ours};
 use crate::python_peers::PythonPeers;
 use crate::results::{ModelSteps, Outcome, Peer};
-use crate::{InputError, Library, Matrix, Results, Row, model};
+use crate::{InputError, Library, Matrix, Results, Row, Workers, model};
 use burn::tensor::Device;
-use turboquant_autotune::Planner;
-use turboquant_autotune::trial::{CpuFixture, GpuFixture, Timing};
-use turboquant_core::PlanSource;
+use std::collections::VecDeque;
+use turboquant_autotune::trial::Timing;
 use turboquant_kernels::Gpu;
 
 /// A matrix that is being run.
@@ -18,6 +18,9 @@ pub struct Run<'a> {
     gpu: Option<&'a Gpu>,
     burn: BurnDevice<'a>,
     python: PythonPeers,
+    workers: Option<Workers>,
+    /// What they have measured of the next entries.
+    ahead: VecDeque<Option<Ours>>,
     results: Results,
 }
 
@@ -46,7 +49,21 @@ impl<'a> Run<'a> {
             results.peer_versions.insert(Library::Burn, burn_peer::VERSION.into());
         }
         let burn = BurnDevice { device, precision: precision_on(gpu), is_gpu: gpu.is_some() };
-        Ok(Self { entries: entries.into_iter(), gpu, burn, python, results })
+        Ok(Self {
+            entries: entries.into_iter(),
+            gpu,
+            burn,
+            python,
+            workers: None,
+            ahead: VecDeque::new(),
+            results,
+        })
+    }
+
+    /// Has other processes prepare the cells, which takes as many times the device's memory.
+    #[must_use]
+    pub fn with_workers(self, workers: Workers) -> Self {
+        Self { workers: Some(workers), ..self }
     }
 
     /// Cells still to measure.
@@ -61,28 +78,19 @@ impl<'a> Run<'a> {
 
     /// Measures the next cell, if there is one.
     pub fn advance(&mut self) -> Option<&Row> {
+        let order = |entry: &Entry| Order { cell: entry.cell.clone(), routine: entry.routine };
+        if let Some(workers) = self.workers.as_ref().filter(|_| self.ahead.is_empty()) {
+            self.ahead = workers.measure(self.entries.as_slice().iter().map(order)).into();
+        }
         let entry = self.entries.next()?;
-        let (mut plan, mut plan_source, mut relative_error) = (None, None, None);
-        let time = self.measure(|| match self.gpu {
-            Some(gpu) => {
-                let mut fixture = GpuFixture::new(&gpu.device.client(), &entry.cell)?;
-                let (chosen, source) = match entry.routine {
-                    Some(routine) => (fixture.plan_of(routine)?, PlanSource::Heuristic),
-                    None => {
-                        let choice = fixture.planned(&Planner::new(fixture.kernels(), None))?;
-                        (choice.plan, choice.source)
-                    }
-                };
-                (plan, plan_source) = (Some(chosen.to_string()), Some(source.to_string()));
-                relative_error = fixture.check(chosen)?;
-                Ok(fixture.time(chosen)?)
-            }
-            None => {
-                let fixture = CpuFixture::new(&entry.cell)?;
-                relative_error = fixture.check()?;
-                Ok(Timing::measure(fixture.sampler())?)
-            }
-        });
+        // A worker may only have lacked the memory that the others took.
+        let from_worker = self
+            .ahead
+            .pop_front()
+            .flatten()
+            .filter(|ours| !matches!(ours.time, Outcome::Skipped(_)));
+        let Ours { plan, plan_source, relative_error, time } = from_worker
+            .unwrap_or_else(|| self.cleaning_up(|| order(&entry).measure(self.gpu, || ())));
 
         let mut peers = self.python.of(&entry);
         let has_burn = entry.peers.contains(&Library::Burn);
@@ -127,9 +135,13 @@ impl<'a> Run<'a> {
         self.results.rows.last()
     }
 
-    /// Gives the memory back afterwards, for the next.
     fn measure(&self, measure: impl FnOnce() -> anyhow::Result<Timing>) -> Outcome {
-        let outcome = Outcome::of(measure);
+        self.cleaning_up(|| Outcome::of(measure))
+    }
+
+    /// Gives the memory back afterwards, for the next.
+    fn cleaning_up<T>(&self, work: impl FnOnce() -> T) -> T {
+        let outcome = work();
         // A failure here has already been reported as the outcome.
         let _ = self.burn.device.sync();
         if let Some(gpu) = self.gpu {

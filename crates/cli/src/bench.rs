@@ -2,8 +2,10 @@
 
 use crate::device::DeviceArgument;
 use crate::output::{Output, note};
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use turboquant_matrix::{Library, Matrix, Report, Run};
+use std::process::Command;
+use turboquant_matrix::{Library, Matrix, Report, Run, Workers};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -22,11 +24,20 @@ pub struct Arguments {
     /// The Python that has PyTorch or vLLM
     #[arg(long, value_name = "PROGRAM", default_value = "python3")]
     python: String,
+    /// Compile and check this many cells at once; each is still timed alone
+    #[arg(long, value_name = "N", default_value = "1")]
+    jobs: NonZeroUsize,
+    /// Measure the one cell that stdin has
+    #[arg(long, hide = true)]
+    worker: bool,
     #[command(flatten)]
     device: DeviceArgument,
 }
 
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
+    if arguments.worker {
+        return Workers::serve(arguments.device.open()?.gpu.as_ref());
+    }
     let mut matrix = arguments.matrix.as_deref().map(Matrix::load).transpose()?.unwrap_or_default();
     if !arguments.only.is_empty() {
         matrix.keep_groups(&arguments.only)?;
@@ -36,6 +47,14 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     let chosen = arguments.device.open()?;
     note(format_args!("measuring the read bandwidth and the peers on {chosen}"));
     let mut run = Run::start(matrix, chosen.gpu.as_ref(), &chosen.device, &arguments.python)?;
+    if arguments.jobs.get() > 1 {
+        let (program, device) = (std::env::current_exe()?, chosen.label.clone());
+        run = run.with_workers(Workers::new(arguments.jobs, move || {
+            let mut command = Command::new(&program);
+            command.args(["bench", "--worker", "--device", &device]);
+            command
+        }));
+    }
     let cells = run.remaining();
     for number in 1..=cells {
         if let Some(row) = run.advance() {

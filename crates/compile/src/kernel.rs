@@ -143,7 +143,7 @@ impl Kernel {
 
     #[cfg(feature = "wgpu")]
     fn write_wgsl(&self, folder: &Path) -> Result<Output, CompileError> {
-        let shader = self.compile(cubecl::wgpu::WgslCompiler::default(), &Default::default())?;
+        let shader = self.compile(cubecl::wgpu::WgslCompiler, &Default::default())?;
         self.write(folder, "wgsl", shader.to_string().as_bytes(), shader.shared_memory_size)
     }
 

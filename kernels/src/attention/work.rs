@@ -36,6 +36,7 @@ pub(super) struct Call {
 }
 
 #[cube]
+#[allow(clippy::let_and_return, reason = "only a statement can be marked as comptime")]
 impl Call {
     pub fn rows(&self) -> u32 {
         self.group * self.tokens

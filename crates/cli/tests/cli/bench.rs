@@ -41,7 +41,7 @@ fn a_gpu_checks_and_times_each_kind_of_work(gpu: &Gpu) -> Outcome {
         "batches = ['2x300']\nwork = 'prefill'\nqueries = [40]",
         "batches = ['2x300']\nwork = 'store'",
     ];
-    let results = json(&mut bench(&TempDir::new()?, &gpu.label(), &groups));
+    let results = json(bench(&TempDir::new()?, &gpu.label(), &groups).args(["--jobs", "3"]));
     let rows = results["rows"].as_array().unwrap();
     assert_eq!((results["device"].as_str(), rows.len()), (Some(&*gpu.name), 5));
     rows.iter().for_each(|row| assert_timed(&row["time"]));
