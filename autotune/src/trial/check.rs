@@ -18,6 +18,11 @@ pub(crate) struct Expected {
     dropped: f64,
 }
 
+/// The sequence and KV head of each stream that is checked.
+pub(crate) fn checked_streams(cell: &Cell) -> [[usize; 2]; 2] {
+    [[0, 0], [cell.batch.sequences() - 1, cell.heads.kv - 1]]
+}
+
 impl Expected {
     /// Checks what a store wrote, too. `blocks` gives those of a sequence's head, in order.
     pub fn new(
@@ -31,7 +36,7 @@ impl Expected {
         let oracle = Oracle::new(cell.format, HeadShape::new(1, cell.heads.dim));
         let pages: Vec<u32> = (0..cell.layout()?.pages_for(workload.context) as u32).collect();
         let mut rows = Vec::new();
-        for (sequence, kv_head) in [(0, 0), (lengths.len() - 1, cell.heads.kv - 1)] {
+        for [sequence, kv_head] in checked_streams(cell) {
             let original = move |side, position| {
                 source.token(source.start(side, sequence, kv_head) + position)
             };

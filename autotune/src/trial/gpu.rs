@@ -1,6 +1,6 @@
 //! A cell's caches on a GPU.
 
-use super::check::Expected;
+use super::check::{Expected, checked_streams};
 use super::source::Source;
 use super::timing::time_on_device;
 use super::{Cell, InvalidInput, Recording, Rounds, Timing, TrialError, Work, require};
@@ -31,6 +31,8 @@ pub struct GpuFixture {
     rounds: Rounds,
     caches: Vec<DeviceCache>,
     expected: Option<Expected>,
+    /// What a store wrote that the oracle has passed.
+    passed_blocks: Vec<Vec<u32>>,
 }
 
 impl GpuFixture {
@@ -75,6 +77,7 @@ impl GpuFixture {
             rounds,
             caches,
             expected: None,
+            passed_blocks: Vec::new(),
         };
         (0..rounds.copies).try_for_each(|copy| fixture.refill(copy))?;
         Ok(fixture)
@@ -109,23 +112,13 @@ impl GpuFixture {
     /// output, if it has one.
     pub fn check(&mut self, plan: Plan) -> Result<Option<f64>, TrialError> {
         self.prepare(plan)?;
-        if self.cell.work == Work::Store {
-            let pool = &self.caches[0].handles().pool;
-            let poison = vec![0xff; pool.size_in_used() as usize];
-            self.kernels.client().write(pool, Bytes::from_bytes_vec(poison));
-        }
+        let Plan::Attention(attention) = plan else { return self.check_store(plan).map(|()| None) };
         if self.cell.appended() > 0 {
             self.refill(0)?;
         }
         let scale = CHECK_SCALE * self.cell.scale();
-        let output = self.call(0, plan, scale)?;
-        let expected = match self.expected.take().filter(|_| output.is_some()) {
-            Some(expected) => expected,
-            None => Expected::new(&self.cell, &self.source, scale, |sequence, head| {
-                self.blocks(sequence, head)
-            })?,
-        };
-        let (Some(output), Plan::Attention(attention)) = (output, plan) else { return Ok(None) };
+        let output = self.call(0, plan, scale)?.expect("attention has an output");
+        let expected = self.expected.take().map_or_else(|| self.ask_oracle(scale), Ok)?;
         let given = output.download(self.kernels.client()).map_err(TrialError::device)?;
         // The same call at the usual scale overwrites the answer.
         drop(output);
@@ -175,6 +168,28 @@ impl GpuFixture {
         self.rewind(self.rounds.copies);
         // SAFETY: the caches, the inputs and the split table are this fixture's.
         Ok(unsafe { recording.time() }? / self.rounds.calls as f64)
+    }
+
+    /// Every plan writes the same bytes, so the oracle, which is slow, is asked only about new ones.
+    fn check_store(&mut self, plan: Plan) -> Result<(), TrialError> {
+        let pool = &self.caches[0].handles().pool;
+        let poison = vec![0xff; pool.size_in_used() as usize];
+        self.kernels.client().write(pool, Bytes::from_bytes_vec(poison));
+        self.rewind(1);
+        self.call(0, plan, 1.0)?;
+        let streams = checked_streams(&self.cell).into_iter();
+        let blocks: Vec<_> = streams
+            .map(|[sequence, head]| self.blocks(sequence, head))
+            .collect::<Result<_, _>>()?;
+        if blocks != self.passed_blocks {
+            self.ask_oracle(1.0)?;
+            self.passed_blocks = blocks;
+        }
+        Ok(())
+    }
+
+    fn ask_oracle(&self, scale: f32) -> Result<Expected, TrialError> {
+        Expected::new(&self.cell, &self.source, scale, |sequence, head| self.blocks(sequence, head))
     }
 
     fn balanced(&self, plan: AttentionPlan) -> Plan {

@@ -1,5 +1,7 @@
 //! How an attention call is divided among cubes, and where their partial results go.
 
+#![allow(clippy::let_and_return, reason = "only a statement can be marked as comptime")]
+
 use super::split_table::{PART_WORDS, SplitWords};
 use crate::common::cube_index;
 use crate::common::spec::Spec;
@@ -36,7 +38,6 @@ pub(super) struct Call {
 }
 
 #[cube]
-#[allow(clippy::let_and_return, reason = "only a statement can be marked as comptime")]
 impl Call {
     pub fn rows(&self) -> u32 {
         self.group * self.tokens

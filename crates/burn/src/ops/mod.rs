@@ -42,6 +42,7 @@ pub(crate) struct Context {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Attention {
+    #[cfg_attr(not(feature = "cube"), allow(dead_code, reason = "the CPU has one plan"))]
     pub plan: Plan,
     pub workload: Workload,
     pub scale: f32,

@@ -237,7 +237,11 @@ impl<E> WithSimd for CodePass<'_, E> {
         let (key_dim, value_dim) = (layout.keys().padded_dim, layout.values().padded_dim);
         let rows = block.visible.len();
         let mut partial = Partial::new(&block.floors, value_dim);
-        let (mut keys, mut values) = (vec![0.0; TILE * key_dim], vec![0.0; TILE * value_dim]);
+        let mut storage = Vec::new();
+        let buffers = simd::aligned(&mut storage, (TILE + rows) * key_dim + TILE * value_dim);
+        let (rotated, tiles) = buffers.split_at_mut(rows * key_dim);
+        let (keys, values) = tiles.split_at_mut(TILE * key_dim);
+        rotated.copy_from_slice(&block.rotated);
         let mut offset = vec![0.0; key_dim];
         let mut offset_logits = vec![[0.0; ROWS]; rows / ROWS];
 
@@ -254,20 +258,28 @@ impl<E> WithSimd for CodePass<'_, E> {
                 for (logits, queries) in
                     offset_logits.iter_mut().zip(block.plain.chunks(ROWS * key_dim))
                 {
-                    *logits = simd::dots(simd, queries, &offset);
+                    [*logits] = simd::dots(simd, queries, [&offset]);
                 }
             }
             let scales = &words[layout.scales_start() + first_row..][..tokens];
             engine.keys.decode(words, first_row, &mut keys[..tokens * key_dim]);
             let mut has_values = false;
 
-            for (group, queries) in block.rotated.chunks_exact(ROWS * key_dim).enumerate() {
+            for (group, queries) in rotated.chunks_exact(ROWS * key_dim).enumerate() {
                 let mut weights = [[f32::NEG_INFINITY; TILE]; ROWS];
-                for (token, (key, &scale)) in keys.chunks_exact(key_dim).zip(scales).enumerate() {
-                    let dots = simd::dots(simd, queries, key);
+                // After an odd token comes an earlier tile's key, whose logit is masked below.
+                for (pair, both) in
+                    keys.chunks_exact(2 * key_dim).take(tokens.div_ceil(2)).enumerate()
+                {
+                    let dots = simd::dots(simd, queries, [&both[..key_dim], &both[key_dim..]]);
                     for row in 0..ROWS {
-                        weights[row][token] =
-                            dots[row] * engine.keys.scale(scale) + offset_logits[group][row];
+                        weights[row][2 * pair] = dots[0][row];
+                        weights[row][2 * pair + 1] = dots[1][row];
+                    }
+                }
+                for (logits, offset) in weights.iter_mut().zip(offset_logits[group]) {
+                    for (logit, &scale) in logits.iter_mut().zip(scales) {
+                        *logit = *logit * engine.keys.scale(scale) + offset;
                     }
                 }
                 let mut needs_values = false;

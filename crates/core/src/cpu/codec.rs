@@ -67,7 +67,7 @@ impl VectorCodec {
                         PairWidth::TwoAndHalf => decode_pairs::<5>(bytes, points, vector),
                         PairWidth::Three => decode_pairs::<6>(bytes, points, vector),
                         PairWidth::ThreeAndHalf => decode_pairs::<7>(bytes, points, vector),
-                        PairWidth::Four => decode_pairs::<8>(bytes, points, vector),
+                        PairWidth::Four => decode_bytes(bytes, points, vector),
                     }
                 }
                 Codec::Int8 => {
@@ -80,6 +80,19 @@ impl VectorCodec {
                     half::slice::HalfFloatSliceExt::convert_to_f32_slice(halves, vector);
                 }
             }
+        }
+    }
+}
+
+/// A code is a byte, so there is nothing to unpack. Two points go in each store.
+#[inline(always)]
+fn decode_bytes(bytes: &[u8], points: &[[f32; 2]; 256], vector: &mut [f32]) {
+    for (values, codes) in vector.as_chunks_mut::<32>().0.iter_mut().zip(bytes.as_chunks::<16>().0)
+    {
+        for (quad, &[first, second]) in
+            values.as_chunks_mut::<4>().0.iter_mut().zip(codes.as_chunks().0)
+        {
+            *quad = bytemuck::cast([points[usize::from(first)], points[usize::from(second)]]);
         }
     }
 }

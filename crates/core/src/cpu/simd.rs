@@ -8,24 +8,46 @@ use pulp::Simd;
 /// Query rows that share each load of a key or value.
 pub(super) const ROWS: usize = 4;
 
-/// The dot products of `vector` with each of the [`ROWS`] rows of `rows`.
+/// The dot products of each of `vectors` with each of the [`ROWS`] rows of `rows`. Two vectors make
+/// eight independent sums, and share each load of a row.
 #[inline(always)]
-pub(super) fn dots<S: Simd>(simd: S, rows: &[f32], vector: &[f32]) -> [f32; ROWS] {
-    let vector = S::as_simd_f32s(vector).0;
+pub(super) fn dots<S: Simd, const N: usize>(
+    simd: S,
+    rows: &[f32],
+    vectors: [&[f32]; N],
+) -> [[f32; ROWS]; N] {
     let rows = S::as_simd_f32s(rows).0;
-    let rows: [&[S::f32s]; ROWS] =
-        std::array::from_fn(|row| &rows[row * vector.len()..][..vector.len()]);
-    let mut sums = [simd.splat_f32s(0.0); ROWS];
-    for (index, &part) in vector.iter().enumerate() {
+    let width = rows.len() / ROWS;
+    let rows: [&[S::f32s]; ROWS] = std::array::from_fn(|row| &rows[row * width..][..width]);
+    let vectors: [&[S::f32s]; N] =
+        std::array::from_fn(|index| &S::as_simd_f32s(vectors[index]).0[..width]);
+    let mut sums = [[simd.splat_f32s(0.0); ROWS]; N];
+    for column in 0..width {
         for row in 0..ROWS {
-            sums[row] = simd.mul_add_e_f32s(rows[row][index], part, sums[row]);
+            for index in 0..N {
+                sums[index][row] = simd.mul_add_e_f32s(
+                    rows[row][column],
+                    vectors[index][column],
+                    sums[index][row],
+                );
+            }
         }
     }
-    let mut dots = [0.0; ROWS];
-    for row in 0..ROWS {
-        dots[row] = simd.reduce_sum_f32s(sums[row]);
+    let mut dots = [[0.0; ROWS]; N];
+    for index in 0..N {
+        for row in 0..ROWS {
+            dots[index][row] = simd.reduce_sum_f32s(sums[index][row]);
+        }
     }
     dots
+}
+
+/// Zeros that start on a cache line, so that no vector in them straddles two.
+pub(super) fn aligned(storage: &mut Vec<f32>, length: usize) -> &mut [f32] {
+    const LINE: usize = 16;
+    *storage = vec![0.0; length + LINE];
+    let start = storage.as_ptr().align_offset(4 * LINE).min(LINE);
+    &mut storage[start..][..length]
 }
 
 /// Adds `weights[row][token] × vectors[token]` to each of the [`ROWS`] rows of `sums`.
