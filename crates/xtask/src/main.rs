@@ -97,7 +97,11 @@ fn compile(arguments: &[String]) -> anyhow::Result<()> {
 fn lint() -> anyhow::Result<()> {
     run(system::cargo().args(["fmt", "--all", "--check"]))?;
     let cpu_only = ["--package", "turboquant-cli", "--no-default-features"];
-    for selection in [&["--all-targets"][..], &["--all-targets", "--all-features"], &cpu_only] {
+    // Users build this crate alone, with none of the features that the rest of the workspace turns on.
+    let library = ["--package", "burn-turboquant"];
+    for selection in
+        [&["--all-targets"][..], &["--all-targets", "--all-features"], &cpu_only, &library]
+    {
         run(cargo("clippy", selection)?.args(["--", "--deny", "warnings"]))?;
     }
     Ok(())

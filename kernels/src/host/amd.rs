@@ -2,7 +2,7 @@
 
 use crate::GpuError;
 use cubecl::Device;
-use cubecl::ir::amd::GfxArch;
+use cubecl_ir::amd::GfxArch;
 
 /// Whether this build's CubeCL knows an AMD architecture, such as `gfx942`.
 pub fn check_amd_architecture(name: &str) -> Result<(), GpuError> {
