@@ -79,12 +79,8 @@ impl Search {
                 trials.compile(tiling.plan);
             }
         }
-        trials.check(space.default).inspect_err(|error| {
-            if let TrialError::Wrong(mismatch) = error {
-                faults.push(Fault { plan: space.default, mismatch: mismatch.clone() });
-            }
-        })?;
-        let mut races = Races { trials, faults, tried: vec![space.default], is_cut_short: false };
+        let mut races = Races { trials, faults, tried: Vec::new(), is_cut_short: false };
+        races.check(space.default)?;
         // An earlier winner is checked whatever the time, so that a short run cannot lose it.
         let mut leader = known.filter(|&plan| races.passes(plan)).unwrap_or(space.default);
         // Other grids come first, since they need no compiling.

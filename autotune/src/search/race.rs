@@ -89,15 +89,17 @@ impl<T: Trials> Races<'_, T> {
 
     /// Whether a plan that is new to the search agrees with the oracle.
     pub fn passes(&mut self, plan: Plan) -> bool {
-        if self.tried.contains(&plan) {
-            return false;
-        }
+        !self.tried.contains(&plan) && self.check(plan).is_ok()
+    }
+
+    /// Notes that it was tried, and whether it was wrong.
+    pub fn check(&mut self, plan: Plan) -> Result<(), TrialError> {
         self.tried.push(plan);
-        let checked = self.trials.check(plan);
-        if let Err(TrialError::Wrong(mismatch)) = &checked {
-            self.faults.push(Fault { plan, mismatch: mismatch.clone() });
-        }
-        checked.is_ok()
+        self.trials.check(plan).inspect_err(|error| {
+            if let TrialError::Wrong(mismatch) = error {
+                self.faults.push(Fault { plan, mismatch: mismatch.clone() });
+            }
+        })
     }
 
     fn glance(&mut self, plan: Plan) -> Result<f64, TrialError> {

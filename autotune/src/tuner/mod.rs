@@ -81,7 +81,7 @@ pub struct Tuner {
     tasks: VecDeque<Task>,
     deadline: Option<Instant>,
     /// What a kernel may take to compile. It is not known before the first key.
-    longest_check: Option<Duration>,
+    longest_compile: Option<Duration>,
 }
 
 impl Tuner {
@@ -111,7 +111,7 @@ impl Tuner {
             destination,
             tasks,
             deadline,
-            longest_check: None,
+            longest_compile: None,
         })
     }
 
@@ -130,9 +130,9 @@ impl Tuner {
             return Ok(Outcome::Kept(entry));
         }
         // A key with kin finds its default compiled.
-        let (now, check) = (Instant::now(), self.longest_check.unwrap_or_default());
+        let (now, check) = (Instant::now(), self.longest_compile.unwrap_or_default());
         let needed = if task.shares == FIRST_SHARES { check } else { Duration::ZERO };
-        if self.longest_check.is_some() && self.deadline.is_some_and(|end| now + needed >= end) {
+        if self.longest_compile.is_some() && self.deadline.is_some_and(|end| now + needed >= end) {
             return Ok(Outcome::OutOfTime);
         }
         // What a key leaves of its share goes to the rest. It may overrun by a check.
@@ -143,9 +143,9 @@ impl Tuner {
 
         let (key, known) = (task.key, task.known.map(|entry| entry.plan));
         let found = OnDevice::with(&self.client, key, deadlines, |device, space| {
-            device.longest_check = check;
+            device.longest_compile = check;
             let found = self.tuning.search.run(space, known, device, faults);
-            self.longest_check = Some(device.longest_check);
+            self.longest_compile = Some(device.longest_compile);
             found
         });
         let finding = match found {

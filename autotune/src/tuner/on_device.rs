@@ -21,7 +21,7 @@ pub(super) struct OnDevice {
     /// The plans compiled so far, less their grids.
     compiled: Vec<Plan>,
     /// What the next check may cost, if it has a kernel to compile.
-    pub longest_check: Duration,
+    pub longest_compile: Duration,
 }
 
 impl OnDevice {
@@ -42,7 +42,7 @@ impl OnDevice {
                     turns,
                     deadlines,
                     compiled: Vec::new(),
-                    longest_check: Duration::ZERO,
+                    longest_compile: Duration::ZERO,
                 },
                 &space,
             )
@@ -60,7 +60,7 @@ impl Trials for OnDevice {
     fn has_time(&self) -> bool {
         let now = Instant::now();
         self.deadlines.key.is_none_or(|end| now < end)
-            && self.deadlines.whole.is_none_or(|end| now + self.longest_check < end)
+            && self.deadlines.whole.is_none_or(|end| now + self.longest_compile < end)
     }
 
     /// That takes seconds and leaves the device all but idle, so others can have it meanwhile.
@@ -73,7 +73,7 @@ impl Trials for OnDevice {
         let start = Instant::now();
         // A plan that fails here fails its check too.
         let _ = TrialError::catch(|| self.fixture.glance(plan));
-        self.longest_check = self.longest_check.max(start.elapsed());
+        self.longest_compile = self.longest_compile.max(start.elapsed());
     }
 
     fn check(&mut self, plan: Plan) -> Result<(), TrialError> {
