@@ -68,7 +68,7 @@ impl Key {
         let is_long = queries > Format::SPARE_TOKENS;
         Self {
             call: if is_long { Call::Prefill } else { Call::Decode },
-            format: Format::new(format.keys(), format.values()),
+            format: format.with_usual_settings(),
             heads,
             batch: nearest(batch, &[2, 3, 4]),
             context: nearest(context, &[2, 4]).max(SHORTEST_CONTEXT),

@@ -1,12 +1,14 @@
 //! A dense copy of one side of the cache, for inspection. Attention never makes one.
 
-use crate::common::bits::low_bf16;
-use crate::common::codes::{Run, code_of, read_run};
-use crate::common::cube_index;
+use crate::common::bits::{high_bf16, low_bf16};
+use crate::common::codes::{Run, code_of, read_run, signs_of};
 use crate::common::decoder::{Decoder, decode_pair, fill_tables};
-use crate::common::rotation::{Exchange, Rotator};
+use crate::common::fields::{field_bits, key_scale};
+use crate::common::projection::{projection_quad, signed};
+use crate::common::rotation::{Exchange, Rotator, SEGMENT_QUADS};
 use crate::common::spec::Spec;
 use crate::common::tokens::{Pages, block_start, coded_end, exact_start};
+use crate::common::{cube_index, opaque};
 use crate::host::tensor::{element_type, whole};
 use crate::{DeviceCache, DeviceTensor, Kernels, MAX_VECTOR_WORDS};
 use cubecl::prelude::*;
@@ -22,8 +24,10 @@ fn dequantize<E: Float, N: Size>(
     exact: &[E],
     constants: &[u32],
     pages: &Pages,
+    lengths: &[u32],
     output: &mut [E],
     streams: usize,
+    first_position: usize,
     length: usize,
     #[comptime] spec: Spec,
     #[comptime] side: Side,
@@ -38,12 +42,12 @@ fn dequantize<E: Float, N: Size>(
     let segment = unit % segments;
     let vector = cube_index() * comptime!(UNITS / segments) + unit / segments;
     let active = unit / segments < comptime!(UNITS / segments) && vector < streams * length;
-    let stream = vector / length;
-    let position = vector % length;
+    let stream = min(vector / length, streams - 1);
+    let position = first_position + vector % length;
     let row = position % comptime!(layout.page_tokens());
     let is_coded = active
         && position >= comptime!(layout.format().sink_tokens())
-        && position < coded_end(length, layout);
+        && position < coded_end(lengths[stream] as usize, layout);
 
     let mut tables = Shared::<[u32]>::new_slice(comptime!(Decoder::shared_words(spec, 1)));
     let mut exchange = Exchange::new(UNITS);
@@ -57,13 +61,25 @@ fn dequantize<E: Float, N: Size>(
         block = block_start(pages.id(stream, position, layout), stream, layout);
         let taken = read_run(codes, block, row, segment, run);
         let scales = pool[block + comptime!(layout.scales_start()) + row];
-        let scale = low_bf16(scales >> comptime!(part.scale_shift));
+        let scale =
+            if comptime!(side == Side::Keys) { key_scale(scales, spec) } else { high_bf16(scales) };
         #[unroll]
         for pair in 0..comptime!(run.pairs) {
             let (x, y) =
                 decode_pair(&tables, code_of(&taken, pair, comptime!(run.code_bits)), decoder);
             channels[2 * pair] = x * scale;
             channels[2 * pair + 1] = y * scale;
+        }
+        if comptime!(part.second.is_some()) {
+            let second = low_bf16(field_bits(pool, block, row, comptime!(part.second.unwrap())));
+            if comptime!(side == Side::Keys) {
+                add_residual(codes, constants, block, row, second, &mut channels, run, spec);
+            } else {
+                #[unroll]
+                for channel in 0..SEGMENT {
+                    channels[channel] += second;
+                }
+            }
         }
         if comptime!(part.codec.is_rotated()) {
             exchange.write(&channels);
@@ -95,14 +111,55 @@ fn dequantize<E: Float, N: Size>(
     }
 }
 
+/// Adds this unit's segment of what a QJL key's signs say of its residual.
+#[cube]
+fn add_residual<N: Size>(
+    codes: &[Vector<u32, N>],
+    constants: &[u32],
+    block: usize,
+    row: usize,
+    norm: f32,
+    channels: &mut Array<f32>,
+    #[comptime] run: Run,
+    #[comptime] spec: Spec,
+) {
+    let segments = comptime!(spec.keys.part.segments());
+    let first_quad = UNIT_POS as usize % segments * SEGMENT_QUADS;
+    for source in 0..opaque(segments) {
+        let signs = signs_of(&read_run(codes, block, row, source, run), comptime!(run.code_bits));
+        for index in 0..opaque(SEGMENT) {
+            let weight = signed(norm, signs, index);
+            #[unroll]
+            for quad in 0..SEGMENT_QUADS {
+                let entries = projection_quad(
+                    constants,
+                    source * SEGMENT + index,
+                    first_quad + quad,
+                    comptime!(spec.keys),
+                );
+                #[unroll]
+                for within in 0..4usize {
+                    channels[4 * quad + within] += weight * entries.extract(within);
+                }
+            }
+        }
+    }
+}
+
 impl Kernels {
-    /// `output` is contiguous, of the cache's sequences and heads, and no longer than its capacity.
-    pub(crate) fn launch_dequantize(&self, cache: &DeviceCache, side: Side, output: &DeviceTensor) {
+    /// `output` is contiguous, and of the cache's sequences and heads.
+    pub(crate) fn launch_dequantize(
+        &self,
+        cache: &DeviceCache,
+        side: Side,
+        first: usize,
+        output: &DeviceTensor,
+    ) {
         let part = self.spec.layout.side(side);
         let (length, bytes) = (output.dims()[2], cache.precision().bytes());
         let handles = cache.handles();
-        // SAFETY: every position is within the capacity, so its page id is in the table and its
-        // block in the pool. Units write only channels of vectors that `output` has.
+        // SAFETY: a page is clamped to the sequence's, whose ids are inside the pool, and every
+        // position has an exact slot. Units write only channels of vectors that `output` has.
         unsafe {
             dequantize::launch_unchecked(
                 &self.client,
@@ -114,8 +171,10 @@ impl Kernels {
                 whole(&handles.exact, bytes),
                 whole(&self.constants, 4),
                 cache.pages_argument(),
+                whole(&handles.lengths, 4),
                 whole(output.handle(), bytes),
                 cache.streams(),
+                first,
                 length,
                 self.spec,
                 side,

@@ -13,6 +13,7 @@ mod attention;
 mod common;
 mod dequantize;
 mod host;
+mod search;
 mod store;
 
 pub use attention::plan::{AttentionPlan, Footprint, MAX_SPLITS, MAX_VECTOR_WORDS, Routine};
@@ -27,6 +28,7 @@ pub use host::inputs::{Chunk, Queries};
 pub use host::kernels::Kernels;
 pub use host::matrix_cores::MatrixCores;
 pub use host::tensor::DeviceTensor;
+pub use search::{DeviceIndex, SearchError};
 pub use store::plan::StorePlan;
 
 /// Raised by a change that may move the best plans. A profile tuned on another version is stale.

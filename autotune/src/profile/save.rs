@@ -54,7 +54,7 @@ impl Destination {
             let profile = Profile::parse(&text)?;
             let mut document = text.parse().map_err(ProfileFault::corrupt)?;
             change(&mut document, &profile)?;
-            write_whole(&self.path, &document.to_string()).map_err(unwritable)?;
+            write_whole(&self.path, document.to_string()).map_err(unwritable)?;
             Ok(profile)
         };
         edit().map_err(|fault: ProfileFault| fault.in_file(&self.path))

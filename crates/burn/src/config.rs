@@ -22,16 +22,31 @@ use turboquant_core::{Format, HeadShape, Layout, SparseValues};
 pub struct QuantizedKvConfig {
     shape: HeadShape,
     format: Format,
+    mode: Mode,
     scale: Option<f32>,
     budget: Option<Budget>,
     sparse_values: Option<SparseValues>,
     profile: Option<Arc<Path>>,
 }
 
+/// How attention gets at the codes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Mode {
+    /// It reads them where they are. A GPU can for each format that [`is_fused`](Format::is_fused),
+    /// and the CPU for all.
+    #[default]
+    Packed,
+    /// Tokens go through the host's codec into a dense cache. That has the format's loss and none of
+    /// its savings, and works for every format on every burn backend. Each call waits for the device.
+    PreDequant,
+}
+
 /// A config that has been checked.
 #[derive(Clone)]
 pub(crate) struct Settings {
     pub layout: Layout,
+    pub mode: Mode,
     pub scale: f32,
     pub budget: Option<Budget>,
     pub sparse_values: Option<SparseValues>,
@@ -51,6 +66,7 @@ impl QuantizedKvConfig {
         Self {
             shape: HeadShape::new(kv_heads, head_dim),
             format: Format::default(),
+            mode: Mode::default(),
             scale: None,
             budget: None,
             sparse_values: None,
@@ -61,6 +77,11 @@ impl QuantizedKvConfig {
     /// Another format.
     pub fn with_format(self, format: Format) -> Self {
         Self { format, ..self }
+    }
+
+    /// Another way to attend.
+    pub fn with_mode(self, mode: Mode) -> Self {
+        Self { mode, ..self }
     }
 
     /// Values, and so outputs, of another width than the keys.
@@ -99,7 +120,7 @@ impl QuantizedKvConfig {
     ///
     /// # Errors
     /// If a head dim is odd or above 576, if there are no heads, if the scale is not finite, or if
-    /// the device is absent, has autodiff on, or is neither Flex nor a CubeCL GPU.
+    /// the device is absent, has autodiff on, is neither Flex nor a CubeCL GPU, or lacks the format.
     pub fn init(&self, device: &Device) -> Result<QuantizedKv, Error> {
         QuantizedKv::new(self.settings()?, device)
     }
@@ -110,7 +131,7 @@ impl QuantizedKvConfig {
         if !scale.is_finite() {
             return Err(Error::Scale { given: scale });
         }
-        let Self { budget, sparse_values, .. } = *self;
-        Ok(Settings { layout, scale, budget, sparse_values, profile: self.profile.clone() })
+        let Self { mode, budget, sparse_values, .. } = *self;
+        Ok(Settings { layout, mode, scale, budget, sparse_values, profile: self.profile.clone() })
     }
 }

@@ -22,6 +22,8 @@ pub enum Routine {
     StagedMma,
     /// Any other matrix cores, where a tuning profile has chosen them.
     Cooperative,
+    /// burn's own operations, over a dense copy: see [`Mode::PreDequant`](crate::Mode::PreDequant).
+    PreDequant,
 }
 
 impl fmt::Display for Routine {
@@ -32,6 +34,7 @@ impl fmt::Display for Routine {
             Self::RegisterMma => "register-mma",
             Self::StagedMma => "staged-mma",
             Self::Cooperative => "cooperative",
+            Self::PreDequant => "pre-dequant",
         })
     }
 }
@@ -142,9 +145,12 @@ impl Engine {
 
     pub fn report(&self, workload: Workload) -> Result<PlanReport, Error> {
         match self {
-            Self::Cpu(_) => Ok(PlanReport::CPU),
+            Self::Cpu(_) => Ok(PlanReport::without_kernels(Routine::Cpu)),
             #[cfg(feature = "cube")]
-            Self::Gpu(gpu) => Ok(PlanReport { on_gpu: Some(gpu.choose(workload)?) }),
+            Self::Gpu(gpu) => gpu.choose(workload).map(|choice| PlanReport {
+                routine: crate::gpu::routine_of(choice.plan),
+                on_gpu: Some(choice),
+            }),
         }
     }
 }

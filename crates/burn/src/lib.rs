@@ -43,12 +43,12 @@ pub mod tune;
 
 pub use cache::QuantizedKv;
 pub use capture::{CapturedStep, StepTensors};
-pub use config::QuantizedKvConfig;
+pub use config::{Mode, QuantizedKvConfig};
 pub use engine::Routine;
 pub use error::{Axis, Error, Operand};
 pub use memory::Memory;
 pub use plan_report::PlanReport;
 pub use turboquant_core::{
-    Codec, Format, FormatBuilder, FormatError, PairWidth, PlanSource, Preset, ShapeError,
-    SparseValues, ThresholdError,
+    Codec, Format, FormatBuilder, FormatError, ModelFormat, PairWidth, PlanSource, Preset,
+    RotationKind, ScalarWidth, ShapeError, Side, SparseValues, ThresholdError,
 };

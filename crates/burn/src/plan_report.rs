@@ -6,23 +6,23 @@ use std::fmt;
 /// How an attention call was launched. Its `Display` says all of it in a line.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PlanReport {
+    pub(crate) routine: Routine,
     #[cfg(feature = "cube")]
     pub(crate) on_gpu: Option<turboquant_autotune::Choice<turboquant_kernels::AttentionPlan>>,
 }
 
 impl PlanReport {
-    pub(crate) const CPU: Self = Self {
-        #[cfg(feature = "cube")]
-        on_gpu: None,
-    };
+    pub(crate) fn without_kernels(routine: Routine) -> Self {
+        Self {
+            routine,
+            #[cfg(feature = "cube")]
+            on_gpu: None,
+        }
+    }
 
     /// The way that it read the codes.
     pub fn routine(&self) -> Routine {
-        #[cfg(feature = "cube")]
-        if let Some(choice) = &self.on_gpu {
-            return crate::gpu::routine_of(choice.plan);
-        }
-        Routine::Cpu
+        self.routine
     }
 
     /// Where the plan came from. The CPU has no profiles.

@@ -53,9 +53,7 @@ impl Storage {
 
     /// Bytes of a storage with so many pages for each sequence.
     pub fn bytes(layout: Layout, batch: Batch, pages_per_sequence: usize) -> usize {
-        let exact = layout.exact_elements_per_head() * batch.precision.bytes();
-        batch.sequences
-            * (layout.kv_heads() * (exact + 4) + pages_per_sequence * 4 * (layout.page_words() + 1))
+        batch.sequences * layout.sequence_bytes(pages_per_sequence, batch.precision)
     }
 
     /// Moves to a longer `table` that starts with the same pages.

@@ -2,6 +2,7 @@
 
 use crate::device::{DeviceArgument, download};
 use crate::failure::BadInput;
+use crate::model::ModeArgument;
 use crate::output::{Output, note};
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_turboquant::{Format, QuantizedKvConfig};
@@ -17,7 +18,7 @@ pub struct Arguments {
     /// A safetensors file with `q` [heads, q_len, dim], and `k` and `v` [kv_heads, len, dim]. The
     /// queries are those of the last q_len positions, and attend causally
     file: PathBuf,
-    /// The cache's format, k<bits>v<bits>
+    /// The cache's format
     #[arg(long, default_value = "k4v4")]
     format: Format,
     /// Write the output here, as an f32 tensor `out` [heads, q_len, dim]
@@ -26,6 +27,8 @@ pub struct Arguments {
     /// The factor on the logits [default: 1/√dim]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     scale: Option<f32>,
+    #[command(flatten)]
+    mode: ModeArgument,
     #[command(flatten)]
     device: DeviceArgument,
 }
@@ -62,6 +65,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     let config = QuantizedKvConfig::new(kv_heads, key_dim).with_value_dim(values.dims()[3]);
     let mut cache = config
         .with_format(arguments.format)
+        .with_mode(arguments.mode.of(arguments.format.is_fused(), &chosen))
         .with_scale(scale)
         .with_max_tokens(length)
         .init(&chosen.device)?;

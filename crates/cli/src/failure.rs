@@ -22,6 +22,8 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     note(format_args!("error: {error:#}"));
     let is_bad_input = error.is::<BadInput>()
         || error.is::<GpuError>()
+        || error.is::<turboquant_core::FormatError>()
+        || error.is::<turboquant_core::index::VectorFileError>()
         || error.is::<turboquant_core::verify::tensor_file::ReadError>()
         || error.is::<turboquant_matrix::InputError>()
         || error.is::<turboquant_autotune::trial::InvalidInput>()

@@ -1,11 +1,9 @@
 //! `turboquant generate`.
 
-use crate::device::{Chosen, DeviceArgument};
-use crate::dtype::Dtype;
+use crate::model::{ModelArguments, NamedFormat};
 use crate::output::{Output, note};
 use anyhow::Context;
-use burn::tensor::{DType, FloatDType};
-use burn_turboquant::Format;
+use burn::tensor::DType;
 use indicatif::{HumanBytes, ProgressBar};
 use serde::Serialize;
 use std::path::{Path, PathBuf};
@@ -19,12 +17,9 @@ pub struct Arguments {
     /// What to say to the model
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     prompt: String,
-    /// A model's id on the Hugging Face Hub, or its folder
-    #[arg(long, value_name = "ID|DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
-    model: String,
-    /// The cache's format, k<bits>v<bits>
+    /// The cache's format: a name, or a format file
     #[arg(long, default_value = "k4v4")]
-    format: Format,
+    format: NamedFormat,
     /// The most tokens to generate
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u32).range(1..))]
     max_tokens: u32,
@@ -43,14 +38,11 @@ pub struct Arguments {
     /// The seed of those draws
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
-    /// The type of the weights and activations [default: bf16 on a GPU that has it, else f32]
-    #[arg(long, value_enum)]
-    dtype: Option<Dtype>,
     /// Write each layer's queries, keys and values here, as files for `attend`
     #[arg(long, value_name = "DIR")]
     dump_qkv: Option<PathBuf>,
     #[command(flatten)]
-    device: DeviceArgument,
+    model: ModelArguments,
 }
 
 #[derive(Serialize)]
@@ -85,20 +77,22 @@ struct Report {
 
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     let sampling = Sampling::random(arguments.temperature, arguments.top_p, arguments.seed)?;
-    let chosen = arguments.device.open()?;
+    let chosen = arguments.model.device.open()?;
     if let Some(folder) = &arguments.dump_qkv {
         fs::create_dir_all(folder)
             .with_context(|| format!("cannot make the folder {}", folder.display()))?;
     }
-    let checkpoint = Checkpoint::open(&arguments.model)?;
+    let checkpoint = Checkpoint::open(&arguments.model.model)?;
+    let format = &arguments.format.format;
+    format.layers(checkpoint.config().layers)?;
     let tokenizer = Tokenizer::load(&checkpoint)?;
     let prompt = arguments.prompt_tokens(&tokenizer)?;
     let prompt_tokens = prompt.len();
 
-    let dtype = arguments.dtype(&chosen);
+    let dtype = arguments.model.dtype(&chosen);
     note(format_args!(
         "{} in {} on {chosen}, with a {} cache",
-        arguments.model,
+        arguments.model.model,
         DType::from(dtype).name(),
         arguments.format
     ));
@@ -106,7 +100,8 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         ProgressBar::new_spinner().with_message("loading the model and reading the prompt");
     spinner.enable_steady_tick(Duration::from_millis(100));
     let model = Llama::load(&checkpoint, dtype, &chosen.device)?;
-    let mut cache = model.new_cache(arguments.format)?;
+    let mut cache =
+        model.new_cache_with(format, arguments.model.mode.of(format.is_fused(), &chosen))?;
     if arguments.dump_qkv.is_some() {
         cache.record();
     }
@@ -145,7 +140,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         format: arguments.format.to_string(),
         dtype: DType::from(dtype).name(),
         device: chosen.label.clone(),
-        routine: cache.layers()[0].routine().to_string(),
+        routine: cache.layers()[cache.layers().len() / 2].routine().to_string(),
     };
     if let Some(folder) = &arguments.dump_qkv {
         dump(&cache, folder)?;
@@ -166,17 +161,6 @@ impl Arguments {
         tokenizer.encode_chat(
             &system.into_iter().chain([Message::user(&self.prompt)]).collect::<Vec<_>>(),
         )
-    }
-
-    fn dtype(&self, chosen: &Chosen) -> FloatDType {
-        match self.dtype {
-            Some(Dtype::Bf16) => FloatDType::BF16,
-            Some(Dtype::F16) => FloatDType::F16,
-            None if chosen.is_gpu() && chosen.device.supports_dtype(DType::BF16) => {
-                FloatDType::BF16
-            }
-            Some(Dtype::F32) | None => FloatDType::F32,
-        }
     }
 }
 

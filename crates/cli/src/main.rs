@@ -6,12 +6,18 @@ mod compile;
 mod device;
 mod devices;
 mod dtype;
+mod eval;
 mod failure;
 mod generate;
+mod model;
 mod output;
+mod plan;
 mod report;
+mod search;
 mod seconds;
 mod selftest;
+mod size;
+mod table;
 mod tune;
 
 use clap::{Parser, Subcommand};
@@ -42,6 +48,12 @@ enum Command {
     Generate(generate::Arguments),
     /// Try a format on your own queries, keys and values
     Attend(attend::Arguments),
+    /// Measure what formats cost a model in quality
+    Eval(Box<eval::Arguments>),
+    /// Say how many of a model's tokens fit in some memory, for each format
+    Plan(plan::Arguments),
+    /// Find the largest inner products among coded vectors
+    Search(search::Arguments),
     /// Find the fastest launch plans of a GPU, and save them as its profile
     Tune(tune::Arguments),
     /// Run the benchmark matrix on a device
@@ -61,6 +73,9 @@ fn main() -> ExitCode {
         Command::Devices => devices::run(output),
         Command::Generate(arguments) => generate::run(arguments, output),
         Command::Attend(arguments) => attend::run(arguments, output),
+        Command::Eval(arguments) => eval::run(*arguments, output),
+        Command::Plan(arguments) => plan::run(arguments, output),
+        Command::Search(arguments) => search::run(arguments, output),
         Command::Tune(arguments) => tune::run(arguments, output),
         Command::Selftest(arguments) => selftest::run(arguments, output),
         Command::Compile(arguments) => compile::run(arguments, output),

@@ -106,7 +106,7 @@ pub fn kernels(
                 }
             }
         }
-        kernels.dequantize(&cache, Side::Keys, 1)?;
+        kernels.dequantize(&cache, Side::Keys, 0..1)?;
         device.launched().into_iter().for_each(|code| add("dequantize".into(), code, None, true));
     }
     Ok(found)

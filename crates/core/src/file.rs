@@ -7,34 +7,38 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// UTF-8, or UTF-16 with a byte-order mark, as a redirection in PowerShell writes.
 pub fn read_text(path: &Path) -> io::Result<String> {
+    decode_text(&fs::read(path)?)
+        .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "it is not UTF-8 or UTF-16 text"))
+}
+
+pub(crate) fn decode_text(bytes: &[u8]) -> Option<String> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = rest.as_chunks();
         let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
         String::from_utf16(&units).ok().filter(|_| odd.is_empty())
     };
-    match &fs::read(path)?[..] {
+    match bytes {
         [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
     }
-    .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "it is not UTF-8 or UTF-16 text"))
 }
 
 /// The file has its old content or its new, whatever happens. Its folder is made if need be, and a
 /// link to it stays a link.
-pub fn write_whole(path: &Path, text: &str) -> io::Result<()> {
+pub fn write_whole(path: &Path, content: impl AsRef<[u8]>) -> io::Result<()> {
     static DRAFTS: AtomicUsize = AtomicUsize::new(0);
     let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
     let old = fs::metadata(&path).ok();
     if old.as_ref().is_some_and(|old| !old.is_file()) {
         // Renaming would replace a device or a pipe.
-        return fs::write(path, text);
+        return fs::write(path, content);
     }
     fs::create_dir_all(path.with_file_name(""))?;
     let number = DRAFTS.fetch_add(1, Ordering::Relaxed);
     let draft = path.with_file_name(format!(".turboquant-{}-{number}.tmp", std::process::id()));
     let written = File::create(&draft).and_then(|mut file| {
-        file.write_all(text.as_bytes())?;
+        file.write_all(content.as_ref())?;
         old.map_or(Ok(()), |old| file.set_permissions(old.permissions()))?;
         file.sync_all()
     });

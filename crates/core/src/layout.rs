@@ -22,6 +22,12 @@ impl Side {
     pub const BOTH: [Self; 2] = [Self::Keys, Self::Values];
 }
 
+impl std::fmt::Display for Side {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(if *self == Self::Keys { "keys" } else { "values" })
+    }
+}
+
 /// The shape of one token in one layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct HeadShape {
@@ -56,6 +62,15 @@ pub enum ShapeError {
     KvHeads { given: usize, max: usize },
 }
 
+/// A bf16 that each token has: token `row`'s is half-word `first + row × stride` of its block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Field {
+    /// The first token's.
+    pub first: usize,
+    /// 2 if it is half of the token's scale word, and 1 if it has a plane of its own.
+    pub stride: usize,
+}
+
 /// One side's part of a [`Layout`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -68,12 +83,16 @@ pub struct SideLayout {
     pub dim: usize,
     /// Channels as they are coded: `dim`, filled with zeros to whole segments.
     pub padded_dim: usize,
-    /// Words in one token's row of codes. Pair `i` is at bit `i × code_bits`, lowest bit first.
-    pub row_words: usize,
-    /// Word of a block at which the rows, `[page_tokens, row_words]`, start.
+    /// Bytes in one token's row of codes. Pair `i` is at bit `i × code_bits`, lowest bit first.
+    pub row_bytes: usize,
+    /// Word of a block at which the rows, `[page_tokens, row_bytes]`, start.
     pub codes_start: usize,
-    /// Bit of a token's scale word at which this side's bf16 scale starts.
-    pub scale_shift: u32,
+    /// The vector's scale, if the codec has one.
+    pub scale: Option<Field>,
+    /// A QJL key's residual norm, or a uniform value's centre.
+    pub second: Option<Field>,
+    /// Word of a block at which the outlier channels are marked, with a word for each segment.
+    pub mask_start: usize,
     /// Element of an exact slot at which this side starts.
     pub exact_start: usize,
 }
@@ -83,12 +102,23 @@ impl SideLayout {
     pub const fn segments(&self) -> usize {
         self.padded_dim / SEGMENT
     }
+
+    /// Words in a row of a fused codec.
+    pub const fn row_words(&self) -> usize {
+        self.row_bytes / 4
+    }
+
+    /// Words that mark a page's outlier channels; zero if the codec has none.
+    pub const fn mask_words(&self) -> usize {
+        if matches!(self.codec, Codec::Outlier(_)) { self.segments() } else { 0 }
+    }
 }
 
 /// A [`Format`] applied to a [`HeadShape`]. It owns every offset of a cache's two buffers.
 ///
 /// - The pool is `[pages, kv_heads]` blocks of `u32`. A block has its page's key codes, value
-///   codes, a scale word per token, and the key offset as bf16.
+///   codes, a scale word per token, any other [`Field`]s, the key offset as bf16, and any outlier
+///   masks.
 /// - The exact tokens are `[sequences, kv_heads, exact_slots, key_dim + value_dim]`, in the type
 ///   that they were given in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -97,6 +127,7 @@ pub struct Layout {
     shape: HeadShape,
     keys: SideLayout,
     values: SideLayout,
+    offset_start: usize,
 }
 
 impl Layout {
@@ -116,20 +147,44 @@ impl Layout {
                 codec,
                 dim,
                 padded_dim,
-                row_words: (padded_dim / 2 * codec.code_bits()).div_ceil(32),
+                row_bytes: codec.row_bytes(padded_dim),
                 codes_start: 0,
-                scale_shift: 0,
+                scale: None,
+                second: None,
+                mask_start: 0,
                 exact_start: 0,
             })
         };
         let keys = side(Side::Keys, format.keys(), shape.key_dim)?;
         let values = SideLayout {
-            codes_start: format.page_tokens() * keys.row_words,
-            scale_shift: 16,
+            codes_start: format.page_tokens() * keys.row_bytes / 4,
             exact_start: keys.dim,
             ..side(Side::Values, format.values(), shape.value_dim)?
         };
-        Ok(Self { format, shape, keys, values })
+        Ok(Self { format, shape, keys, values, offset_start: 0 }.with_metadata())
+    }
+
+    /// Places all that follows the codes.
+    fn with_metadata(mut self) -> Self {
+        let (scales, tokens) = (2 * self.scales_start(), self.page_tokens());
+        let Self { keys, values, .. } = &mut self;
+        let [low, high] = [scales, scales + 1].map(|first| Field { first, stride: 2 });
+        keys.scale = keys.codec.has_scale().then_some(low);
+        values.scale = values.codec.has_scale().then_some(high);
+
+        let mut end = scales + keys.scale.or(values.scale).map_or(0, |_| 2 * tokens);
+        let mut plane = || {
+            end += tokens;
+            Field { first: end - tokens, stride: 1 }
+        };
+        keys.second = matches!(keys.codec, Codec::Qjl(_)).then(&mut plane);
+        values.second = matches!(values.codec, Codec::Uniform(_))
+            .then(|| if keys.scale.is_none() { low } else { plane() });
+
+        self.offset_start = end / 2;
+        self.keys.mask_start = self.offset_start + self.offset_words();
+        self.values.mask_start = self.keys.mask_start + self.keys.mask_words();
+        self
     }
 
     /// The format.
@@ -172,12 +227,12 @@ impl Layout {
 
     /// Word of a block at which the scale words, `[page_tokens]`, start.
     pub const fn scales_start(&self) -> usize {
-        self.values.codes_start + self.page_tokens() * self.values.row_words
+        self.values.codes_start + self.page_tokens() * self.values.row_bytes / 4
     }
 
     /// Word of a block at which the key offset starts: two bf16 per word, the lower channel first.
     pub const fn offset_start(&self) -> usize {
-        self.scales_start() + self.page_tokens()
+        self.offset_start
     }
 
     /// Words in a key offset; zero if the format has none.
@@ -187,7 +242,12 @@ impl Layout {
 
     /// Words in the block of one page and head.
     pub const fn block_words(&self) -> usize {
-        (self.offset_start() + self.offset_words()).next_multiple_of(LINE_WORDS)
+        (self.offset_start + self.header_words()).next_multiple_of(LINE_WORDS)
+    }
+
+    /// Words that a block has once, and not for each token.
+    const fn header_words(&self) -> usize {
+        self.offset_words() + self.keys.mask_words() + self.values.mask_words()
     }
 
     /// Words in a page, over all heads.
@@ -212,18 +272,25 @@ impl Layout {
 
     /// Bytes of one coded token and head: codes and scales.
     pub const fn token_bytes(&self) -> usize {
-        4 * (self.keys.row_words + self.values.row_words + 1)
+        4 * self.offset_start / self.page_tokens()
     }
 
     /// Bytes that one sequence of `tokens` has written, exact tokens included.
     pub fn used_bytes(&self, tokens: usize, exact: Precision) -> usize {
         let coded = self.format.coded_positions(tokens);
-        let offsets = if coded.is_empty() { 0 } else { self.pages_for(coded.end) };
+        let headers = if coded.is_empty() { 0 } else { self.pages_for(coded.end) };
         let exact_tokens = tokens.min(self.format.exact_slots());
         self.kv_heads()
             * (coded.len() * self.token_bytes()
-                + offsets * 4 * self.offset_words()
+                + headers * 4 * self.header_words()
                 + exact_tokens * self.slot_elements() * exact.bytes())
+    }
+
+    /// Bytes that a sequence of so many pages is given: those, their ids, its exact tokens and its
+    /// lengths.
+    pub const fn sequence_bytes(&self, pages: usize, exact: Precision) -> usize {
+        let fixed = self.kv_heads() * (self.exact_elements_per_head() * exact.bytes() + 4);
+        fixed.saturating_add(pages.saturating_mul(4 * (self.page_words() + 1)))
     }
 
     /// Bits per value of a full page, which a long sequence tends to.

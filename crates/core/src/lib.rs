@@ -11,7 +11,9 @@ pub mod cpu;
 mod element;
 pub mod file;
 mod format;
+pub mod index;
 mod layout;
+mod matrix;
 mod pages;
 mod plan_source;
 mod random;
@@ -21,8 +23,12 @@ mod step;
 pub mod verify;
 
 pub use element::{Element, Precision};
-pub use format::{Codec, Format, FormatBuilder, FormatError, PairWidth, Preset};
-pub use layout::{HeadShape, Layout, MAX_HEAD_DIM, ShapeError, Side, SideLayout};
+pub use format::{
+    Codec, Format, FormatBuilder, FormatError, ModelFormat, PairWidth, Preset, RotationKind,
+    ScalarWidth,
+};
+pub use layout::{Field, HeadShape, Layout, MAX_HEAD_DIM, ShapeError, Side, SideLayout};
+pub use matrix::Matrix;
 pub use pages::{PageError, PageTable};
 pub use plan_source::PlanSource;
 pub use random::SplitMix64;

@@ -1,6 +1,6 @@
 //! The orthogonal transform that spreads a vector's energy evenly over its coordinates.
 
-use crate::{Side, SplitMix64};
+use crate::{Format, MAX_HEAD_DIM, RotationKind, Side, SplitMix64};
 use std::f64::consts::TAU;
 
 /// Vectors are padded to whole segments of this many coordinates. On a GPU, one unit holds one
@@ -20,14 +20,21 @@ pub struct Rotation {
 }
 
 impl Rotation {
-    /// The rotation of one side's vectors of `segments` segments.
-    pub fn new(seed: u64, side: Side, segments: usize) -> Self {
-        let mut random = SplitMix64::new(seed);
+    /// The seed of a format's signs, if it has any.
+    pub fn seed_of(format: Format) -> Option<u64> {
+        (format.rotation() != RotationKind::Hadamard).then_some(format.seed())
+    }
+
+    /// The rotation of one side's vectors of `segments` segments. With no seed it has no signs.
+    pub fn new(seed: Option<u64>, side: Side, segments: usize) -> Self {
+        let mut random = seed.map(SplitMix64::new);
         let shift = match side {
             Side::Keys => 0,
             Side::Values => 32,
         };
-        let signs = (0..segments).map(|_| (random.next_u64() >> shift) as u32).collect();
+        let signs = (0..segments)
+            .map(|_| (random.as_mut().map_or(0, SplitMix64::next_u64) >> shift) as u32)
+            .collect();
 
         let hadamard_order = 1 << segments.trailing_zeros();
         let fourier_order = segments / hadamard_order;
@@ -79,8 +86,13 @@ impl Rotation {
     /// `direction` is the sign of the mix's imaginary part.
     fn mix_segments(&self, vector: &mut [f32], direction: f32) {
         let segments = vector.as_chunks_mut::<SEGMENT>().0;
-        let mut sources = [[0.0; SEGMENT]; crate::MAX_HEAD_DIM / SEGMENT];
-        sources[..self.signs.len()].copy_from_slice(segments);
+        // Only an index has vectors too wide for the stack.
+        let (mut narrow, mut wide) = ([[0.0; SEGMENT]; MAX_HEAD_DIM / SEGMENT], Vec::new());
+        let sources = narrow.get_mut(..segments.len()).unwrap_or_else(|| {
+            wide.resize(segments.len(), [0.0; SEGMENT]);
+            &mut wide
+        });
+        sources.copy_from_slice(segments);
         for (segment, weights) in segments.iter_mut().zip(self.mix.chunks(self.signs.len())) {
             *segment = [0.0; SEGMENT];
             for (source, &[real, imaginary]) in sources.iter().zip(weights) {

@@ -11,7 +11,9 @@ pub enum Error {
     Download { model: String, file: String, reason: String },
     #[error("{}: {reason}", path.display())]
     File { path: PathBuf, reason: String },
-    #[error("the architecture {name} is not supported; llama, mistral, qwen2 and qwen3 are")]
+    #[error(
+        "the architecture {name} is not supported; llama, mistral, qwen2, qwen3 and smollm3 are"
+    )]
     Architecture { name: String },
     #[error("{what} is not supported")]
     Unsupported { what: String },
@@ -35,6 +37,14 @@ pub enum Error {
     NotFinite,
     #[error("the device failed: {reason}")]
     Device { reason: String },
+    #[error("{windows} windows of {context} tokens need more text: it has {given} tokens")]
+    TextTooShort { windows: usize, context: usize, given: usize },
+    #[error("expected a budget of at least {least:.2} bits per value at this context, got {given}")]
+    BitBudget { least: f64, given: f64 },
+    #[error("expected a haystack of at least {least} tokens, got {given}")]
+    Haystack { least: usize, given: usize },
+    #[error(transparent)]
+    Format(#[from] burn_turboquant::FormatError),
     #[error(transparent)]
     Cache(#[from] burn_turboquant::Error),
 }

@@ -3,9 +3,6 @@
 use crate::{Error, Llama, ModelCache, Sampling};
 use burn::tensor::DType;
 
-/// Prompt tokens run at a time. It bounds the memory of the activations.
-const PROMPT_CHUNK: usize = 512;
-
 /// The tokens that follow a prompt. It ends at a stop token, at the end of the model's context, or
 /// after an error.
 pub struct Generator<'a> {
@@ -41,24 +38,7 @@ impl<'a> Generator<'a> {
     }
 
     fn token_after(&mut self, tokens: &[u32]) -> Result<u32, Error> {
-        // Check all of a prompt before any of it enters the cache.
-        let (needed, available) =
-            (self.cache.len() + tokens.len(), self.model.config().max_context);
-        if needed > available {
-            return Err(Error::Context { needed, available });
-        }
-        let chunks = tokens
-            .chunks(PROMPT_CHUNK)
-            .map(|chunk| self.model.tokens(&[chunk]))
-            .collect::<Result<Vec<_>, _>>()?;
-
-        let mut hidden = None;
-        for chunk in chunks {
-            hidden = Some(self.model.forward(chunk, self.cache)?);
-        }
-        let hidden = hidden.ok_or(Error::NoTokens)?;
-        let last = hidden.dims()[1] - 1;
-        let logits = self.model.logits(hidden.narrow(1, last, 1)).try_into_data();
+        let logits = self.model.logits(self.model.read(tokens, 1, self.cache)?).try_into_data();
         let logits = logits
             .map_err(|error| Error::Device { reason: error.to_string() })?
             .convert_dtype(DType::F32);

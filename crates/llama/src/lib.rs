@@ -1,6 +1,7 @@
 //! Llama-family models in plain burn, on a [`QuantizedKv`](burn_turboquant::QuantizedKv) per layer.
 //!
-//! It loads Hugging Face checkpoints of the types `llama`, `mistral`, `qwen2` and `qwen3`.
+//! It loads Hugging Face checkpoints of the types `llama`, `mistral`, `qwen2`, `qwen3` and
+//! `smollm3`.
 //!
 //! ```no_run
 //! use burn::tensor::{Device, FloatDType};
@@ -26,12 +27,14 @@ mod checkpoint;
 mod error;
 mod generate;
 mod model;
+pub mod quality;
 mod sampling;
 mod template;
 mod tokenizer;
 
 pub use cache::{AttentionInputs, ModelCache};
 pub use checkpoint::Checkpoint;
+pub use checkpoint::cache_shape::CacheShape;
 pub use checkpoint::config::{LlamaConfig, ModelShape};
 pub use error::Error;
 pub use generate::Generator;

@@ -109,6 +109,14 @@ impl Tokenizer {
         Ok(self.inner.encode(text, true).map_err(failed)?.get_ids().to_vec())
     }
 
+    /// The same with no such token, for text that goes on from other text.
+    ///
+    /// # Errors
+    /// The same.
+    pub fn encode_piece(&self, text: &str) -> Result<Vec<u32>, Error> {
+        Ok(self.inner.encode(text, false).map_err(failed)?.get_ids().to_vec())
+    }
+
     /// A chat, up to where the model's reply starts. A model with no template gets the plain text
     /// of the messages to continue.
     ///
@@ -116,12 +124,7 @@ impl Tokenizer {
     /// If the template is malformed, or refuses these messages.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>, Error> {
         match &self.template {
-            Some(template) => Ok(self
-                .inner
-                .encode(template.render(messages)?, false)
-                .map_err(failed)?
-                .get_ids()
-                .to_vec()),
+            Some(template) => self.encode_piece(&template.render(messages)?),
             None => {
                 self.encode(&messages.iter().map(Message::content).collect::<Vec<_>>().join("\n\n"))
             }

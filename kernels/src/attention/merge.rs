@@ -319,8 +319,12 @@ fn read_splits(
     for index in 0..comptime!(blueprint.split_batch) {
         let split = first + comptime!(index * blueprint.slices());
         if split < splits {
-            sums[index] =
-                partials[first_partial + split * comptime!(partial_quads(blueprint.spec)) + column];
+            let start = first_partial + split * comptime!(partial_quads(blueprint.spec));
+            sums[index] = partials[start + column];
+            if comptime!(blueprint.spec.has_centres()) {
+                sums[index] +=
+                    Quad::new(partials[start + comptime!(blueprint.columns())].extract(2usize));
+            }
         }
     }
 }

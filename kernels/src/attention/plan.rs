@@ -202,6 +202,7 @@ impl AttentionPlan {
         let is_quantized =
             spec.keys.coding != Coding::Float16 && spec.values.coding != Coding::Float16;
         require(is_quantized || routine == Routine::Portable, "quantized keys and values")?;
+        require(!spec.keys.is_qjl() || routine == Routine::Portable, "keys without QJL signs")?;
         let require_tensor_cores = || {
             require(device.register_mma, "m16n8k16 tensor cores")?;
             require(tile_tokens <= 64, "a tile of at most 64 tokens")

@@ -9,8 +9,8 @@ use crate::common::tokens::{Strided, coded_end, length_after};
 use cubecl::prelude::*;
 use turboquant_core::Layout;
 
-/// Quads in a partial result: the weighted sum of values, and one that starts with the reference
-/// logit and the total of the weights relative to it. They are stored `[streams, rows, splits]`.
+/// Quads in a partial result: the weighted sum of values, and one that has the reference logit,
+/// the total of the weights relative to it, and the weighted sum of any centres. They are stored `[streams, rows, splits]`.
 pub(super) fn partial_quads(spec: Spec) -> usize {
     spec.values.quads() + 1
 }

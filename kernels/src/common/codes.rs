@@ -1,7 +1,7 @@
 //! Reading runs of pair codes out of a token's row, at any width.
 
 use cubecl::prelude::*;
-use turboquant_core::SideLayout;
+use turboquant_core::{SEGMENT, SideLayout};
 
 /// A row cut into equal runs of pairs, each of which one unit loads into its registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -16,8 +16,13 @@ pub(crate) struct Run {
 
 impl Run {
     pub fn new(part: SideLayout, pairs: usize, widest: usize) -> Self {
-        let SideLayout { row_words, codes_start, .. } = part;
-        Self { pairs, code_bits: part.codec.code_bits(), row_words, codes_start, widest }
+        let first = Self::of_rows(part.codec.code_bits(), part.row_words(), pairs, widest);
+        Self { codes_start: part.codes_start, ..first }
+    }
+
+    /// Of rows that start at the buffer's first word.
+    pub fn of_rows(code_bits: usize, row_words: usize, pairs: usize, widest: usize) -> Self {
+        Self { pairs, code_bits, row_words, codes_start: 0, widest }
     }
 
     pub fn bits(&self) -> usize {
@@ -129,4 +134,16 @@ pub(crate) fn code_of(taken: &Array<u32>, #[comptime] pair: usize, #[comptime] b
         code |= taken[word + 1] << comptime!(32 - shift);
     }
     code & comptime!(u32::MAX >> (32 - bits))
+}
+
+/// The 32 QJL signs of a taken segment: the top two bits of each code.
+#[cube]
+pub(crate) fn signs_of(taken: &Array<u32>, #[comptime] bits: usize) -> u32 {
+    let mut signs = 0u32.runtime();
+    #[unroll]
+    for pair in 0..comptime!(SEGMENT / 2) {
+        signs |= (code_of(taken, pair, bits) >> comptime!(bits as u32 - 2))
+            << comptime!(2 * pair as u32);
+    }
+    signs
 }

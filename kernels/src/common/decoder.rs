@@ -1,6 +1,6 @@
 //! From a pair's code to its two values.
 
-use super::bits::{high_bf16, low_bf16, low_f16, low_i8, to_f16_bits};
+use super::bits::{high_bf16, low_bf16, low_f16, low_fp8, low_i8, to_f16_pair};
 use super::is_within;
 use super::spec::{Coding, SideSpec, Spec};
 use cubecl::prelude::*;
@@ -67,7 +67,7 @@ fn fill_table(
         if is_within(code, points, units) {
             let mut point = constants[source + code];
             if comptime!(as_f16) {
-                point = to_f16_bits(low_bf16(point)) | (to_f16_bits(high_bf16(point)) << 16);
+                point = to_f16_pair(low_bf16(point), high_bf16(point));
             }
             // Each unit starts at another copy, and so at another bank.
             #[unroll]
@@ -106,8 +106,15 @@ pub(crate) fn decode_pair(
         (low_i8(code), low_i8(code >> 8))
     } else if comptime!(decoder.side.coding == Coding::Float16) {
         (low_f16(code), low_f16(code >> 16))
+    } else if comptime!(decoder.side.coding == Coding::Fp8) {
+        (low_fp8(code), low_fp8(code >> 8))
     } else {
-        let point = look_up(tables, code, decoder);
+        let index = if comptime!(decoder.side.is_qjl()) {
+            code % comptime!(decoder.side.table().map_or(1, |table| table.points as u32))
+        } else {
+            code
+        };
+        let point = look_up(tables, index, decoder);
         (low_bf16(point), high_bf16(point))
     }
 }

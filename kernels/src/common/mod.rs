@@ -3,6 +3,8 @@
 pub(crate) mod bits;
 pub(crate) mod codes;
 pub(crate) mod decoder;
+pub(crate) mod fields;
+pub(crate) mod projection;
 pub(crate) mod rotation;
 pub(crate) mod small_rotation;
 pub(crate) mod spec;

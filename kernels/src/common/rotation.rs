@@ -135,6 +135,11 @@ impl Exchange {
         }
     }
 
+    /// A quad of what some unit wrote.
+    pub fn quad(&self, unit: usize, quad: usize) -> Quad {
+        self.quads[self.place(quad, unit)]
+    }
+
     /// One value of what this unit wrote.
     pub fn read(&self, index: usize) -> f32 {
         self.quads[self.place(index / 4, UNIT_POS as usize)].extract_dynamic(index % 4)

@@ -1,14 +1,15 @@
 //! A layout as kernels know it at compile time, and the constant tables that go with it.
 
 use crate::KernelError;
-use turboquant_core::codebook::Codebook;
-use turboquant_core::{Codec, Format, Layout, Rotation, Side, SideLayout};
+use turboquant_core::codebook::{Codebook, highest_uniform_level};
+use turboquant_core::{Codec, Format, Layout, Matrix, Rotation, Side, SideLayout};
 
 /// The codecs that the kernels implement.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Coding {
     Table(PairTable),
     Int8,
+    Fp8,
     Float16,
 }
 
@@ -29,15 +30,34 @@ pub(crate) struct SideSpec {
     pub coding: Coding,
     /// Word of the constants at which the rotation starts: its signs, then its mix.
     pub rotation_start: usize,
-    seed: u64,
+    /// Word at which QJL's projection starts, if the codec has one.
+    pub projection_start: usize,
+    seed: Option<u64>,
 }
 
 impl SideSpec {
     pub fn table(&self) -> Option<PairTable> {
         match self.coding {
             Coding::Table(table) => Some(table),
-            Coding::Int8 | Coding::Float16 => None,
+            Coding::Int8 | Coding::Fp8 | Coding::Float16 => None,
         }
+    }
+
+    pub fn is_qjl(&self) -> bool {
+        matches!(self.part.codec, Codec::Qjl(_))
+    }
+
+    /// The highest level of a uniform codec.
+    pub fn highest_level(&self) -> Option<f32> {
+        match self.part.codec {
+            Codec::Uniform(width) => Some(highest_uniform_level(width)),
+            _ => None,
+        }
+    }
+
+    /// The word of a block at which the second field starts, if that has a plane of its own.
+    pub fn plane(&self) -> Option<usize> {
+        self.part.second.filter(|field| field.stride == 1).map(|field| field.first / 2)
     }
 
     /// Bit `s` is set if the rotation negates this channel of segment `s`.
@@ -62,14 +82,22 @@ pub(crate) struct Spec {
 impl Spec {
     /// The spec, and the words of its constants.
     pub fn new(layout: Layout) -> Result<(Self, Vec<u32>), KernelError> {
+        if !layout.format().is_fused() {
+            return Err(KernelError::Format { format: layout.format() });
+        }
         let mut words = Vec::new();
-        let keys = push_side(&mut words, &layout, Side::Keys, None)?;
-        let values = push_side(&mut words, &layout, Side::Values, Some(keys))?;
+        let keys = push_side(&mut words, &layout, Side::Keys, None);
+        let values = push_side(&mut words, &layout, Side::Values, Some(keys));
         Ok((Self { layout, keys, values }, words))
     }
 
     pub fn format(&self) -> Format {
         self.layout.format()
+    }
+
+    /// Whether each value has a centre, which attention sums apart from the codes.
+    pub fn has_centres(&self) -> bool {
+        self.values.part.second.is_some()
     }
 
     pub fn side(&self, side: Side) -> SideSpec {
@@ -99,21 +127,32 @@ fn push_side(
     layout: &Layout,
     side: Side,
     earlier: Option<SideSpec>,
-) -> Result<SideSpec, KernelError> {
+) -> SideSpec {
     let part = layout.side(side);
     let rotation_start = words.len();
-    let rotation = Rotation::new(layout.format().seed(), side, part.segments());
+    let seed = Rotation::seed_of(layout.format());
+    let rotation = Rotation::new(seed, side, part.segments());
     words.extend(rotation.signs());
     words.extend(rotation.mix().as_flattened().iter().map(|weight| weight.to_bits()));
 
-    let coding = match (part.codec, earlier) {
-        (codec, Some(earlier)) if earlier.part.codec == codec => earlier.coding,
-        (Codec::Pairs(width), _) => Coding::Table(push_table(words, Codebook::of(width))),
-        (Codec::Int8, _) => Coding::Int8,
-        (Codec::Float16, _) => Coding::Float16,
-        (codec, _) => return Err(KernelError::Codec { codec }),
+    let projection_start = words.len();
+    if let Codec::Qjl(_) = part.codec {
+        let projection = Matrix::projection(layout.format().seed(), part.padded_dim);
+        words.extend(projection.entries().iter().map(|entry| entry.to_bits()));
+    }
+
+    let coding = match (part.codec, earlier, Codebook::of_codec(part.codec)) {
+        (codec, Some(earlier), _) if earlier.part.codec == codec => earlier.coding,
+        (Codec::Uniform(_), _, Some(codebook)) => {
+            // Its encoder is arithmetic.
+            Coding::Table(PairTable { encoder_words: 0, ..push_table(words, codebook) })
+        }
+        (_, _, Some(codebook)) => Coding::Table(push_table(words, codebook)),
+        (Codec::Int8, ..) => Coding::Int8,
+        (Codec::Fp8, ..) => Coding::Fp8,
+        _ => Coding::Float16,
     };
-    Ok(SideSpec { part, coding, rotation_start, seed: layout.format().seed() })
+    SideSpec { part, coding, rotation_start, projection_start, seed }
 }
 
 fn push_table(words: &mut Vec<u32>, codebook: &Codebook) -> PairTable {

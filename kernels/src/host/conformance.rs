@@ -135,7 +135,10 @@ impl Cache for KernelCache {
     }
 
     fn dequantize(&mut self, side: Side, length: usize) -> Result<HostTensor, Failure> {
-        Ok(self.kernels.dequantize(&self.cache, side, length)?.download(self.kernels.client())?)
+        Ok(self
+            .kernels
+            .dequantize(&self.cache, side, 0..length)?
+            .download(self.kernels.client())?)
     }
 
     fn pool(&mut self) -> Result<Vec<u32>, Failure> {

@@ -1,15 +1,17 @@
 use crate::{AttentionPlan, StorePlan};
-use turboquant_core::{Codec, Precision};
+use turboquant_core::{Format, Precision};
 
 /// Why a launch was refused. Nothing has run when one is returned.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message documents its variant and fields")]
 pub enum KernelError {
-    #[error("the GPU kernels do not implement the codec {codec}")]
-    Codec { codec: Codec },
+    #[error("the GPU kernels do not have the format `{format}`; use the CPU, or pre-dequant mode")]
+    Format { format: Format },
     #[error("the kernels need {needed} buffer bindings, and this device has {available}")]
     Bindings { needed: usize, available: usize },
+    #[error("the kernel needs cubes of {needed} units, and this device has {available}")]
+    Units { needed: usize, available: usize },
     #[error("this device does not support {precision}")]
     UnsupportedPrecision { precision: Precision },
     #[error("the plan `{plan}` needs {needs}")]

@@ -32,7 +32,7 @@ impl Kernels {
     /// Uploads the tables of `layout`. Kernels compile when they are first used.
     ///
     /// # Errors
-    /// If the kernels lack one of the codecs, or the device has too few bindings.
+    /// If the kernels lack the format, or the device has too few bindings.
     pub fn new(client: &Client, layout: Layout) -> Result<Self, KernelError> {
         check_bindings(client, BINDINGS)?;
         let (spec, constants) = Spec::new(layout)?;
@@ -137,18 +137,22 @@ impl Kernels {
         Ok(output)
     }
 
-    /// One side of sequences that are all `length` long, as their last queries read it.
+    /// One side of some positions that every sequence has, as its last query reads them.
     pub fn dequantize(
         &self,
         cache: &DeviceCache,
         side: Side,
-        length: usize,
+        positions: Range<usize>,
     ) -> Result<DeviceTensor, KernelError> {
         self.check_layout(cache)?;
-        let dims =
-            [cache.sequences(), self.layout().kv_heads(), length, self.layout().side(side).dim];
+        let dims = [
+            cache.sequences(),
+            self.layout().kv_heads(),
+            positions.len(),
+            self.layout().side(side).dim,
+        ];
         let output = self.allocate("the dequantized cache", dims, cache.precision())?;
-        self.launch_dequantize(cache, side, &output);
+        self.launch_dequantize(cache, side, positions.start, &output);
         Ok(output)
     }
 

@@ -1,8 +1,9 @@
 //! Walking the pages that a chunk fills: their key offsets, then their tokens.
 
+use super::planes::Planes;
 use super::quantize::{Quantizer, Seat};
 use super::{Growth, StoreBlueprint};
-use crate::common::bits::{bf16_quad, to_bf16_bits};
+use crate::common::bits::{bf16_quad, to_bf16_pair};
 use crate::common::rotation::{Rotator, SEGMENT_QUADS};
 use crate::common::tokens::{Pages, Strided, block_start, coded_end, exact_start, read_original};
 use crate::common::{Quad, is_within};
@@ -34,6 +35,7 @@ pub(super) fn encode_pages<E: Float, N: Size>(
     let key_rotator = Rotator::new(constants, segment, comptime!(spec.keys));
     let value_rotator = Rotator::new(constants, segment, comptime!(spec.values));
     let mut quantizer = Quantizer::new(constants, blueprint);
+    let mut planes = Planes::new(spec);
     let mut offset = Shared::<[Quad]>::new_slice(comptime!(spec.keys.quads()));
 
     let first = coded_end(growth.stored, layout);
@@ -75,7 +77,7 @@ pub(super) fn encode_pages<E: Float, N: Size>(
                     );
                 }
             }
-            let key_scale = quantizer.quantize(
+            let key_fields = quantizer.quantize(
                 &mut channels,
                 &key_rotator,
                 constants,
@@ -84,7 +86,7 @@ pub(super) fn encode_pages<E: Float, N: Size>(
                 comptime!(Side::Keys),
             );
             let mut channels = widen(&value);
-            let value_scale = quantizer.quantize(
+            let value_fields = quantizer.quantize(
                 &mut channels,
                 &value_rotator,
                 constants,
@@ -93,10 +95,17 @@ pub(super) fn encode_pages<E: Float, N: Size>(
                 comptime!(Side::Values),
             );
             if is_token && segment == 0 {
+                let low = if comptime!(key_part.scale.is_some()) {
+                    key_fields.scale
+                } else {
+                    value_fields.second
+                };
                 pool[block + comptime!(layout.scales_start()) + row] =
-                    to_bf16_bits(key_scale) | (to_bf16_bits(value_scale) << 16);
+                    to_bf16_pair(low, value_fields.scale);
+                planes.set(row, to_bf16_pair(key_fields.second, value_fields.second));
             }
         }
+        planes.write(pool, block, start % page_tokens, stop - page * page_tokens);
         page += cubes;
     }
 }
@@ -158,8 +167,7 @@ fn prepare_offset<E: Float, N: Size>(
             }
             #[unroll]
             for word in 0..comptime!(span / 2) {
-                words[word] =
-                    to_bf16_bits(means[2 * word]) | (to_bf16_bits(means[2 * word + 1]) << 16);
+                words[word] = to_bf16_pair(means[2 * word], means[2 * word + 1]);
                 pool[first_word + word] = words[word];
             }
         } else {

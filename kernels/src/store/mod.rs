@@ -8,6 +8,7 @@ mod commit;
 mod encode;
 pub(crate) mod launch;
 pub(crate) mod plan;
+mod planes;
 mod quantize;
 
 use crate::common::cube_index;
@@ -50,8 +51,11 @@ impl StoreBlueprint {
     }
 
     fn shared_bytes(&self) -> usize {
-        let per_unit = turboquant_core::SEGMENT + quantize::PARTIALS_PER_UNIT;
-        4 * (self.units * per_unit + self.encoder_words() + self.spec.keys.part.padded_dim)
+        let per_unit = turboquant_core::SEGMENT + quantize::partials_per_unit(self.spec);
+        4 * (self.units * per_unit
+            + self.encoder_words()
+            + self.spec.keys.part.padded_dim
+            + planes::shared_words(self.spec))
     }
 }
 

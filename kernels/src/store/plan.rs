@@ -57,7 +57,8 @@ impl StorePlan {
         require((1..=1024).contains(&self.cubes_per_compute_unit), "1 to 1,024 cubes")
     }
 
-    /// The first that fits in shared memory. The last fits in the 16 KiB that every GPU has.
+    /// The first that fits in shared memory. The last fits in the 16 KiB that every GPU has, at the
+    /// usual page size.
     pub(super) fn blueprint(
         self,
         spec: Spec,

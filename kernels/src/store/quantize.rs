@@ -1,12 +1,17 @@
 //! One vector to its row of codes and its scale, with a unit for each of its segments.
 
 use super::StoreBlueprint;
-use crate::common::bits::{magnitude_bits, round_into_low_bits, to_f16_bits};
-use crate::common::rotation::{Exchange, Rotator};
-use crate::common::spec::{Coding, SideSpec};
+use crate::common::bits::{
+    high_bf16, low_bf16, magnitude_bits, round_into_low_bits, round_to_bf16, to_f16_pair,
+    to_fp8_bits,
+};
+use crate::common::projection::projection_quad;
+use crate::common::rotation::{Exchange, Rotator, SEGMENT_QUADS};
+use crate::common::spec::{Coding, SideSpec, Spec};
+use crate::common::{Quad, is_within, opaque};
 use cubecl::prelude::*;
 use turboquant_core::codebook::{CELLS_PER_UNIT, ENERGY_STEPS, GRID_CELLS};
-use turboquant_core::{SEGMENT, Side};
+use turboquant_core::{Codec, SEGMENT, Side};
 
 const PAIRS: usize = SEGMENT / 2;
 const GRID_WORDS: usize = GRID_CELLS * GRID_CELLS / 4;
@@ -16,7 +21,19 @@ const SQUARES: usize = 0;
 const LARGEST: usize = 1;
 const ENERGY: usize = 2;
 const FIRST_WORD: usize = 3;
-pub(super) const PARTIALS_PER_UNIT: usize = 4;
+const LEAST: usize = 4;
+const MOST: usize = 5;
+
+pub(super) fn partials_per_unit(spec: Spec) -> usize {
+    1 + if spec.has_centres() { MOST } else { FIRST_WORD }
+}
+
+/// What a vector has beside its codes.
+#[derive(CubeType, Clone, Copy)]
+pub(super) struct Fields {
+    pub scale: f32,
+    pub second: f32,
+}
 
 /// The segment that a unit codes. Units without one still reach every barrier.
 #[derive(CubeType, Clone, Copy)]
@@ -52,13 +69,13 @@ impl Quantizer {
         }
         Quantizer {
             exchange: Exchange::new(units),
-            partials: Shared::<[u32]>::new_slice(comptime!(PARTIALS_PER_UNIT * units)),
+            partials: Shared::<[u32]>::new_slice(comptime!(partials_per_unit(spec) * units)),
             encoders,
             blueprint,
         }
     }
 
-    /// Writes the seat's codes, and returns the vector's scale. Every unit of the cube calls it.
+    /// Writes the seat's codes, and returns the vector's fields. Every unit of the cube calls it.
     ///
     /// Whatever is read after a barrier here is next written after a later one, so calls can follow
     /// each other with no barrier between.
@@ -70,7 +87,7 @@ impl Quantizer {
         pool: &mut [u32],
         seat: &Seat,
         #[comptime] side: Side,
-    ) -> f32 {
+    ) -> Fields {
         let spec = comptime!(self.blueprint.spec.side(side));
         let units = comptime!(self.blueprint.units);
         let unit = UNIT_POS as usize;
@@ -79,28 +96,30 @@ impl Quantizer {
         let mut norm = f32::new(0.0f32);
         if comptime!(spec.part.codec.is_rotated()) {
             if seat.active {
-                let mut squares = f32::new(0.0f32);
-                #[unroll]
-                for channel in 0..SEGMENT {
-                    squares += channels[channel] * channels[channel];
-                }
-                self.partials[SQUARES * units + unit] = u32::reinterpret(squares);
+                self.share_squares(&*channels);
                 rotator.start_forward(channels, &mut self.exchange);
             }
             sync_cube();
             if seat.active {
                 rotator.finish_forward(channels, &self.exchange);
-                #[unroll]
-                for other in 0..comptime!(spec.part.segments()) {
-                    norm += f32::reinterpret(self.partial_of(SQUARES, seat, other));
-                }
-                norm = norm.sqrt();
+                norm = self.norm(seat, spec);
             }
         }
+        let is_uniform = comptime!(spec.highest_level().is_some());
+        let mut second = f32::new(0.0f32);
+        if is_uniform {
+            second = self.centre(channels, seat, spec);
+        }
         let mut largest = 0u32.runtime();
-        if comptime!(spec.table().is_none()) {
+        if comptime!(spec.table().is_none() || is_uniform) {
             largest = self.largest_magnitude(&*channels, seat, spec);
         }
+        // That of the codecs whose scale does not depend on their codes.
+        let mut scale = round_to_bf16(if is_uniform {
+            f32::reinterpret(largest) / comptime!(spec.highest_level().unwrap_or(1.0))
+        } else {
+            norm / comptime!((spec.part.padded_dim as f32).sqrt())
+        });
         // The power of two that puts the largest value in f16's top binade, as a biased exponent.
         let exponent = max(largest >> 23, 16u32) - 15;
 
@@ -114,6 +133,10 @@ impl Quantizer {
                 f32::reinterpret((254 - exponent) << 23)
             } else if comptime!(spec.coding == Coding::Int8) {
                 ratio(127.0f32, f32::reinterpret(largest))
+            } else if comptime!(spec.coding == Coding::Fp8) {
+                f32::new(1.0f32)
+            } else if is_uniform {
+                ratio(1.0f32, scale)
             } else {
                 ratio(comptime!(CELLS_PER_UNIT * (spec.part.padded_dim as f32).sqrt()), norm)
             };
@@ -124,13 +147,23 @@ impl Quantizer {
                 let y = channels[2 * pair + 1] * gain;
                 let code = self.code(constants, x, y, &mut energy, side);
                 put_code(&mut words, code, pair, bits);
+                if comptime!(spec.is_qjl()) {
+                    let first = comptime!(spec.table().map_or(0, |table| table.points_start));
+                    let point = constants[first + code as usize];
+                    channels[2 * pair] -= scale * low_bf16(point);
+                    channels[2 * pair + 1] -= scale * high_bf16(point);
+                }
             }
             self.partials[ENERGY * units + unit] = energy;
+        }
+        if comptime!(spec.is_qjl()) {
+            second = self.add_signs(&*channels, &mut words, constants, seat, spec);
+        }
+        if seat.active {
             self.partials[FIRST_WORD * units + unit] = words[0];
         }
         sync_cube();
 
-        let mut scale = f32::new(0.0f32);
         if seat.active {
             self.write_codes(&words, pool, seat, spec);
             if comptime!(spec.coding == Coding::Float16) {
@@ -139,7 +172,7 @@ impl Quantizer {
                     exponent << 23,
                     largest | 0x40_0000u32,
                 ));
-            } else {
+            } else if comptime!(keeps_norm(spec.part.codec)) {
                 let mut energy = 0u32.runtime();
                 #[unroll]
                 for other in 0..comptime!(spec.part.segments()) {
@@ -149,7 +182,97 @@ impl Quantizer {
                 scale = norm / (f32::cast_from(max(energy, 1u32)) * step).sqrt();
             }
         }
-        scale
+        Fields { scale, second }
+    }
+
+    fn share_squares(&mut self, channels: &Array<f32>) {
+        let mut squares = f32::new(0.0f32);
+        #[unroll]
+        for channel in 0..SEGMENT {
+            squares += channels[channel] * channels[channel];
+        }
+        self.partials[comptime!(SQUARES * self.blueprint.units) + UNIT_POS as usize] =
+            u32::reinterpret(squares);
+    }
+
+    /// Of the vector whose squares were shared before the last barrier.
+    fn norm(&self, seat: &Seat, #[comptime] spec: SideSpec) -> f32 {
+        let mut squares = f32::new(0.0f32);
+        #[unroll]
+        for other in 0..comptime!(spec.part.segments()) {
+            squares += f32::reinterpret(self.partial_of(SQUARES, seat, other));
+        }
+        squares.sqrt()
+    }
+
+    /// The middle of the vector's range, as it is stored. It is subtracted from all but the padding.
+    fn centre(
+        &mut self,
+        channels: &mut Array<f32>,
+        seat: &Seat,
+        #[comptime] spec: SideSpec,
+    ) -> f32 {
+        let units = comptime!(self.blueprint.units);
+        let mut least = channels[0];
+        let mut most = channels[0];
+        #[unroll]
+        for channel in 1..SEGMENT {
+            let value = select(is_real(seat, channel, spec), channels[channel], channels[0]);
+            least = min(least, value);
+            most = max(most, value);
+        }
+        self.partials[LEAST * units + UNIT_POS as usize] = u32::reinterpret(least);
+        self.partials[MOST * units + UNIT_POS as usize] = u32::reinterpret(most);
+        sync_cube();
+        if seat.active {
+            #[unroll]
+            for other in 0..comptime!(spec.part.segments()) {
+                least = min(least, f32::reinterpret(self.partial_of(LEAST, seat, other)));
+                most = max(most, f32::reinterpret(self.partial_of(MOST, seat, other)));
+            }
+        }
+        let centre = round_to_bf16(0.5f32 * least + 0.5f32 * most);
+        #[unroll]
+        for channel in 0..SEGMENT {
+            channels[channel] -= select(is_real(seat, channel, spec), centre, 0.0f32);
+        }
+        centre
+    }
+
+    /// Puts QJL's signs in the top two bits of each code, and returns the residual's norm.
+    fn add_signs(
+        &mut self,
+        residual: &Array<f32>,
+        words: &mut Array<u32>,
+        constants: &[u32],
+        seat: &Seat,
+        #[comptime] spec: SideSpec,
+    ) -> f32 {
+        let bits = comptime!(spec.part.codec.code_bits());
+        sync_cube();
+        self.share_squares(residual);
+        self.exchange.write(residual);
+        sync_cube();
+        let mut norm = f32::new(0.0f32);
+        if seat.active {
+            norm = self.norm(seat, spec);
+            let mut signs = 0u32.runtime();
+            for index in 0..opaque(SEGMENT) {
+                let mut sums = Quad::new(0.0f32);
+                for quad in 0..comptime!(spec.quads()) {
+                    let unit = UNIT_POS as usize - seat.segment + quad / SEGMENT_QUADS;
+                    sums += self.exchange.quad(unit, quad % SEGMENT_QUADS)
+                        * projection_quad(constants, seat.segment * SEGMENT + index, quad, spec);
+                }
+                signs |= select(sums.vector_sum() < 0.0f32, 1u32, 0u32) << index as u32;
+            }
+            #[unroll]
+            for pair in 0..PAIRS {
+                let both = (signs >> comptime!(2 * pair as u32)) & 3;
+                put_code(words, both << comptime!(bits as u32 - 2), pair, bits);
+            }
+        }
+        norm
     }
 
     /// One of the partials of `segment` of the seat's vector.
@@ -189,9 +312,15 @@ impl Quantizer {
         energy: &mut u32,
         #[comptime] side: Side,
     ) -> u32 {
-        let coding = comptime!(self.blueprint.spec.side(side).coding);
+        let spec = comptime!(self.blueprint.spec.side(side));
+        let coding = comptime!(spec.coding);
         if comptime!(coding == Coding::Float16) {
-            to_f16_bits(x) | (to_f16_bits(y) << 16)
+            to_f16_pair(x, y)
+        } else if comptime!(coding == Coding::Fp8) {
+            to_fp8_bits(x) | (to_fp8_bits(y) << 8)
+        } else if comptime!(spec.highest_level().is_some()) {
+            uniform_level(x, spec)
+                | (uniform_level(y, spec) << comptime!(spec.part.codec.code_bits() as u32 / 2))
         } else if comptime!(coding == Coding::Int8) {
             let low = round_into_low_bits(x);
             let high = round_into_low_bits(y);
@@ -237,7 +366,7 @@ impl Quantizer {
         let whole = comptime!(PAIRS * bits / 32);
         let first = seat.block
             + comptime!(part.codes_start)
-            + seat.row * comptime!(part.row_words)
+            + seat.row * comptime!(part.row_words())
             + (seat.segment * bits + 1) / 2;
         if comptime!(bits % 2 == 0) {
             #[unroll]
@@ -280,6 +409,25 @@ fn copy_encoder(
             encoders[start + word] = constants[source + word];
         }
     }
+}
+
+/// Whether the scale gives the decoded vector the original's norm.
+fn keeps_norm(codec: Codec) -> bool {
+    matches!(codec, Codec::Pairs(_) | Codec::Lloyd(_) | Codec::Int8)
+}
+
+/// Whether a channel of the seat's segment is not padding.
+#[cube]
+fn is_real(seat: &Seat, #[comptime] channel: usize, #[comptime] spec: SideSpec) -> bool {
+    is_within(seat.segment * SEGMENT + channel, comptime!(spec.part.dim), SEGMENT)
+}
+
+/// The mask keeps NaN's bits out of the neighbouring codes.
+#[cube]
+fn uniform_level(steps: f32, #[comptime] spec: SideSpec) -> u32 {
+    let highest = comptime!(spec.highest_level().unwrap_or(0.0));
+    let level = min(max(steps + highest, 0.0f32), comptime!(2.0 * highest));
+    round_into_low_bits(level) & comptime!((2.0 * highest) as u32)
 }
 
 /// `numerator / denominator`, or zero for a zero vector.

@@ -68,7 +68,7 @@ impl Fixture {
     }
 
     fn values(&self, length: usize) -> HostTensor {
-        self.download(&self.kernels.dequantize(&self.cache, Side::Values, length).unwrap())
+        self.download(&self.kernels.dequantize(&self.cache, Side::Values, 0..length).unwrap())
     }
 
     fn length(&self) -> u32 {

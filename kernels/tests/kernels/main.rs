@@ -3,6 +3,7 @@
 mod conformance;
 mod launches;
 mod plane_widths;
+mod search;
 
 use std::process::ExitCode;
 use turboquant_kernels::check_amd_architecture;
@@ -12,6 +13,7 @@ fn main() -> ExitCode {
     let mut suite = Suite::default();
     conformance::register(&mut suite);
     launches::register(&mut suite);
+    search::register(&mut suite);
     plane_widths::register(&mut suite);
     register!(suite.test: an_unknown_amd_card_gets_a_message);
     suite.run()

@@ -1,3 +1,4 @@
+mod dense;
 mod pin;
 mod room;
 
@@ -8,11 +9,13 @@ use crate::engine::Engine;
 use crate::inputs::{Batch, Expected, dtype_of};
 use crate::ops::{Attention, Context, KvOps};
 use crate::storage::Storage;
-use crate::{Error, Memory, PlanReport, Routine};
+use crate::{Error, Memory, Mode, PlanReport, Routine};
 use burn::backend::Dispatch;
 use burn::tensor::{DType, Device, Int, Tensor};
+use dense::{Dense, moved};
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use turboquant_core::{Format, QueryShape, Side, Workload};
 
 /// One layer's keys and values, quantized, and attention over them. [`QuantizedKvConfig`] makes one.
@@ -29,6 +32,9 @@ use turboquant_core::{Format, QueryShape, Side, Workload};
 pub struct QuantizedKv {
     settings: Settings,
     device: Device,
+    /// Where the packed bytes are: on that device, or in pre-dequant mode on the host.
+    home: Device,
+    dense_copy: Mutex<Option<Dense>>,
     engine: Arc<Engine>,
     /// Tokens per sequence to have room for, once the batch is known.
     reserved: usize,
@@ -41,10 +47,16 @@ pub struct QuantizedKv {
 
 impl QuantizedKv {
     pub(crate) fn new(settings: Settings, device: &Device) -> Result<Self, Error> {
-        let engine = Arc::new(Engine::new(settings.layout, settings.profile.as_deref(), device)?);
+        let home = match settings.mode {
+            Mode::PreDequant if !device.is_autodiff() => Device::flex(),
+            _ => device.clone(),
+        };
+        let engine = Arc::new(Engine::new(settings.layout, settings.profile.as_deref(), &home)?);
         Ok(Self {
             settings,
             device: device.clone(),
+            home,
+            dense_copy: Mutex::new(None),
             engine,
             reserved: 0,
             len: 0,
@@ -70,6 +82,13 @@ impl QuantizedKv {
         let attention =
             self.attention(batch, self.len + tokens, expected.queries(&queries, Some(tokens))?)?;
         self.make_room(batch, self.len + tokens)?;
+        if self.settings.mode == Mode::PreDequant {
+            let mut exact = self.exact_tokens()?;
+            exact.push(Dense::new(self.len..self.len + tokens, [keys.clone(), values.clone()]));
+            self.append(keys, values)?;
+            self.remember(attention.workload);
+            return self.attend_dense(queries, attention.workload.queries, exact);
+        }
 
         let (storage, context) = self.context()?;
         let [queries, keys, values] = [queries, keys, values].map(Tensor::into_dispatch);
@@ -91,12 +110,8 @@ impl QuantizedKv {
         self.make_room(batch, self.len + tokens)?;
 
         let (storage, context) = self.context()?;
-        storage.run(|buffers| {
-            (
-                Dispatch::kv_append(buffers, keys.into_dispatch(), values.into_dispatch(), context),
-                (),
-            )
-        });
+        let [keys, values] = [keys, values].map(|side| moved(side, &self.home).into_dispatch());
+        storage.run(|buffers| (Dispatch::kv_append(buffers, keys, values, context), ()));
         self.len += tokens;
         Ok(())
     }
@@ -110,10 +125,13 @@ impl QuantizedKv {
         let (storage, context) = self.filled_context()?;
         let shape = self.expected(&queries)?.queries(&queries, None)?;
         let attention = self.attention(storage.batch, self.len, shape)?;
+        self.remember(attention.workload);
+        if self.settings.mode == Mode::PreDequant {
+            return self.attend_dense(queries, shape, self.exact_tokens()?);
+        }
         let output = storage.run(|buffers| {
             Dispatch::kv_attend(buffers, queries.into_dispatch(), context, attention)
         });
-        self.remember(attention.workload);
         Ok(Tensor::from_dispatch(output))
     }
 
@@ -122,20 +140,7 @@ impl QuantizedKv {
     /// # Errors
     /// If the cache is empty, or a dense copy is too large for the device.
     pub fn dequantize(&self) -> Result<(Tensor<4>, Tensor<4>), Error> {
-        let (storage, context) = self.filled_context()?;
-        let dense = |side| {
-            let dims = [
-                storage.batch.sequences,
-                self.settings.layout.kv_heads(),
-                self.len,
-                self.settings.layout.side(side).dim,
-            ];
-            self.engine.check_tensor("the dequantized cache", dims, storage.batch.precision)?;
-            let tensor = storage
-                .run(|buffers| Dispatch::kv_dequantize(buffers, context.clone(), side, dims));
-            Ok::<_, Error>(Tensor::from_dispatch(tensor))
-        };
-        Ok((dense(Side::Keys)?, dense(Side::Values)?))
+        Ok((self.decoded(Side::Keys, 0..self.len)?, self.decoded(Side::Values, 0..self.len)?))
     }
 
     /// Makes room for `tokens` per sequence in all, so that appends up to there allocate no cache
@@ -161,8 +166,9 @@ impl QuantizedKv {
             return;
         }
         self.len = 0;
+        *self.dense_copy() = None;
         if let Some(storage) = &mut self.storage {
-            storage.clear(&self.device);
+            storage.clear(&self.home);
         }
     }
 
@@ -176,7 +182,7 @@ impl QuantizedKv {
         if let Some(storage) = self.storage.as_ref().filter(|_| self.len > 0) {
             copy.engine.precision(dtype_of(storage.batch.precision))?;
             copy.engine.check_storage(storage.batch, storage.table.pages_per_sequence())?;
-            copy.storage = Some(storage.copy_to(device));
+            copy.storage = Some(storage.copy_to(&copy.home));
         }
         Ok(copy)
     }
@@ -190,8 +196,10 @@ impl QuantizedKv {
     /// [`CapturedStep`](crate::CapturedStep). It is the next token's position.
     pub fn len_on_device(&self) -> Tensor<1, Int> {
         match &self.storage {
-            Some(storage) => Tensor::from_dispatch(storage.run(Dispatch::kv_length)),
-            None => Tensor::zeros([1], (&self.device, DType::U32)),
+            Some(storage) if self.settings.mode == Mode::Packed => {
+                Tensor::from_dispatch(storage.run(Dispatch::kv_length))
+            }
+            _ => Tensor::full([1], self.len as u32, (&self.device, DType::U32)),
         }
     }
 
@@ -217,7 +225,7 @@ impl QuantizedKv {
                 self.settings.layout,
                 *batch,
                 table.pages_per_sequence(),
-            ),
+            ) + self.dense_copy().as_ref().map_or(0, Dense::bytes),
             dense_bytes: values * batch.precision.bytes(),
             values,
         }
@@ -235,13 +243,34 @@ impl QuantizedKv {
 
     /// The way that a step of one token reads it there.
     pub fn routine(&self) -> Routine {
-        self.engine.routine()
+        if self.settings.mode == Mode::PreDequant {
+            Routine::PreDequant
+        } else {
+            self.engine.routine()
+        }
     }
 
     /// The plan of the latest `forward` or `attend`, and why it was chosen.
     pub fn last_plan(&self) -> Option<PlanReport> {
         let workload = (*self.last_attention.lock().unwrap_or_else(PoisonError::into_inner))?;
-        self.engine.report(workload).ok()
+        match self.settings.mode {
+            Mode::Packed => self.engine.report(workload).ok(),
+            Mode::PreDequant => Some(PlanReport::without_kernels(Routine::PreDequant)),
+        }
+    }
+
+    fn decoded(&self, side: Side, positions: Range<usize>) -> Result<Tensor<4>, Error> {
+        let (storage, context) = self.filled_context()?;
+        let (Batch { sequences, precision }, layout) = (storage.batch, self.settings.layout);
+        let dims = [sequences, layout.kv_heads(), positions.len(), layout.side(side).dim];
+        self.engine.check_tensor("the dequantized cache", dims, precision)?;
+        let tensor = storage
+            .run(|buffers| Dispatch::kv_dequantize(buffers, context, side, positions.start, dims));
+        Ok(moved(Tensor::from_dispatch(tensor), &self.device))
+    }
+
+    fn dense_copy(&self) -> MutexGuard<'_, Option<Dense>> {
+        self.dense_copy.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn batch(&self) -> Option<Batch> {

@@ -44,6 +44,7 @@ impl QuantizedKv {
     pub(crate) fn return_to(&mut self, mark: &Mark) {
         if self.is_marked_by(mark) {
             self.len = mark.len;
+            *self.dense_copy() = None;
             self.storage.iter().for_each(|storage| storage.restore(&mark.snapshot));
         }
     }

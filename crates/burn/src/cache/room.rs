@@ -40,9 +40,9 @@ impl QuantizedKv {
         let table = PageTable::interleaved(batch.sequences, pages)
             .expect("the limits keep page ids in range");
         match current {
-            Some(storage) => storage.grow(self.settings.layout, table, &self.device),
+            Some(storage) => storage.grow(self.settings.layout, table, &self.home),
             None => {
-                self.storage = Some(Storage::new(self.settings.layout, batch, table, &self.device))
+                self.storage = Some(Storage::new(self.settings.layout, batch, table, &self.home))
             }
         }
         Ok(())

@@ -97,7 +97,9 @@ where
 
         // Most faults show here, before the device's allocator is involved.
         captured.rehearse(&marks)?;
-        if captured.pinned.0.as_mut()[0].routine() != Routine::Cpu {
+        let uses_host =
+            |cache: &QuantizedKv| matches!(cache.routine(), Routine::Cpu | Routine::PreDequant);
+        if !captured.pinned.0.as_mut().iter().any(uses_host) {
             captured.record(&marks)?;
         }
         Ok(captured)

@@ -11,7 +11,7 @@ use burn_cubecl::kernel::untile;
 use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::std::tensor::copy_into;
-use turboquant_core::{Precision, Side};
+use turboquant_core::{Format, Precision, Side};
 use turboquant_kernels::{
     AttentionPlan, CacheHandles, Chunk, DeviceCache, DeviceTensor, Kernels, Queries,
 };
@@ -59,10 +59,14 @@ impl KvOps for CubeBackend {
         buffers: Buffers<Self>,
         context: Context,
         side: Side,
+        first: usize,
         dims: [usize; 4],
     ) -> (Buffers<Self>, CubeTensor) {
         let (kernels, cache) = open(&buffers, &context);
-        with_output(buffers, kernels.dequantize(&cache, side, dims[2]).expect(CHECKED))
+        with_output(
+            buffers,
+            kernels.dequantize(&cache, side, first..first + dims[2]).expect(CHECKED),
+        )
     }
 
     fn kv_length(buffers: Buffers<Self>) -> (Buffers<Self>, CubeTensor) {
@@ -97,7 +101,9 @@ fn engine(context: &Context) -> &GpuEngine {
 fn chunk(keys: CubeTensor, values: CubeTensor, context: &Context) -> Chunk {
     let mut chunk = Chunk::new(view(keys), view(values));
     let [sequences, _, tokens, _] = chunk.keys.dims();
-    chunk.plan = engine(context).planner.store(sequences, tokens).plan;
+    if tokens > Format::SPARE_TOKENS {
+        chunk.plan = engine(context).planner.store(sequences, tokens).plan;
+    }
     chunk
 }
 

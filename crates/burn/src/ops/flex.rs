@@ -82,10 +82,11 @@ impl KvOps for Flex {
         mut buffers: Buffers<Self>,
         context: Context,
         side: Side,
+        first: usize,
         dims: [usize; 4],
     ) -> (Buffers<Self>, FlexTensor) {
         let output = with_cache!(buffers, context, |engine, cache: E| tensor(
-            engine.dequantize(cache, side, dims[2]),
+            engine.dequantize(cache, side, first..first + dims[2]),
             dims
         ));
         (buffers, output)

@@ -90,11 +90,12 @@ pub(crate) trait KvOps: Backend {
         attention: Attention,
     ) -> (Buffers<Self>, FloatTensor<Self>);
 
-    #[fusion(meta = |buffers, _, _, dims| (buffers.clone(), TensorSpec::new((*dims).into(), buffers.exact.dtype)))]
+    #[fusion(meta = |buffers, _, _, _, dims| (buffers.clone(), TensorSpec::new((*dims).into(), buffers.exact.dtype)))]
     fn kv_dequantize(
         #[extension_type] buffers: Buffers<Self>,
         context: Context,
         side: Side,
+        first: usize,
         dims: [usize; 4],
     ) -> (Buffers<Self>, FloatTensor<Self>);
 

@@ -4,6 +4,7 @@ mod across_devices;
 mod attention;
 mod capture;
 mod life_cycle;
+mod pre_dequant;
 mod profiles;
 mod refusals;
 mod sparse;
@@ -47,6 +48,7 @@ fn main() -> ExitCode {
     across_devices::register(&mut devices);
     capture::register(&mut devices);
     life_cycle::register(&mut devices);
+    pre_dequant::register(&mut devices);
     profiles::register(&mut devices);
     sparse::register(&mut devices);
     refusals::register(&mut devices);

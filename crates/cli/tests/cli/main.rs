@@ -5,6 +5,7 @@ mod bench;
 mod generate;
 mod hardware;
 mod hub;
+mod quality;
 mod support;
 mod tune;
 
@@ -20,6 +21,7 @@ fn main() -> ExitCode {
     hardware::register(&mut suite);
     hub::register(&mut suite);
     bench::register(&mut suite);
+    quality::register(&mut suite);
     tune::register(&mut suite);
     register!(suite.test: devices_ends_with_the_cpu, bad_usage_exits_with_2);
     register!(suite.on_each_gpu: devices_lists_the_gpu);

@@ -17,13 +17,16 @@ fn main() -> ExitCode {
     for name in ["gfx942", "gfx950", "sm_90"] {
         for dim in [64, 128, 256] {
             with_tools(&mut suite, format!("binaries_fit::{name}::dim{dim}"), move || {
-                binaries_fit(name, dim)
+                binaries_fit(name, "k4v4", dim)
             });
         }
+        with_tools(&mut suite, format!("binaries_fit::{name}::vllm-4bit"), move || {
+            binaries_fit(name, "vllm-4bit", 128)
+        });
     }
     for name in ["gfx90a", "gfx1100", "sm_80"] {
         with_tools(&mut suite, format!("binaries_fit::{name}::dim128"), move || {
-            binaries_fit(name, 128)
+            binaries_fit(name, "k4v4", 128)
         });
     }
     with_tools(&mut suite, "hips_own_compiler_takes_the_source".into(), hiprtc::takes_the_source);
@@ -59,13 +62,14 @@ fn is_cooperative(kernel: &Kernel) -> bool {
     kernel.plan().is_some_and(|plan| plan.routine == Routine::Cooperative)
 }
 
-fn binaries_fit(name: &str, dim: usize) -> Outcome {
+fn binaries_fit(name: &str, format: &str, dim: usize) -> Outcome {
     let (target, folder): (Target, _) = (name.parse()?, TempDir::new()?);
     let (mut built, mut faults) = (Vec::new(), Vec::new());
-    for kernel in kernels_of(name, dim)? {
+    for kernel in kernels(target, format.parse()?, Heads { query: 32, kv: 8, dim }, None)? {
         // The other routines are built at one dim, to keep this short. CDNA has no compiler for one.
         if !kernel.is_default()
-            && (dim != 128 || is_cooperative(&kernel) && name.starts_with("gfx9"))
+            && ((format, dim) != ("k4v4", 128)
+                || is_cooperative(&kernel) && name.starts_with("gfx9"))
         {
             continue;
         }

@@ -2,7 +2,8 @@
 
 mod frozen;
 
-use crate::PairWidth;
+use crate::{Codec, PairWidth, ScalarWidth};
+use half::bf16;
 use std::sync::OnceLock;
 
 /// Cells along each axis of the encoder's grid.
@@ -14,13 +15,29 @@ pub const CELLS_PER_UNIT: f32 = 32.0;
 /// depend on their order, so a vector's scale does not depend on how the work was split.
 pub const ENERGY_STEPS: f32 = 65536.0;
 
-/// One width's table, with the encoder's look-ups.
+/// The positive Lloyd-Max levels of the standard normal, at 0 to 4 bits (Max, 1960).
+const LLOYD_MAX: [&[f32]; 5] = [
+    &[],
+    &[0.7979],
+    &[0.4528, 1.5104],
+    &[0.2451, 0.7560, 1.3439, 2.1519],
+    &[0.1284, 0.3880, 0.6568, 0.9423, 1.2562, 1.6180, 2.0690, 2.7326],
+];
+
+/// All levels of the Lloyd-Max quantizer of 0 to 4 bits, in order and rounded to bf16.
+pub fn lloyd_max_levels(bits: usize) -> Vec<f32> {
+    let positive = LLOYD_MAX[bits].iter().map(|&level| bf16::from_f32(level).to_f32());
+    let zero = (bits == 0).then_some(0.0);
+    positive.clone().rev().map(|level| -level).chain(zero).chain(positive).collect()
+}
+
+/// One codec's table, with the encoder's look-ups.
 ///
 /// A table is symmetric in both signs. So a grid over the first quadrant gives the nearest point up
 /// to its signs, and a second look-up with the signs gives the code.
 #[derive(Debug)]
 pub struct Codebook {
-    words: &'static [u32],
+    words: Vec<u32>,
     points: Box<[[f32; 2]; 256]>,
     grid: Vec<u8>,
     entries: Vec<u32>,
@@ -42,7 +59,34 @@ impl Codebook {
         })
     }
 
-    fn new(words: &'static [u32]) -> Self {
+    /// The table of a codec that has one. A QJL code has two signs above its index in it.
+    pub fn of_codec(codec: Codec) -> Option<&'static Self> {
+        static LLOYD: [OnceLock<Codebook>; LLOYD_MAX.len()] = [const { OnceLock::new() }; _];
+        static UNIFORM: [OnceLock<Codebook>; ScalarWidth::ALL.len()] =
+            [const { OnceLock::new() }; _];
+        let lloyd = |bits: usize| LLOYD[bits].get_or_init(|| Self::square(&lloyd_max_levels(bits)));
+        Some(match codec {
+            Codec::Pairs(width) => Self::of(width),
+            Codec::Lloyd(width) | Codec::Mse(width) => lloyd(width.bits()),
+            Codec::Qjl(width) => lloyd(width.bits() - 1),
+            Codec::Uniform(width) => UNIFORM[width as usize].get_or_init(|| {
+                let level = |index| index as f32 - highest_uniform_level(width);
+                Self::square(&(0..1 << width.bits()).map(level).collect::<Vec<_>>())
+            }),
+            _ => return None,
+        })
+    }
+
+    /// A scalar quantizer, as the table of all pairs of its levels. The low bits of a code are x's.
+    fn square(levels: &[f32]) -> Self {
+        let row = |y: &f32| {
+            let high = y.to_bits();
+            levels.iter().map(move |x| x.to_bits() >> 16 | high)
+        };
+        Self::new(&levels.iter().flat_map(row).collect::<Vec<_>>())
+    }
+
+    fn new(words: &[u32]) -> Self {
         let mut points = Box::new([[0.0; 2]; 256]);
         for (point, &word) in points.iter_mut().zip(words) {
             *point = unpack_bf16(word);
@@ -69,12 +113,12 @@ impl Codebook {
         };
         let images = |&[x, y]: &[f32; 2]| [[x, y], [-x, y], [x, -y], [-x, -y]].map(entry);
         let entries = quadrant.iter().flat_map(images).collect();
-        Self { words, points, grid, entries }
+        Self { words: words.to_vec(), points, grid, entries }
     }
 
     /// The point of each code: two bf16, with x in the low half.
-    pub fn words(&self) -> &'static [u32] {
-        self.words
+    pub fn words(&self) -> &[u32] {
+        &self.words
     }
 
     /// The point of each code, and zeros after the last, so that any byte is an index.
@@ -103,6 +147,11 @@ impl Codebook {
         let signs = 2 * usize::from(y.is_sign_negative()) + usize::from(x.is_sign_negative());
         self.entries[4 * point + signs]
     }
+}
+
+/// Uniform levels are whole steps apart, and lie evenly around zero.
+pub fn highest_uniform_level(width: ScalarWidth) -> f32 {
+    ((1 << width.bits()) - 1) as f32 / 2.0
 }
 
 /// The two bf16 of a word, low half first.

@@ -261,7 +261,9 @@ impl<E> WithSimd for CodePass<'_, E> {
                     [*logits] = simd::dots(simd, queries, [&offset]);
                 }
             }
-            let scales = &words[layout.scales_start() + first_row..][..tokens];
+            let (mut key_scales, mut value_scales) = ([0.0; TILE], [0.0; TILE]);
+            engine.keys.scales(words, first_row, &mut key_scales[..tokens]);
+            engine.values.scales(words, first_row, &mut value_scales[..tokens]);
             engine.keys.decode(words, first_row, &mut keys[..tokens * key_dim]);
             let mut has_values = false;
 
@@ -278,8 +280,8 @@ impl<E> WithSimd for CodePass<'_, E> {
                     }
                 }
                 for (logits, offset) in weights.iter_mut().zip(offset_logits[group]) {
-                    for (logit, &scale) in logits.iter_mut().zip(scales) {
-                        *logit = *logit * engine.keys.scale(scale) + offset;
+                    for (logit, scale) in logits.iter_mut().zip(key_scales) {
+                        *logit = *logit * scale + offset;
                     }
                 }
                 let mut needs_values = false;
@@ -296,8 +298,8 @@ impl<E> WithSimd for CodePass<'_, E> {
                         *logit = simd::exp(*logit - partial.max[row]);
                     }
                     partial.total[row] += simd::sum(simd, logits);
-                    for (weight, &scale) in logits[..seen].iter_mut().zip(scales) {
-                        *weight *= engine.values.scale(scale);
+                    for (weight, scale) in logits[..seen].iter_mut().zip(value_scales) {
+                        *weight *= scale;
                     }
                 }
                 if !needs_values {

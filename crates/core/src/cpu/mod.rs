@@ -1,9 +1,9 @@
 //! The cache on the host: threaded and vectorized, over the same bytes as the GPU kernels.
 
 mod attention;
-mod codec;
+pub(crate) mod codec;
 mod dequantize;
-mod simd;
+pub(crate) mod simd;
 mod store;
 
 use crate::{Element, Layout, PageTable, Side};

@@ -6,12 +6,12 @@
 use pulp::Simd;
 
 /// Query rows that share each load of a key or value.
-pub(super) const ROWS: usize = 4;
+pub(crate) const ROWS: usize = 4;
 
 /// The dot products of each of `vectors` with each of the [`ROWS`] rows of `rows`. Two vectors make
 /// eight independent sums, and share each load of a row.
 #[inline(always)]
-pub(super) fn dots<S: Simd, const N: usize>(
+pub(crate) fn dots<S: Simd, const N: usize>(
     simd: S,
     rows: &[f32],
     vectors: [&[f32]; N],
@@ -43,7 +43,7 @@ pub(super) fn dots<S: Simd, const N: usize>(
 }
 
 /// Zeros that start on a cache line, so that no vector in them straddles two.
-pub(super) fn aligned(storage: &mut Vec<f32>, length: usize) -> &mut [f32] {
+pub(crate) fn aligned(storage: &mut Vec<f32>, length: usize) -> &mut [f32] {
     const LINE: usize = 16;
     *storage = vec![0.0; length + LINE];
     let start = storage.as_ptr().align_offset(4 * LINE).min(LINE);
@@ -52,7 +52,7 @@ pub(super) fn aligned(storage: &mut Vec<f32>, length: usize) -> &mut [f32] {
 
 /// Adds `weights[row][token] × vectors[token]` to each of the [`ROWS`] rows of `sums`.
 #[inline(always)]
-pub(super) fn accumulate<S: Simd, const TOKENS: usize>(
+pub(crate) fn accumulate<S: Simd, const TOKENS: usize>(
     simd: S,
     weights: &[[f32; TOKENS]; ROWS],
     vectors: &[f32],
@@ -81,7 +81,7 @@ pub(super) fn accumulate<S: Simd, const TOKENS: usize>(
 
 /// `e^x` for `x ≤ 0`, to 3e-7 and without branches, so that a loop over it vectorizes.
 #[inline(always)]
-pub(super) fn exp(x: f32) -> f32 {
+pub(crate) fn exp(x: f32) -> f32 {
     // Adding 1.5 × 2^23 rounds to an integer, and leaves it in the low bits.
     const ROUND: f32 = 12_582_912.0;
     const LN_2_HIGH: f32 = 355.0 / 512.0;
@@ -99,7 +99,7 @@ pub(super) fn exp(x: f32) -> f32 {
 
 /// The largest of `values`.
 #[inline(always)]
-pub(super) fn max<S: Simd>(simd: S, values: &[f32]) -> f32 {
+pub(crate) fn max<S: Simd>(simd: S, values: &[f32]) -> f32 {
     let mut largest = simd.splat_f32s(f32::MIN);
     for &part in S::as_simd_f32s(values).0 {
         largest = simd.max_f32s(largest, part);
@@ -109,7 +109,7 @@ pub(super) fn max<S: Simd>(simd: S, values: &[f32]) -> f32 {
 
 /// The sum of `values`.
 #[inline(always)]
-pub(super) fn sum<S: Simd>(simd: S, values: &[f32]) -> f32 {
+pub(crate) fn sum<S: Simd>(simd: S, values: &[f32]) -> f32 {
     let mut total = simd.splat_f32s(0.0);
     for &part in S::as_simd_f32s(values).0 {
         total = simd.add_f32s(total, part);
@@ -119,7 +119,7 @@ pub(super) fn sum<S: Simd>(simd: S, values: &[f32]) -> f32 {
 
 /// One dot product, in independent lanes so that it vectorizes on any processor.
 #[inline]
-pub(super) fn dot(left: &[f32], right: &[f32]) -> f32 {
+pub(crate) fn dot(left: &[f32], right: &[f32]) -> f32 {
     let mut lanes = [0.0; 16];
     for (left, right) in left.as_chunks::<16>().0.iter().zip(right.as_chunks::<16>().0) {
         for lane in 0..16 {

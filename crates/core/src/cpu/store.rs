@@ -1,8 +1,9 @@
 //! Appending: code the tokens that leave the window, then keep the new ones exact.
 
+use super::codec::mark_largest;
 use super::{Buffers, Chunk, Engine, Originals, widen_into};
 use crate::codebook::unpack_bf16;
-use crate::{Element, Format, Side};
+use crate::{Element, Format, Side, SideLayout};
 use half::bf16;
 use rayon::prelude::*;
 use std::ops::Range;
@@ -63,6 +64,13 @@ impl Engine {
             write_offset(originals, span.stream, start, offset_words);
         }
         let offset: Vec<f32> = offset_words.iter().copied().flat_map(unpack_bf16).collect();
+        for part in [layout.keys(), layout.values()] {
+            if opens_page && part.mask_words() > 0 {
+                let offset = if part.side == Side::Keys { &offset[..] } else { &[] };
+                let mask = &mut block[part.mask_start..][..part.mask_words()];
+                mark_largest(&energies(originals, span.stream, start, part, offset), mask);
+            }
+        }
 
         let mut key = vec![0.0; layout.keys().padded_dim];
         let mut value = vec![0.0; layout.values().padded_dim];
@@ -73,8 +81,8 @@ impl Engine {
             for (channel, offset) in key.iter_mut().zip(&offset) {
                 *channel -= offset;
             }
-            block[layout.scales_start() + row] =
-                self.keys.encode(&mut key, block, row) | self.values.encode(&mut value, block, row);
+            self.keys.encode(&mut key, block, row);
+            self.values.encode(&mut value, block, row);
         }
     }
 
@@ -113,4 +121,23 @@ fn write_offset<E: Element>(
     for (mean, sum) in bytemuck::cast_slice_mut::<u32, bf16>(words).iter_mut().zip(sums) {
         *mean = bf16::from_f32(sum / Format::OFFSET_TOKENS as f32);
     }
+}
+
+/// Of each channel, over the 16 tokens nearest the page's start that exist when `start` is coded.
+fn energies<E: Element>(
+    originals: &Originals<E>,
+    stream: usize,
+    start: usize,
+    part: SideLayout,
+    offset: &[f32],
+) -> Vec<f32> {
+    let format = originals.layout.format();
+    let end = start + Format::OFFSET_TOKENS.min(format.window_tokens() + 1);
+    let mut sums = vec![0.0; part.padded_dim];
+    for position in end.saturating_sub(Format::OFFSET_TOKENS).max(format.sink_tokens())..end {
+        for (channel, value) in originals.get(part.side, stream, position).iter().enumerate() {
+            sums[channel] += (value.widen() - offset.get(channel).unwrap_or(&0.0)).powi(2);
+        }
+    }
+    sums
 }

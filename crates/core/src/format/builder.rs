@@ -1,6 +1,7 @@
 //! The one way to a format with other settings, from code or from a file.
 
-use super::{Codec, Format, FormatError};
+use super::{Codec, Format, FormatError, RotationKind};
+use crate::Side;
 use serde::Deserialize;
 
 /// With 16 more for the offset, these still fit in the smallest page.
@@ -15,6 +16,7 @@ const MAX_WINDOW_TOKENS: usize = 256;
 pub struct FormatBuilder {
     keys: Codec,
     values: Codec,
+    rotation: RotationKind,
     seed: u64,
     page_tokens: usize,
     sink_tokens: usize,
@@ -23,7 +25,22 @@ pub struct FormatBuilder {
 }
 
 impl FormatBuilder {
-    /// The seed of the rotation's signs. The default is 0.
+    /// Another codec of keys.
+    pub fn keys(self, keys: Codec) -> Self {
+        Self { keys, ..self }
+    }
+
+    /// Another codec of values.
+    pub fn values(self, values: Codec) -> Self {
+        Self { values, ..self }
+    }
+
+    /// The kind of rotation. The default is a signed Hadamard transform.
+    pub fn rotation(self, rotation: RotationKind) -> Self {
+        Self { rotation, ..self }
+    }
+
+    /// The seed of the rotation, and of any other random matrix. The default is 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
@@ -51,13 +68,33 @@ impl FormatBuilder {
     /// The format.
     ///
     /// # Errors
-    /// If a setting is out of range, or the window is too short to compute key offsets from.
+    /// If a codec is one of the other side only, a setting is out of range, or
+    /// the window is too short to compute key offsets from.
     pub fn build(self) -> Result<Format, FormatError> {
-        let Self { keys, values, seed, page_tokens, sink_tokens, window_tokens, key_offsets } =
-            self;
-        let format =
-            Format { keys, values, seed, page_tokens, sink_tokens, window_tokens, key_offsets };
-        if !page_tokens.is_power_of_two() || !(32..=1024).contains(&page_tokens) {
+        let Self {
+            keys,
+            values,
+            rotation,
+            seed,
+            page_tokens,
+            sink_tokens,
+            window_tokens,
+            key_offsets,
+        } = self;
+        let format = Format {
+            keys,
+            values,
+            rotation,
+            seed,
+            page_tokens,
+            sink_tokens,
+            window_tokens,
+            key_offsets,
+        };
+        let mut sides = [keys, values].into_iter().zip(Side::BOTH);
+        if let Some((codec, side)) = sides.find(|&(codec, side)| !codec.suits(side)) {
+            Err(FormatError::WrongSide { codec, side })
+        } else if !page_tokens.is_power_of_two() || !(32..=1024).contains(&page_tokens) {
             Err(FormatError::PageTokens { given: page_tokens })
         } else if sink_tokens > MAX_SINK_TOKENS {
             Err(FormatError::SinkTokens { given: sink_tokens, max: MAX_SINK_TOKENS })
@@ -80,9 +117,17 @@ impl Default for FormatBuilder {
 
 impl From<Format> for FormatBuilder {
     fn from(format: Format) -> Self {
-        let Format { keys, values, seed, page_tokens, sink_tokens, window_tokens, key_offsets } =
-            format;
-        Self { keys, values, seed, page_tokens, sink_tokens, window_tokens, key_offsets }
+        let Format {
+            keys,
+            values,
+            rotation,
+            seed,
+            page_tokens,
+            sink_tokens,
+            window_tokens,
+            key_offsets,
+        } = format;
+        Self { keys, values, rotation, seed, page_tokens, sink_tokens, window_tokens, key_offsets }
     }
 }
 

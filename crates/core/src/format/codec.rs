@@ -1,5 +1,8 @@
 //! How one vector becomes codes.
 
+use super::FormatError;
+use super::name::look_up;
+use crate::Side;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -29,7 +32,27 @@ impl PairWidth {
     }
 }
 
-/// The coding of keys, or of values. Each codec keeps one bf16 scale per vector.
+/// Bits per value of a scalar quantizer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "the names say it all")]
+pub enum ScalarWidth {
+    One,
+    Two,
+    Three,
+    Four,
+}
+
+impl ScalarWidth {
+    /// Every width, narrowest first.
+    pub const ALL: [Self; 4] = [Self::One, Self::Two, Self::Three, Self::Four];
+
+    /// The number.
+    pub const fn bits(self) -> usize {
+        1 + self as usize
+    }
+}
+
+/// The coding of keys, or of values. `docs/format.md` has the bytes of each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 #[non_exhaustive]
@@ -40,6 +63,26 @@ pub enum Codec {
     Int8,
     /// Not quantized: IEEE halves, under a power-of-two scale that gives them the range of f32.
     Float16,
+    /// Rotated, with Lloyd-Max levels, and a scale that gives the decoded vector the original's norm.
+    Lloyd(ScalarWidth),
+    /// The same with the plain norm, which has the least squared error.
+    Mse(ScalarWidth),
+    /// For keys: [`Mse`](Self::Mse) at one bit less, and the signs of a Gaussian projection of what
+    /// it left, with that residual's norm. Inner products are unbiased.
+    Qjl(ScalarWidth),
+    /// For values: not rotated, with even levels from the vector's minimum to its maximum.
+    Uniform(ScalarWidth),
+    /// For keys: not rotated or scaled, in FP8 E4M3.
+    Fp8,
+    /// PolarQuant: rotated, with each 16 coordinates a radius and four levels of angles.
+    Polar,
+    /// The largest quarter of the channels at this width and the rest at one bit less, each group
+    /// with a dense rotation and a norm of its own.
+    Outlier(ScalarWidth),
+    /// llama.cpp's `q8_0`: blocks of 32 signed bytes, each with an f16 scale.
+    Q8Blocks,
+    /// llama.cpp's `q4_0`: the same at 4 bits.
+    Q4Blocks,
 }
 
 impl Codec {
@@ -48,23 +91,70 @@ impl Codec {
         PairWidth::ALL.into_iter().map(Self::Pairs).chain([Self::Int8, Self::Float16])
     }
 
-    /// Bits in the code of two neighbouring coordinates.
+    /// Every codec.
+    pub fn all() -> impl Iterator<Item = Self> + Clone {
+        let kinds: [fn(ScalarWidth) -> Self; 5] =
+            [Self::Lloyd, Self::Mse, Self::Qjl, Self::Uniform, Self::Outlier];
+        Self::by_width()
+            .chain(kinds.into_iter().flat_map(|kind| ScalarWidth::ALL.map(kind)))
+            .chain([Self::Fp8, Self::Polar, Self::Q8Blocks, Self::Q4Blocks])
+    }
+
+    /// Bits in the code of two neighbouring coordinates; zero if it does not code pairs.
     pub const fn code_bits(self) -> usize {
         match self {
             Self::Pairs(width) => width.code_bits(),
-            Self::Int8 => 16,
+            Self::Lloyd(width) | Self::Mse(width) | Self::Qjl(width) | Self::Uniform(width) => {
+                2 * width.bits()
+            }
+            Self::Int8 | Self::Fp8 => 16,
             Self::Float16 => 32,
+            Self::Polar | Self::Outlier(_) | Self::Q8Blocks | Self::Q4Blocks => 0,
         }
     }
 
-    /// Bits per value, without the scale.
+    /// Bits per value, without the numbers that it keeps once for a whole vector.
     pub fn bits(self) -> f32 {
-        self.code_bits() as f32 / 2.0
+        match self {
+            Self::Polar => 3.875,
+            Self::Outlier(width) => width.bits() as f32 - 0.75,
+            Self::Q8Blocks => 8.5,
+            Self::Q4Blocks => 4.5,
+            _ => self.code_bits() as f32 / 2.0,
+        }
     }
 
-    /// Whether vectors are rotated before they are coded.
+    /// Whether whole vectors are rotated before they are coded.
     pub const fn is_rotated(self) -> bool {
-        !matches!(self, Self::Float16)
+        use Codec::*;
+        matches!(self, Pairs(_) | Int8 | Lloyd(_) | Mse(_) | Qjl(_) | Polar)
+    }
+
+    /// Whether the GPU kernels read it. They read all that code pairs.
+    pub const fn is_fused(self) -> bool {
+        self.code_bits() > 0
+    }
+
+    /// Whether it can code this side.
+    pub const fn suits(self, side: Side) -> bool {
+        !matches!(
+            (self, side),
+            (Self::Qjl(_) | Self::Fp8, Side::Values) | (Self::Uniform(_), Side::Keys)
+        )
+    }
+
+    pub(crate) const fn has_scale(self) -> bool {
+        self.is_fused() && !matches!(self, Self::Fp8)
+    }
+
+    /// Bytes of the codes of a padded vector.
+    pub(crate) fn row_bytes(self, padded_dim: usize) -> usize {
+        let bits = (self.bits() * padded_dim as f32) as usize;
+        match self {
+            Self::Outlier(_) => bits / 8 + 4,
+            _ if self.is_fused() => 4 * bits.div_ceil(32),
+            _ => bits.div_ceil(8),
+        }
     }
 }
 
@@ -74,6 +164,15 @@ impl fmt::Display for Codec {
             Self::Pairs(_) => write!(f, "pairs{}", self.bits()),
             Self::Int8 => f.write_str("int8"),
             Self::Float16 => f.write_str("float16"),
+            Self::Lloyd(width) => write!(f, "lloyd{}", width.bits()),
+            Self::Mse(width) => write!(f, "mse{}", width.bits()),
+            Self::Qjl(width) => write!(f, "qjl{}", width.bits()),
+            Self::Uniform(width) => write!(f, "uniform{}", width.bits()),
+            Self::Fp8 => f.write_str("fp8"),
+            Self::Polar => f.write_str("polar"),
+            Self::Outlier(width) => write!(f, "outlier{}", width.bits()),
+            Self::Q8Blocks => f.write_str("q8_0"),
+            Self::Q4Blocks => f.write_str("q4_0"),
         }
     }
 }
@@ -85,11 +184,10 @@ impl From<Codec> for String {
 }
 
 impl TryFrom<String> for Codec {
-    type Error = super::FormatError;
+    type Error = FormatError;
 
-    fn try_from(name: String) -> Result<Self, Self::Error> {
-        Self::by_width()
-            .find(|codec| codec.to_string().eq_ignore_ascii_case(name.trim()))
-            .ok_or(super::FormatError::UnknownCodec { name })
+    fn try_from(name: String) -> Result<Self, FormatError> {
+        let known = Self::all().map(|codec| (codec.to_string(), codec));
+        look_up(&name, known).map_err(|nearest| FormatError::UnknownCodec { name, nearest })
     }
 }

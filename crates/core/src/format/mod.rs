@@ -2,15 +2,32 @@
 
 mod builder;
 mod codec;
+mod model;
 mod name;
 mod preset;
 
 pub use builder::FormatBuilder;
-pub use codec::{Codec, PairWidth};
+pub use codec::{Codec, PairWidth, ScalarWidth};
+pub use model::ModelFormat;
 pub use preset::Preset;
 
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
+use std::path::PathBuf;
+
+/// The rotation of the codecs that have one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum RotationKind {
+    /// Seeded signs, and then a Walsh-Hadamard transform.
+    #[default]
+    SignedHadamard,
+    /// The transform alone.
+    Hadamard,
+    /// A seeded, uniformly random orthogonal matrix. The GPU kernels do not have it.
+    Dense,
+}
 
 /// A cache format: two codecs, and the rules for pages and exact tokens.
 ///
@@ -29,6 +46,7 @@ use std::ops::Range;
 pub struct Format {
     keys: Codec,
     values: Codec,
+    rotation: RotationKind,
     seed: u64,
     page_tokens: usize,
     sink_tokens: usize,
@@ -44,10 +62,18 @@ impl Format {
     pub const SPARE_TOKENS: usize = 16;
 
     /// The two codecs, with every other setting at its default.
-    pub const fn new(keys: Codec, values: Codec) -> Self {
+    ///
+    /// # Errors
+    /// If a codec is one of the other side only.
+    pub fn new(keys: Codec, values: Codec) -> Result<Self, FormatError> {
+        Self::of(keys, values).to_builder().build()
+    }
+
+    const fn of(keys: Codec, values: Codec) -> Self {
         Self {
             keys,
             values,
+            rotation: RotationKind::SignedHadamard,
             seed: 0,
             page_tokens: 128,
             sink_tokens: 4,
@@ -71,7 +97,19 @@ impl Format {
         self.values
     }
 
-    /// The seed of the rotation's signs.
+    /// The kind of rotation.
+    pub const fn rotation(&self) -> RotationKind {
+        self.rotation
+    }
+
+    /// Whether the GPU kernels can store and read it.
+    pub const fn is_fused(&self) -> bool {
+        self.keys.is_fused()
+            && self.values.is_fused()
+            && !matches!(self.rotation, RotationKind::Dense)
+    }
+
+    /// The seed of the rotation, and of any other random matrix.
     pub const fn seed(&self) -> u64 {
         self.seed
     }
@@ -130,7 +168,7 @@ impl Format {
 impl Default for Format {
     /// `k4v4`.
     fn default() -> Self {
-        Self::new(Codec::Pairs(PairWidth::Four), Codec::Pairs(PairWidth::Four))
+        Self::of(Codec::Pairs(PairWidth::Four), Codec::Pairs(PairWidth::Four))
     }
 }
 
@@ -140,15 +178,24 @@ impl Default for Format {
 #[allow(missing_docs, reason = "each message documents its variant and fields")]
 pub enum FormatError {
     #[error(
-        "unknown format `{name}`; did you mean `{nearest}`? A format is k<bits>v<bits>, with 2, \
-         2.5, 3, 3.5, 4, 8 or 16 bits"
+        "unknown format `{name}`; did you mean `{nearest}`? A format is a preset, or \
+         k<bits>v<bits> with 2, 2.5, 3, 3.5, 4, 8 or 16 bits"
     )]
     UnknownName { name: String, nearest: String },
-    #[error(
-        "unknown codec `{name}`: expected pairs2, pairs2.5, pairs3, pairs3.5, pairs4, int8 or \
-         float16"
-    )]
-    UnknownCodec { name: String },
+    #[error("unknown codec `{name}`; did you mean `{nearest}`?")]
+    UnknownCodec { name: String, nearest: String },
+    #[error("unknown setting `{name}`; did you mean `{nearest}`?")]
+    UnknownSetting { name: String, nearest: String },
+    #[error("expected {expected} after `{setting}=`, got `{given}`")]
+    Setting { setting: String, expected: &'static str, given: String },
+    #[error("`{codec}` is not a codec of {side}")]
+    WrongSide { codec: Codec, side: crate::Side },
+    #[error("`{name}` differs by layer, and one layer's format is needed here")]
+    PerLayer { name: String },
+    #[error("the format is for {given} layers, and the model has {expected}")]
+    Layers { expected: usize, given: usize },
+    #[error("{}: {reason}", path.display())]
+    File { path: PathBuf, reason: String },
     #[error("a page holds a power of two from 32 to 1024 tokens, not {given}")]
     PageTokens { given: usize },
     #[error("at most {max} first tokens can stay exact, not {given}")]

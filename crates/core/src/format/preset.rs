@@ -1,6 +1,7 @@
 //! The named formats of `configs/formats.toml`.
 
-use super::Format;
+use super::name::Named;
+use super::{Codec, Format, ModelFormat};
 use serde::Deserialize;
 use std::sync::LazyLock;
 
@@ -13,11 +14,17 @@ pub struct Preset {
     pub name: String,
     /// When to choose it.
     pub summary: String,
-    /// The format itself.
-    pub format: Format,
+    pub(super) format: Format,
+    pub(super) boundary: Option<[Codec; 2]>,
 }
 
 impl Preset {
+    /// The format of each layer.
+    pub fn format(&self) -> ModelFormat {
+        ModelFormat::named(Named { format: self.format, boundary: self.boundary })
+            .expect("the embedded presets are valid")
+    }
+
     /// Every preset, the default first.
     pub fn all() -> &'static [Self] {
         #[derive(Deserialize)]

@@ -2,7 +2,7 @@
 
 use super::Case;
 use super::case::Step::{Append, Attend, Forward};
-use crate::{Codec, Format, HeadShape, Precision, SparseValues};
+use crate::{Codec, Format, HeadShape, Precision, ScalarWidth, SparseValues};
 
 fn format(name: &str) -> Format {
     name.parse().expect("cases name real formats")
@@ -39,13 +39,19 @@ fn case(name: impl Into<String>) -> Case {
 impl Case {
     /// Every case.
     pub fn all() -> Vec<Self> {
-        [widths(), shapes(), settings(), numbers(), lengths(), sparse()].concat()
+        [widths(), recipes(), shapes(), settings(), numbers(), lengths(), sparse()].concat()
     }
 
-    /// Every key width with every value width: 49 cases, each of which a GPU compiles anew.
+    /// Every fused codec of keys with every one of values that a name can give it, and the published
+    /// codecs at every width. A GPU compiles each anew.
     pub fn every_format() -> Vec<Self> {
-        let formats = Codec::by_width()
-            .flat_map(|keys| Codec::by_width().map(move |values| Format::new(keys, values)));
+        let by_width =
+            Codec::by_width().flat_map(|keys| Codec::by_width().map(move |values| [keys, values]));
+        let published = ScalarWidth::ALL.into_iter().flat_map(|width| {
+            [[Codec::Qjl(width), Codec::Uniform(width)], [Codec::Lloyd(width), Codec::Mse(width)]]
+        });
+        let formats =
+            by_width.chain(published).flat_map(|[keys, values]| Format::new(keys, values));
         formats.map(|format| Case { format, ..case(format!("format/{format}")) }).collect()
     }
 }
@@ -68,6 +74,27 @@ fn widths() -> Vec<Case> {
         ..case(format!("width/{name}_dim{dim}"))
     };
     formats.map(width).to_vec()
+}
+
+/// Each part of the published recipes: on values far from zero, in padded heads, and beside ours.
+fn recipes() -> Vec<Case> {
+    let recipes = [
+        ("vllm-4bit", 128, 4),
+        ("vllm-3bit+sinks=4+window=16+offsets=on", 80, 7),
+        ("vllm-k8v4", 64, 3),
+        ("paper-qjl3+window=3", 64, 3),
+        ("mse2/lloyd1", 64, 3),
+    ];
+    let recipe = |(name, dim, group): (&str, _, _)| Case {
+        format: format(name),
+        shape: HeadShape::new(2, dim),
+        group,
+        sequences: 1,
+        keys: |[_, _, token, _], value| if token % 7 == 0 { value / 64.0 } else { value },
+        values: |[_, _, token, _], value| value + [0.0, 9.0, -4.0][token % 3],
+        ..case(format!("recipe/{}", name.split('+').next().unwrap_or(name).replace('/', "_")))
+    };
+    recipes.map(recipe).to_vec()
 }
 
 fn shapes() -> Vec<Case> {

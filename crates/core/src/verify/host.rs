@@ -111,7 +111,7 @@ impl<E: Element> Cache for CpuCache<E> {
         let Setup { layout, table, .. } = &self.setup;
         let dims = [table.sequences(), layout.kv_heads(), length, layout.side(side).dim];
         let (engine, buffers) = self.parts();
-        Ok(widen(dims, engine.dequantize(&buffers, side, length)))
+        Ok(widen(dims, engine.dequantize(&buffers, side, 0..length)))
     }
 
     fn pool(&mut self) -> Result<Vec<u32>, Failure> {

@@ -8,6 +8,7 @@ mod compare;
 mod exact;
 mod host;
 mod oracle;
+mod oracle_codec;
 mod tensor;
 pub mod tensor_file;
 

@@ -6,17 +6,20 @@ use turboquant_core::{
     Format, HeadShape, Layout, PageTable, PairWidth, Precision, Side, SplitMix64,
 };
 
-fn filled(format: Format, keys: &HostTensor, values: &HostTensor) -> Box<dyn Cache> {
-    let [_, heads, tokens, dim] = keys.dims();
+pub fn empty(format: Format, [_, heads, tokens, dim]: [usize; 4]) -> Box<dyn Cache> {
     let layout = Layout::new(format, HeadShape::new(heads, dim)).unwrap();
     let table = PageTable::interleaved(1, layout.pages_for(tokens)).unwrap();
-    let mut cache = CpuSubject.open(&Setup::new(layout, table, Precision::F32)).unwrap();
+    CpuSubject.open(&Setup::new(layout, table, Precision::F32)).unwrap()
+}
+
+pub fn filled(format: Format, keys: &HostTensor, values: &HostTensor) -> Box<dyn Cache> {
+    let mut cache = empty(format, keys.dims());
     cache.append(keys, values).unwrap();
     cache
 }
 
 /// The squared error of coding every one of `vectors`, relative to their energy.
-fn distortion(format: &str, vectors: &HostTensor) -> f64 {
+pub fn distortion(format: &str, vectors: &HostTensor) -> f64 {
     let builder = format.parse::<Format>().unwrap().to_builder();
     let format = builder.sink_tokens(0).window_tokens(0).key_offsets(false).build().unwrap();
     let decoded =
@@ -103,7 +106,7 @@ fn offsets_cancel_a_bias_in_the_keys() {
 }
 
 /// FNV-1a over whole words.
-fn fingerprint(words: impl IntoIterator<Item = u32>) -> u64 {
+pub fn fingerprint(words: impl IntoIterator<Item = u32>) -> u64 {
     words.into_iter().fold(0xcbf2_9ce4_8422_2325, |hash, word| {
         (hash ^ u64::from(word)).wrapping_mul(0x100_0000_01b3)
     })

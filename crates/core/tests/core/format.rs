@@ -1,20 +1,20 @@
-use turboquant_core::{Codec, Format, FormatError, PairWidth, Preset};
+use turboquant_core::{Codec, Format, FormatError, ModelFormat, PairWidth, Preset, RotationKind};
 
 #[test]
 fn names_round_trip() {
     for keys in Codec::by_width() {
         for values in Codec::by_width() {
-            let format = Format::new(keys, values);
+            let format = Format::new(keys, values).unwrap();
             assert_eq!(format.to_string().parse(), Ok(format));
         }
     }
     assert_eq!(Format::default().to_string(), "k4v4");
-    assert_eq!(Format::default().to_builder().seed(1).build().unwrap().to_string(), "k4v4+");
+    assert_eq!(Format::default().to_builder().seed(1).build().unwrap().to_string(), "k4v4+seed=1");
 }
 
 #[test]
 fn names_are_read_as_people_type_them() {
-    let expected = Format::new(Codec::Pairs(PairWidth::ThreeAndHalf), Codec::Int8);
+    let expected = Format::new(Codec::Pairs(PairWidth::ThreeAndHalf), Codec::Int8).unwrap();
     for name in ["k3.5v8", " K3.5V8\n", "k3,5v8"] {
         assert_eq!(name.parse(), Ok(expected));
     }
@@ -28,9 +28,14 @@ fn a_wrong_name_suggests_the_nearest() {
 
 #[test]
 fn presets_are_what_their_names_say() {
-    assert_eq!(Preset::all()[0].format, Format::default());
-    for Preset { name, format, .. } in Preset::all() {
-        assert_eq!(*name, format!("k{}v{}", format.keys().bits(), format.values().bits()));
+    assert_eq!(Preset::all()[0].format(), ModelFormat::default());
+    for preset in Preset::all() {
+        assert_eq!(preset.name.parse(), Ok(preset.format()));
+        assert_eq!(preset.format().to_string(), preset.name);
+    }
+    for preset in Preset::all().iter().filter(|preset| preset.name.starts_with('k')) {
+        let format: Format = preset.name.parse().unwrap();
+        assert_eq!(preset.name, format!("k{}v{}", format.keys().bits(), format.values().bits()));
     }
 }
 
@@ -70,4 +75,77 @@ fn the_first_4_and_last_16_tokens_are_exact() {
     assert!(format.exact_positions(100).eq((0..4).chain(84..100)));
     assert!(format.exact_positions(19).eq(0..19));
     assert!(format.exact_positions(2).eq(0..2));
+}
+
+#[test]
+fn any_format_has_a_name_that_parses_to_it() {
+    let sides = Codec::all().flat_map(|keys| Codec::all().map(move |values| (keys, values)));
+    for format in sides.flat_map(|(keys, values)| Format::new(keys, values)) {
+        let changed = format.to_builder().window_tokens(40).seed(9).rotation(RotationKind::Dense);
+        for format in [format, changed.build().unwrap()] {
+            assert_eq!(format.to_string().parse(), Ok(format));
+        }
+    }
+    let name = |text: &str| text.parse::<ModelFormat>().unwrap().to_string();
+    assert_eq!(name(" VLLM_4bit + Window = 128"), "vllm-4bit+window=128");
+    assert_eq!(name("vllm-4bit-boundary+boundary=none"), "vllm-4bit");
+    assert_eq!(name("turbo3+boundary=k8v4"), "turbo3+boundary=k8v4");
+}
+
+#[test]
+fn a_wrong_part_of_a_name_is_named() {
+    let cases = [
+        ("vlm-4bit", "did you mean `vllm-4bit`?"),
+        ("k4v4+windw=3", "unknown setting `windw`; did you mean `window`?"),
+        ("k4v4+window=-1", "expected a number of tokens after `window=`, got `-1`"),
+        ("k4v4+window=0", "key offsets need an exact window"),
+        ("lloid4/int8", "did you mean `lloyd4`?"),
+        ("int8/fp8", "`fp8` is not a codec of values"),
+        ("k4v4+boundary=8", "differs by layer"),
+    ];
+    for (name, cause) in cases {
+        let error = name.parse::<Format>().unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn the_boundary_is_the_first_and_last_two_layers() {
+    let bits = |count| {
+        let layers = "turbo2+boundary=8".parse::<ModelFormat>().unwrap().layers(count).unwrap();
+        layers.iter().map(|format| format.keys().bits()).collect::<Vec<_>>()
+    };
+    assert_eq!(bits(6), [8.0, 8.0, 2.0, 2.0, 8.0, 8.0]);
+    assert_eq!(bits(1), [8.0]);
+}
+
+#[test]
+fn a_version_1_format_file_opens_however_it_was_saved() {
+    let text = include_str!("../files/format-1.toml");
+    let names = ["k8v4", "vllm-4bit+window=128", "qjl3/uniform2+page=64"];
+    let expected = ModelFormat::per_layer(names.map(|name| name.parse().unwrap()).to_vec());
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("format.toml");
+    let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [text.as_bytes(), windows.as_bytes(), &utf16] {
+        std::fs::write(&path, bytes).unwrap();
+        assert_eq!(ModelFormat::open(path.to_str().unwrap()).as_ref(), Ok(&expected));
+    }
+    assert_eq!(expected.layers(4), Err(FormatError::Layers { expected: 4, given: 3 }));
+
+    for format in [expected, "turbo2-boundary+page=64".parse().unwrap()] {
+        format.save(&path).unwrap();
+        assert_eq!(ModelFormat::load(&path), Ok(format));
+    }
+    let faults = [
+        ("version = 1", "version = 2", "not 2"),
+        ("k8v4", "k9v4", "layer 0"),
+        ("layers", "layer", "`layer`"),
+    ];
+    for (right, wrong, cause) in faults {
+        std::fs::write(&path, text.replace(right, wrong)).unwrap();
+        let error = ModelFormat::load(&path).unwrap_err().to_string();
+        assert!(error.contains(cause) && error.contains("format.toml"), "{error}");
+    }
 }

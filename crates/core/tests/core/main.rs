@@ -3,4 +3,6 @@
 mod codec;
 mod conformance;
 mod format;
+mod index;
 mod layout;
+mod recipes;

@@ -1,5 +1,6 @@
 //! `config.json`.
 
+use super::cache_shape::{CacheShape, LayerKinds};
 use super::rope::RopeParameters;
 use super::{missing, read_json};
 use crate::Error;
@@ -32,6 +33,9 @@ pub struct LlamaConfig {
     /// The most tokens in a sequence. A model with a sliding window is run only as far as that
     /// window, where it makes no difference.
     pub max_context: usize,
+    pub(crate) windows: Vec<Option<usize>>,
+    /// Whether each layer has the position encoding.
+    pub(crate) has_rope: Vec<bool>,
     pub(crate) norm_epsilon: f64,
     pub(crate) rope: super::rope::Frequencies,
     pub(crate) tied_embeddings: bool,
@@ -48,6 +52,7 @@ enum Family {
     Mistral,
     Qwen2,
     Qwen3,
+    SmolLm3,
 }
 
 /// The sizes of a [`LlamaConfig`].
@@ -80,8 +85,9 @@ struct ConfigFile {
     rope_parameters: Option<RopeParameters>,
     rope_scaling: Option<RopeParameters>,
     partial_rotary_factor: Option<f64>,
-    sliding_window: Option<usize>,
-    use_sliding_window: Option<bool>,
+    /// 1 for a layer that has RoPE, despite the name.
+    no_rope_layers: Option<Vec<u8>>,
+    no_rope_layer_interval: Option<usize>,
     tie_word_embeddings: Option<bool>,
     attention_bias: Option<bool>,
     mlp_bias: Option<bool>,
@@ -109,7 +115,8 @@ impl LlamaConfig {
         };
         let file: ConfigFile = read_json(path)?.ok_or_else(|| missing(path))?;
         file.check_supported()?;
-        file.into_config(family, path)
+        let kinds = LayerKinds::deserialize(&json).map_err(|error| Error::file(path, error))?;
+        file.into_config(family, &kinds, path)
     }
 
     /// A Llama of this shape, for [`Llama::seeded`](crate::Llama::seeded).
@@ -129,7 +136,16 @@ impl LlamaConfig {
             rope_theta: Some(500_000.0),
             ..ConfigFile::default()
         };
-        file.into_config(Family::Llama, Path::new("the model's shape"))
+        file.into_config(Family::Llama, &LayerKinds::default(), Path::new("the model's shape"))
+    }
+
+    /// The shape of its cache.
+    pub fn cache_shape(&self) -> CacheShape {
+        CacheShape {
+            kv_heads: self.kv_heads,
+            head_dim: self.head_dim,
+            windows: self.windows.clone(),
+        }
     }
 }
 
@@ -149,7 +165,12 @@ impl ConfigFile {
         Err(Error::Unsupported { what })
     }
 
-    fn into_config(self, family: Family, path: &Path) -> Result<LlamaConfig, Error> {
+    fn into_config(
+        self,
+        family: Family,
+        kinds: &LayerKinds,
+        path: &Path,
+    ) -> Result<LlamaConfig, Error> {
         let size = |name: &str, value: usize| match value {
             1..=MAX_SIZE => Ok(value),
             _ => Err(Error::file(
@@ -181,15 +202,33 @@ impl ConfigFile {
         let trained = self.max_position_embeddings.unwrap_or(2048);
         let rope = self.rope_scaling.or(self.rope_parameters).unwrap_or_default();
         let rope = rope.frequencies(self.rope_theta, head_dim, trained, path)?;
-        let has_window = family == Family::Mistral || self.use_sliding_window == Some(true);
-        let window = self.sliding_window.filter(|_| has_window).unwrap_or(usize::MAX);
+        let layers = self.num_hidden_layers;
+        let windows = kinds.windows(layers, path)?;
+        let has_rope: Vec<bool> = match (family, self.no_rope_layers) {
+            (Family::SmolLm3, Some(listed)) => listed.into_iter().map(|flag| flag != 0).collect(),
+            (Family::SmolLm3, None) => {
+                let interval = self.no_rope_layer_interval.unwrap_or(4);
+                (1..=layers).map(|layer| !layer.is_multiple_of(interval)).collect()
+            }
+            _ => vec![true; layers],
+        };
+        if windows.len() != layers || has_rope.len() < layers {
+            return Err(Error::file(
+                path,
+                "its `layer_types` or `no_rope_layers` leave out a layer",
+            ));
+        }
+        let window = windows.iter().flatten().copied().min().unwrap_or(usize::MAX);
+        let is_llama = matches!(family, Family::Llama | Family::SmolLm3);
         let attention_bias =
-            self.attention_bias == Some(true) && matches!(family, Family::Llama | Family::Qwen3);
+            self.attention_bias == Some(true) && (is_llama || family == Family::Qwen3);
         Ok(LlamaConfig {
             vocab_size: size("vocab_size", self.vocab_size)?,
             hidden_size,
             intermediate_size: size("intermediate_size", self.intermediate_size)?,
-            layers: size("num_hidden_layers", self.num_hidden_layers)?,
+            layers,
+            windows,
+            has_rope,
             heads,
             kv_heads,
             head_dim,
@@ -200,7 +239,7 @@ impl ConfigFile {
             tied_embeddings: self.tie_word_embeddings == Some(true),
             qkv_bias: attention_bias || family == Family::Qwen2,
             output_bias: attention_bias,
-            mlp_bias: self.mlp_bias == Some(true) && family == Family::Llama,
+            mlp_bias: self.mlp_bias == Some(true) && is_llama,
             qk_norm: family == Family::Qwen3,
         })
     }

@@ -18,7 +18,7 @@ pub(super) enum Files {
     All,
 }
 
-pub(super) fn fetch(model: &str, files: Files) -> Result<Checkpoint, Error> {
+pub(super) fn fetch(model: &str, files: Files) -> Result<PathBuf, Error> {
     let no_such_model = |reason| Error::NoSuchModel { model: model.to_owned(), reason };
     if !is_model_id(model) {
         return Err(no_such_model(
@@ -31,7 +31,7 @@ pub(super) fn fetch(model: &str, files: Files) -> Result<Checkpoint, Error> {
     if let Some(folder) = cached
         .filter(|folder| files == Files::Config || is_complete(folder) || is_on("HF_HUB_OFFLINE"))
     {
-        return Checkpoint::from_folder(folder);
+        return Ok(folder);
     }
 
     let failed = |file: &str, reason: String| Error::Download {
@@ -63,8 +63,8 @@ pub(super) fn fetch(model: &str, files: Files) -> Result<Checkpoint, Error> {
     };
 
     // Downloading this one again points the cache at the latest revision, so the rest join it.
-    let checkpoint = match or_from_mirror(repo.download(CONFIG), CONFIG) {
-        Ok(config) => Checkpoint::from_folder(folder_of(config))?,
+    let folder = match or_from_mirror(repo.download(CONFIG), CONFIG) {
+        Ok(config) => folder_of(config),
         Err(error) if matches!(status(&error), Some(401 | 403 | 404)) => {
             return Err(no_such_model(
                 "the Hub has no such model, or HF_TOKEN does not give access to it",
@@ -73,8 +73,10 @@ pub(super) fn fetch(model: &str, files: Files) -> Result<Checkpoint, Error> {
         Err(error) => return Err(failed(CONFIG, error.to_string())),
     };
     if files == Files::Config {
-        return Ok(checkpoint);
+        return Ok(folder);
     }
+    // An architecture that cannot run is refused before its weights are downloaded.
+    Checkpoint::from_folder(&folder)?;
     let get_if_present = |file: &str| match or_from_mirror(repo.get(file), file) {
         Ok(_) => Ok(true),
         Err(error) if status(&error) == Some(404) => Ok(false),
@@ -85,11 +87,11 @@ pub(super) fn fetch(model: &str, files: Files) -> Result<Checkpoint, Error> {
         get_if_present(file)?;
     }
     if !get_if_present(WEIGHTS)? && get_if_present(SHARD_INDEX)? {
-        for shard in weight_files(&checkpoint.folder)? {
+        for shard in weight_files(&folder)? {
             get_if_present(&shard)?;
         }
     }
-    Ok(checkpoint)
+    Ok(folder)
 }
 
 fn is_complete(folder: &Path) -> bool {

@@ -1,5 +1,6 @@
 //! A model's files.
 
+pub(crate) mod cache_shape;
 pub(crate) mod config;
 mod hub;
 mod mirror;
@@ -7,6 +8,7 @@ pub(crate) mod rope;
 pub(crate) mod weights;
 
 use crate::Error;
+use cache_shape::CacheShape;
 use config::LlamaConfig;
 use hub::Files;
 use serde::de::DeserializeOwned;
@@ -37,11 +39,7 @@ impl Checkpoint {
     /// If there is no such model, the download fails, or its configuration is not supported. That
     /// is found before any weights are downloaded.
     pub fn open(model: &str) -> Result<Self, Error> {
-        if Path::new(model).is_dir() {
-            Self::from_folder(model)
-        } else {
-            hub::fetch(model, Files::All)
-        }
+        Self::from_folder(folder_of(model, Files::All)?)
     }
 
     /// The configuration that [`open`](Self::open) would give, with no weights downloaded.
@@ -49,9 +47,16 @@ impl Checkpoint {
     /// # Errors
     /// The same.
     pub fn open_config(model: &str) -> Result<LlamaConfig, Error> {
-        let is_folder = Path::new(model).is_dir();
-        Ok(if is_folder { Self::from_folder(model) } else { hub::fetch(model, Files::Config) }?
-            .config)
+        LlamaConfig::load(folder_of(model, Files::Config)?.join(CONFIG))
+    }
+
+    /// The shape of a model's cache, from its `config.json` alone. The architecture need not be one
+    /// that this crate can run.
+    ///
+    /// # Errors
+    /// If there is no such model, the download fails, or the file does not say.
+    pub fn open_cache_shape(model: &str) -> Result<CacheShape, Error> {
+        CacheShape::load(&folder_of(model, Files::Config)?.join(CONFIG))
     }
 
     /// Opens a folder.
@@ -72,6 +77,10 @@ impl Checkpoint {
     pub fn config(&self) -> &LlamaConfig {
         &self.config
     }
+}
+
+fn folder_of(model: &str, files: Files) -> Result<PathBuf, Error> {
+    if Path::new(model).is_dir() { Ok(model.into()) } else { hub::fetch(model, files) }
 }
 
 /// A text file, as any editor may have saved it; `None` if there is none.

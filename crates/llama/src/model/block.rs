@@ -8,9 +8,10 @@ use burn::nn::RmsNorm;
 use burn::tensor::Tensor;
 use burn::tensor::activation::silu;
 
-pub(super) struct Block {
+pub(crate) struct Block {
     heads: usize,
     kv_heads: usize,
+    has_rope: bool,
     attention_norm: RmsNorm,
     qkv: Projection,
     head_norms: Option<HeadNorms>,
@@ -26,7 +27,7 @@ struct HeadNorms {
 }
 
 impl Block {
-    pub fn load(loader: &mut Loader, layer: usize) -> Result<Self, Error> {
+    pub(super) fn load(loader: &mut Loader, layer: usize) -> Result<Self, Error> {
         let config = loader.config;
         let name = |part: &str| format!("model.layers.{layer}.{part}");
         let (hidden, inner, dim) = (config.hidden_size, config.intermediate_size, config.head_dim);
@@ -44,6 +45,7 @@ impl Block {
         Ok(Self {
             heads,
             kv_heads,
+            has_rope: config.has_rope[layer],
             attention_norm: loader.norm(&name("input_layernorm"), hidden)?,
             qkv: loader.linear(&qkv, hidden, config.qkv_bias)?,
             head_norms,
@@ -88,7 +90,7 @@ impl Block {
         let projected = projected.reshape([rows / tokens, tokens, all_heads, width / all_heads]);
         let heads_of = |tensor: &Tensor<4>, first, count| tensor.clone().narrow(2, first, count);
 
-        let encoded = turns.apply(match &self.head_norms {
+        let normed = match &self.head_norms {
             Some(HeadNorms { queries, keys }) => Tensor::cat(
                 vec![
                     queries.forward(heads_of(&projected, 0, heads)),
@@ -97,7 +99,8 @@ impl Block {
                 2,
             ),
             None => heads_of(&projected, 0, heads + kv_heads),
-        });
+        };
+        let encoded = if self.has_rope { turns.apply(normed) } else { normed };
         AttentionInputs {
             queries: heads_of(&encoded, 0, heads).swap_dims(1, 2),
             keys: heads_of(&encoded, heads, kv_heads).swap_dims(1, 2),

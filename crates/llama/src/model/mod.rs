@@ -11,11 +11,14 @@ use crate::{AttentionInputs, Checkpoint, Error, LlamaConfig, ModelCache};
 use block::Block;
 use burn::nn::{Embedding, RmsNorm};
 use burn::tensor::{DType, Device, FloatDType, Int, Tensor, TensorData};
-use burn_turboquant::{Format, QuantizedKvConfig};
+use burn_turboquant::{Format, Mode, ModelFormat, QuantizedKvConfig};
 use loader::Loader;
 use projection::Projection;
-use rotary::Rotary;
+use rotary::{Rotary, Turns};
 use seeded::Seeded;
+
+/// Prompt tokens run at a time. It bounds the memory of the activations.
+const PROMPT_CHUNK: usize = 512;
 
 /// A Llama-family model on one device.
 pub struct Llama {
@@ -23,8 +26,8 @@ pub struct Llama {
     device: Device,
     embedding: Embedding,
     rotary: Rotary,
-    blocks: Vec<Block>,
-    norm: RmsNorm,
+    pub(crate) blocks: Vec<Block>,
+    pub(crate) norm: RmsNorm,
     head: Projection,
 }
 
@@ -106,11 +109,27 @@ impl Llama {
     /// # Errors
     /// If the device cannot keep one.
     pub fn new_cache(&self, format: Format) -> Result<ModelCache, Error> {
-        let config =
-            QuantizedKvConfig::new(self.config.kv_heads, self.config.head_dim).with_format(format);
-        let layers =
-            self.blocks.iter().map(|_| config.init(&self.device)).collect::<Result<_, _>>()?;
-        Ok(ModelCache::new(layers))
+        self.new_cache_with(&format.into(), Mode::Packed)
+    }
+
+    /// An empty cache with a format for each layer.
+    ///
+    /// # Errors
+    /// If `format` is for another number of layers, or the device cannot keep it in that mode.
+    pub fn new_cache_with(&self, format: &ModelFormat, mode: Mode) -> Result<ModelCache, Error> {
+        let init = |config: QuantizedKvConfig| config.with_mode(mode).init(&self.device);
+        Ok(ModelCache::new(
+            self.cache_configs(format)?.into_iter().map(init).collect::<Result<_, _>>()?,
+        ))
+    }
+
+    pub(crate) fn cache_configs(
+        &self,
+        format: &ModelFormat,
+    ) -> Result<Vec<QuantizedKvConfig>, Error> {
+        let config = QuantizedKvConfig::new(self.config.kv_heads, self.config.head_dim);
+        let formats = format.layers(self.blocks.len())?;
+        Ok(formats.into_iter().map(|format| config.clone().with_format(format)).collect())
     }
 
     /// Token ids as a `[batch, tokens]` tensor.
@@ -173,12 +192,43 @@ impl Llama {
         mut attend: impl FnMut(usize, AttentionInputs) -> Result<Tensor<4>, Error>,
     ) -> Result<Tensor<3>, Error> {
         let [batch, count] = tokens.dims();
-        let mut hidden = self.embedding.forward(tokens).flatten(0, 1);
-        let turns = self.rotary.turns(position.cast(FloatDType::F32), count, hidden.dtype());
+        let mut hidden = self.embed(tokens);
+        let turns = self.turns(position, count, hidden.dtype());
         for (layer, block) in self.blocks.iter().enumerate() {
             hidden = block.forward(hidden, &turns, |inputs| attend(layer, inputs))?;
         }
         Ok(self.norm.forward(hidden).reshape([batch, count, self.config.hidden_size]))
+    }
+
+    /// Runs a prompt of any length, and returns the hidden states of its `last` tokens. All of it is
+    /// checked before any of it enters the cache.
+    pub(crate) fn read(
+        &self,
+        tokens: &[u32],
+        last: usize,
+        cache: &mut ModelCache,
+    ) -> Result<Tensor<3>, Error> {
+        let (needed, available) = (cache.len() + tokens.len(), self.config.max_context);
+        if needed > available {
+            return Err(Error::Context { needed, available });
+        }
+        let chunks = tokens.chunks(PROMPT_CHUNK).map(|chunk| self.tokens(&[chunk]));
+        let (mut kept, mut left) = (Vec::new(), tokens.len());
+        for chunk in chunks.collect::<Result<Vec<_>, _>>()? {
+            let (count, hidden) = (chunk.dims()[1], self.forward(chunk, cache)?);
+            left -= count;
+            let wanted = last.saturating_sub(left).min(count);
+            kept.extend((wanted > 0).then(|| hidden.narrow(1, count - wanted, wanted)));
+        }
+        if kept.is_empty() { Err(Error::NoTokens) } else { Ok(Tensor::cat(kept, 1)) }
+    }
+
+    pub(crate) fn embed(&self, tokens: Tensor<2, Int>) -> Tensor<2> {
+        self.embedding.forward(tokens).flatten(0, 1)
+    }
+
+    pub(crate) fn turns(&self, position: Tensor<1, Int>, tokens: usize, dtype: DType) -> Turns {
+        self.rotary.turns(position.cast(FloatDType::F32), tokens, dtype)
     }
 
     /// The logits after each of these hidden states, `[batch, tokens, vocab_size]`.

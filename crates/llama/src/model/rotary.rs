@@ -10,7 +10,7 @@ pub(super) struct Rotary {
 }
 
 /// The encoding of one call's positions, `[1, tokens, 1, head_dim]`.
-pub(super) struct Turns {
+pub(crate) struct Turns {
     cos: Tensor<4>,
     sin: Tensor<4>,
 }

@@ -26,12 +26,12 @@ impl Geometry {
     }
 
     pub fn shared_bytes(self) -> usize {
-        let Blueprint { spec, rows, units, tile_tokens, table_copies, .. } = self.blueprint;
+        let Blueprint { spec, rows, units, table_copies, .. } = self.blueprint;
         let words = Decoder::shared_words(spec, table_copies)
             + 4 * self.tile_octets()
             + self.padded_rows() * self.weight_stride()
             + self.score_floats()
-            + 2 * tile_tokens
+            + self.field_words()
             + spec.layout.offset_words()
             + units
             + rows * (self.offset_parts() + 1);
@@ -80,6 +80,11 @@ impl Geometry {
         let tiles =
             self.start(Side::Values) + self.blueprint.tile_tokens * self.stride(Side::Values);
         tiles.max(self.padded_rows() * self.stride(Side::Keys))
+    }
+
+    /// The scale words of two tiles, and any centres.
+    pub(super) fn field_words(self) -> usize {
+        2 * self.blueprint.tile_tokens * (1 + usize::from(self.blueprint.spec.has_centres()))
     }
 
     /// In words of two weights.

@@ -2,7 +2,7 @@
 
 use super::emulated;
 use crate::MatrixCores;
-use crate::common::bits::to_f16_bits;
+use crate::common::bits::to_f16_pair;
 use cubecl::cmma::{self, Matrix, MatrixIdent, MatrixLayout};
 use cubecl::prelude::*;
 use half::f16;
@@ -11,7 +11,7 @@ use half::f16;
 #[cube]
 pub(super) fn pack(low: f32, high: f32, #[comptime] cores: MatrixCores) -> u32 {
     if comptime!(cores.is_emulated) {
-        to_f16_bits(low) | (to_f16_bits(high) << 16)
+        to_f16_pair(low, high)
     } else {
         let mut pair = Vector::<f32, Const<2>>::empty();
         pair.insert(0usize, low);

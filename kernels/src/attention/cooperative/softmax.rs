@@ -11,7 +11,8 @@ use super::stage::{Metadata, place_of};
 use crate::attention::queries::add_dot;
 use crate::attention::work::{Call, Work};
 use crate::attention::{MASKED, NO_LOGIT};
-use crate::common::bits::{bf16_quad, high_bf16, low_bf16};
+use crate::common::bits::{bf16_quad, high_bf16};
+use crate::common::fields::key_scale;
 use crate::common::{Quad, is_within, largest_of};
 use cubecl::prelude::*;
 use turboquant_core::Side;
@@ -43,6 +44,10 @@ pub(super) struct Softmax {
     total: f32,
     /// Of the latest tile, which is not yet in the total.
     tile_total: f32,
+    /// The same two, of the weighted centres.
+    centre_total: f32,
+    tile_centres: f32,
+    centres: Array<f32>,
     logits: Array<f32>,
     value_scales: Array<f32>,
     exchange: Shared<[f32]>,
@@ -76,6 +81,9 @@ impl Softmax {
             gain: comptime!(PEAK / LEAST_PEAK),
             total: 0.0f32,
             tile_total: 0.0f32,
+            centre_total: 0.0f32,
+            tile_centres: 0.0f32,
+            centres: Array::new(comptime!(2 * geometry.own_pairs())),
             logits: Array::new(comptime!(2 * geometry.own_pairs())),
             value_scales: Array::new(comptime!(2 * geometry.own_pairs())),
             exchange: Shared::<[f32]>::new_aligned_slice(comptime!(blueprint.units), 16usize),
@@ -161,6 +169,7 @@ impl Softmax {
         let sinks = comptime!(geometry.blueprint.spec.format().sink_tokens() as u32);
         if self.has_share() {
             self.total += self.tile_total;
+            self.centre_total += self.tile_centres;
             if is_new_page {
                 self.offset = 0.0f32;
                 #[unroll]
@@ -181,9 +190,15 @@ impl Softmax {
                     score += scores[at + comptime!(geometry.blueprint.tile_tokens)];
                 }
                 score *= self.size;
-                self.logits[index] =
-                    select(is_seen, score * low_bf16(scales) + self.offset, MASKED);
+                self.logits[index] = select(
+                    is_seen,
+                    score * key_scale(scales, comptime!(geometry.blueprint.spec)) + self.offset,
+                    MASKED,
+                );
                 self.value_scales[index] = select(is_seen, high_bf16(scales), 0.0f32);
+                if comptime!(geometry.blueprint.spec.has_centres()) {
+                    self.centres[index] = select(is_seen, metadata.centre_at(position), 0.0f32);
+                }
             }
             let largest = self.write_weights(weights);
             // Those who write, write the same.
@@ -214,6 +229,7 @@ impl Softmax {
         self.gain = PEAK / self.peak;
         self.reference = raised;
         self.total *= factor;
+        self.centre_total *= factor;
         if self.has_share() {
             self.write_weights(weights);
             if self.slot == 0 {
@@ -229,6 +245,10 @@ impl Softmax {
         let spec = comptime!(self.geometry.blueprint.spec);
         let own = self.total + self.tile_total;
         let total = self.over_row(own, true);
+        let mut centres = self.centre_total + self.tile_centres;
+        if comptime!(spec.has_centres()) {
+            centres = self.over_row(centres, true);
+        }
         if self.has_share() && self.slot == 0 {
             self.factors[self.row] = self.peak / PEAK;
             if work.has_row(call, self.row) {
@@ -236,6 +256,9 @@ impl Softmax {
                     + comptime!(spec.values.part.padded_dim);
                 partials[stats] = self.reference;
                 partials[stats + 1] = total;
+                if comptime!(spec.has_centres()) {
+                    partials[stats + 2] = centres;
+                }
             }
         }
     }
@@ -268,6 +291,7 @@ impl Softmax {
         let geometry = comptime!(self.geometry);
         let mut largest = f32::new(0.0f32);
         self.tile_total = 0.0f32;
+        self.tile_centres = 0.0f32;
         #[unroll]
         for pair in 0..comptime!(geometry.own_pairs()) {
             let mut scaled = Array::<f32>::new(2usize);
@@ -275,6 +299,9 @@ impl Softmax {
             for half in 0..2usize {
                 let weight = (self.logits[2 * pair + half] - self.reference).exp();
                 self.tile_total += weight;
+                if comptime!(geometry.blueprint.spec.has_centres()) {
+                    self.tile_centres += weight * self.centres[2 * pair + half];
+                }
                 scaled[half] = weight * self.value_scales[2 * pair + half] * self.gain;
                 largest = max(largest, scaled[half]);
             }

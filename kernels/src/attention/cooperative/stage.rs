@@ -2,9 +2,10 @@
 
 use super::geometry::{Geometry, SEGMENT_OCTETS};
 use super::matrix::{Operands, pack};
-use crate::common::bits::low_i8;
+use crate::common::bits::{fp8_to_f16_pair, low_bf16, low_i8};
 use crate::common::codes::{code_of, load_run, run_start, take_run};
 use crate::common::decoder::{Decoder, look_up};
+use crate::common::fields::field_bits;
 use crate::common::spec::Coding;
 use crate::common::{copy, is_within};
 use cubecl::prelude::*;
@@ -110,6 +111,8 @@ impl Codes {
                             code_of(&taken, comptime!(4 * octet + pair), comptime!(run.code_bits));
                         words[pair] = if comptime!(decoder.side.coding == Coding::Int8) {
                             pack(low_i8(code), low_i8(code >> 8), comptime!(geometry.cores))
+                        } else if comptime!(decoder.side.coding == Coding::Fp8) {
+                            fp8_to_f16_pair(code)
                         } else {
                             look_up(tables, code, decoder)
                         };
@@ -134,8 +137,9 @@ impl Codes {
 #[derive(CubeType)]
 pub(super) struct Metadata {
     own_scales: u32,
+    own_centre: u32,
     own_offset: Array<u32>,
-    /// Of two tiles, since the next is written while this one is read.
+    /// Of two tiles, since the next is written while this one is read. Any centres follow.
     scales: Shared<[u32]>,
     pub offset: Shared<[u32]>,
     #[cube(comptime)]
@@ -152,11 +156,9 @@ impl Metadata {
         let blueprint = comptime!(geometry.blueprint);
         Metadata {
             own_scales: 0u32,
+            own_centre: 0u32,
             own_offset: Array::new(comptime!(offset_passes(geometry).max(1))),
-            scales: Shared::<[u32]>::new_aligned_slice(
-                comptime!(2 * blueprint.tile_tokens),
-                8usize,
-            ),
+            scales: Shared::<[u32]>::new_aligned_slice(comptime!(geometry.field_words()), 8usize),
             offset: Shared::<[u32]>::new_aligned_slice(
                 comptime!(blueprint.spec.layout.offset_words().max(1)),
                 8usize,
@@ -171,10 +173,12 @@ impl Metadata {
         let layout = comptime!(blueprint.spec.layout);
         let unit = UNIT_POS as usize;
         if is_within(unit, comptime!(blueprint.tile_tokens), comptime!(blueprint.units)) {
-            self.own_scales = pool[block
-                + comptime!(layout.scales_start())
-                + start as usize % comptime!(layout.page_tokens())
-                + unit];
+            let row = start as usize % comptime!(layout.page_tokens()) + unit;
+            self.own_scales = pool[block + comptime!(layout.scales_start()) + row];
+            if comptime!(blueprint.spec.has_centres()) {
+                self.own_centre =
+                    field_bits(pool, block, row, comptime!(layout.values().second.unwrap()));
+            }
         }
         #[unroll]
         for pass in 0..comptime!(offset_passes(self.geometry)) {
@@ -190,8 +194,11 @@ impl Metadata {
         let blueprint = comptime!(self.geometry.blueprint);
         let unit = UNIT_POS as usize;
         if is_within(unit, comptime!(blueprint.tile_tokens), comptime!(blueprint.units)) {
-            self.scales[start as usize % comptime!(2 * blueprint.tile_tokens) + unit] =
-                self.own_scales;
+            let at = start as usize % comptime!(2 * blueprint.tile_tokens) + unit;
+            self.scales[at] = self.own_scales;
+            if comptime!(blueprint.spec.has_centres()) {
+                self.scales[comptime!(2 * blueprint.tile_tokens) + at] = self.own_centre;
+            }
         }
         #[unroll]
         for pass in 0..comptime!(offset_passes(self.geometry)) {
@@ -204,6 +211,12 @@ impl Metadata {
                 self.offset[word] = self.own_offset[pass];
             }
         }
+    }
+
+    /// The centre of a position in the tile. It may be anything if that is not coded.
+    pub fn centre_at(&self, position: u32) -> f32 {
+        let both = comptime!(2 * self.geometry.blueprint.tile_tokens);
+        low_bf16(self.scales[both + position as usize % both])
     }
 
     /// The scale word of a position in the tile. It may be anything if that is not coded.

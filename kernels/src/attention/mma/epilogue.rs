@@ -20,9 +20,14 @@ pub(super) fn scratch_words(blueprint: Blueprint) -> usize {
     blueprint.units / LANES * block_rows(blueprint) * row_words(blueprint)
 }
 
-/// A reference and a total for each plane and row.
+/// Sums that a row has beside its values': of its weights, and of any centres.
+fn totals(blueprint: Blueprint) -> usize {
+    1 + usize::from(blueprint.spec.has_centres())
+}
+
+/// A reference and those totals for each plane and row.
 pub(super) fn stats_floats(blueprint: Blueprint) -> usize {
-    2 * blueprint.units / LANES * blueprint.rows
+    (1 + totals(blueprint)) * blueprint.units / LANES * blueprint.rows
 }
 
 #[cube]
@@ -45,14 +50,21 @@ pub(super) fn write_partials(
     let plane = UNIT_POS_Y as usize;
     let is_first_of_row = UNIT_POS_X as usize % comptime!(LANES / block_rows) == 0;
 
+    let each = comptime!(1 + totals(blueprint));
     let mut stats = Shared::<[f32]>::new_slice(comptime!(stats_floats(blueprint)));
     #[unroll]
     for block in 0..comptime!(blocks(blueprint)) {
         let total = row_sum(softmax.totals[block]);
+        let at = each * (plane * rows + own_row(block, blueprint));
         if is_first_of_row {
-            let at = 2 * (plane * rows + own_row(block, blueprint));
             stats[at] = softmax.reference[block];
             stats[at + 1] = total;
+        }
+        if comptime!(spec.has_centres()) {
+            let centres = row_sum(softmax.centres[block]);
+            if is_first_of_row {
+                stats[at + 2] = centres;
+            }
         }
     }
 
@@ -64,7 +76,7 @@ pub(super) fn write_partials(
         let mut reference = f32::new(NO_LOGIT);
         #[unroll]
         for other in 0..planes {
-            reference = max(reference, stats[2 * (other * rows + own_row)]);
+            reference = max(reference, stats[each * (other * rows + own_row)]);
         }
         let factors = by_column((softmax.reference[block] - reference).exp());
         let first =
@@ -77,15 +89,18 @@ pub(super) fn write_partials(
             scratch[first + at] = u32::reinterpret(sums.extract(comptime!(index % 2)));
         }
         if plane == 0 && is_first_of_row && work.has_row(call, own_row) {
-            let mut total = f32::new(0.0f32);
-            #[unroll]
-            for other in 0..planes {
-                let at = 2 * (other * rows + own_row);
-                total += stats[at + 1] * (stats[at] - reference).exp();
-            }
             let start = work.partial_start(call, own_row, spec);
             partials[start + dim] = reference;
-            partials[start + dim + 1] = total;
+            #[unroll]
+            for index in 1..each {
+                let mut total = f32::new(0.0f32);
+                #[unroll]
+                for other in 0..planes {
+                    let at = each * (other * rows + own_row);
+                    total += stats[at + index] * (stats[at] - reference).exp();
+                }
+                partials[start + dim + index] = total;
+            }
         }
         sync_cube();
 

@@ -1,12 +1,13 @@
 //! A plane's running softmax.
 
 use super::tables::{Operand, operand};
-use super::tile::token_of_score;
+use super::tile::{field_words, token_of_score};
 use super::{Results, blocks, fragment_column, own_row, sums_per_block};
 use crate::attention::plan::Blueprint;
 use crate::attention::work::{Call, Work};
 use crate::attention::{MASKED, NO_LOGIT};
 use crate::common::bits::{high_bf16, low_bf16};
+use crate::common::fields::key_scale;
 use cubecl::prelude::*;
 use half::bf16;
 
@@ -20,6 +21,8 @@ pub(super) struct Softmax {
     pub reference: Array<f32>,
     /// Of this lane's tokens only.
     pub totals: Array<f32>,
+    /// The weighted sum of their centres, if they have any.
+    pub centres: Array<f32>,
     /// As `products::add_values` lays them out.
     pub sums: Array<Results>,
     ends: Array<u32>,
@@ -37,12 +40,14 @@ impl Softmax {
         let channels = comptime!(sums_per_block(blueprint));
         let mut reference = Array::<f32>::new(blocks);
         let mut totals = Array::<f32>::new(blocks);
+        let mut centres = Array::<f32>::new(blocks);
         let mut ends = Array::<u32>::new(blocks);
         let mut sums = Array::<Results>::new(comptime!(blocks * channels));
         #[unroll]
         for block in 0..blocks {
             reference[block] = NO_LOGIT;
             totals[block] = 0.0f32;
+            centres[block] = 0.0f32;
             ends[block] = work.coded_end(call, own_row(block, blueprint), layout);
             #[unroll]
             for channel in 0..channels {
@@ -50,7 +55,7 @@ impl Softmax {
             }
         }
         let common_end = work.coded_end(call, 0usize, layout);
-        Softmax { reference, totals, sums, ends, common_end, blueprint }
+        Softmax { reference, totals, centres, sums, ends, common_end, blueprint }
     }
 
     /// A place for the weights of a tile, `[blocks, tile_tokens / 8]`.
@@ -75,8 +80,9 @@ impl Softmax {
 
         #[unroll]
         for index in 0..comptime!(blocks * count) {
-            scores[index] =
-                scores[index] * low_bf16(scales[index % count]) + offset_logits[index / count];
+            scores[index] = scores[index]
+                * key_scale(scales[index % count], comptime!(self.blueprint.spec))
+                + offset_logits[index / count];
         }
         if start < sinks || start + comptime!(tokens as u32) > self.common_end {
             #[unroll]
@@ -125,6 +131,12 @@ impl Softmax {
             let low = (logits[2 * index] - self.reference[block]).exp();
             let high = (logits[2 * index + 1] - self.reference[block]).exp();
             self.totals[block] += low + high;
+            if comptime!(self.blueprint.spec.has_centres()) {
+                let first =
+                    comptime!((field_words(self.blueprint) - 1) * count + 2 * index % count);
+                self.centres[block] += low * low_bf16(scales[first]);
+                self.centres[block] += high * low_bf16(scales[first + 1]);
+            }
             weights[index] = operand::<bf16>(
                 low * high_bf16(scales[2 * index % count]),
                 high * high_bf16(scales[2 * index % count + 1]),
@@ -148,6 +160,9 @@ impl Softmax {
         let factor = (self.reference[block] - raised).exp();
         self.reference[block] = raised;
         self.totals[block] *= factor;
+        if comptime!(self.blueprint.spec.has_centres()) {
+            self.centres[block] *= factor;
+        }
         let factors = by_column(factor);
         #[unroll]
         for channel in 0..channels {

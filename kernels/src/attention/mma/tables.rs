@@ -9,10 +9,11 @@
 
 use super::Results;
 use crate::attention::plan::Blueprint;
-use crate::common::bits::{high_bf16, low_bf16, low_i8};
+use crate::common::bits::{fp8_to_f16_pair, high_bf16, low_bf16, low_i8};
 use crate::common::codes::code_of;
 use crate::common::decoder::own_copy_byte;
 use crate::common::is_within;
+use crate::common::spec::Coding;
 use cubecl::prelude::*;
 use half::{bf16, f16};
 use turboquant_core::Side;
@@ -87,7 +88,10 @@ pub(super) fn decode<F: Float>(
 ) -> Operand<F> {
     let bits = comptime!(blueprint.spec.side(side).part.codec.code_bits());
     let copies = comptime!(blueprint.table_copies);
-    if comptime!(points(blueprint, side) == 0) {
+    let coding = comptime!(blueprint.spec.side(side).coding);
+    if comptime!(coding == Coding::Fp8) {
+        Operand::<F>::reinterpret(fp8_to_f16_pair(code_of(taken, pair, bits)))
+    } else if comptime!(coding == Coding::Int8) {
         let code = code_of(taken, pair, bits);
         operand::<F>(low_i8(code), low_i8(code >> 8))
     } else {

@@ -20,7 +20,12 @@ pub(super) fn registers(blueprint: Blueprint) -> usize {
     let tokens = blueprint.tile_tokens;
     tokens / 8 * key_run(blueprint).words()
         + tokens / 4 * value_run(blueprint).words()
-        + tokens.div_ceil(LANES)
+        + field_words(blueprint) * tokens.div_ceil(LANES)
+}
+
+/// Words of fields that a token has: its scale word, and one with its centre if that is not in there.
+pub(super) fn field_words(blueprint: Blueprint) -> usize {
+    1 + usize::from(blueprint.spec.values.plane().is_some())
 }
 
 #[derive(CubeType)]
@@ -28,7 +33,8 @@ pub(super) struct Tile {
     keys: Array<u32>,
     values: Array<u32>,
     /// A token to a lane: one register, where holding each score's own would take eight. A short
-    /// tile loads its neighbour's too, so that memory is asked for the line only once.
+    /// tile loads its neighbour's too, so that memory is asked for the line only once. Any centres
+    /// follow the scales.
     scales: Array<u32>,
     #[cube(comptime)]
     blueprint: Blueprint,
@@ -41,7 +47,7 @@ impl Tile {
         Tile {
             keys: Array::new(comptime!(tokens / 8 * key_run(blueprint).words())),
             values: Array::new(comptime!(tokens / 4 * value_run(blueprint).words())),
-            scales: Array::new(comptime!(tokens.div_ceil(LANES))),
+            scales: Array::new(comptime!(field_words(blueprint) * tokens.div_ceil(LANES))),
             blueprint,
         }
     }
@@ -75,6 +81,11 @@ impl Tile {
         #[unroll]
         for word in 0..comptime!(tokens.div_ceil(LANES)) {
             self.scales[word] = pool[first_scale + word * LANES + UNIT_POS_X as usize];
+            if comptime!(spec.values.plane().is_some()) {
+                let row = first_row / LANES * LANES + word * LANES + UNIT_POS_X as usize;
+                self.scales[comptime!(tokens.div_ceil(LANES) + word)] =
+                    pool[block + comptime!(spec.values.plane().unwrap_or(0)) + row / 2];
+            }
         }
     }
 
@@ -121,8 +132,8 @@ impl Tile {
         take_run(&self.values, fragment_row(), index, comptime!(value_run(self.blueprint)))
     }
 
-    /// The scale word of each of this lane's scores. It is zero for a token that is not coded, whose
-    /// word may be anything, NaN included.
+    /// The scale word of each of this lane's scores, and then any centres, in the low halves. They
+    /// are zero for a token that is not coded, whose words may be anything, NaN included.
     pub fn scales_by_score(&self, start: u32, end: u32) -> Array<u32> {
         let tokens = comptime!(self.blueprint.tile_tokens);
         let sinks = comptime!(self.blueprint.spec.format().sink_tokens() as u32);
@@ -131,14 +142,22 @@ impl Tile {
         } else {
             0u32.runtime()
         };
-        let mut by_score = Array::<u32>::new(comptime!(tokens / 4));
+        let kinds = comptime!(field_words(self.blueprint));
+        let mut by_score = Array::<u32>::new(comptime!(kinds * tokens / 4));
         #[unroll]
-        for index in 0..comptime!(tokens / 4) {
+        for place in 0..comptime!(kinds * tokens / 4) {
+            let kind = comptime!(place / (tokens / 4));
+            let index = comptime!(place % (tokens / 4));
             let word = comptime!(4 * index / LANES);
             let position = start - first_lane + comptime!((word * LANES) as u32) + UNIT_POS_X;
-            let own = select(position >= sinks && position < end, self.scales[word], 0u32);
-            by_score[index] =
-                plane_shuffle(own, first_lane + token_of_score(index) % comptime!(LANES as u32));
+            let mut own = self.scales[comptime!(kind * tokens.div_ceil(LANES) + word)];
+            if comptime!(kind == 1) {
+                own >>= UNIT_POS_X % 2 * 16;
+            }
+            by_score[place] = plane_shuffle(
+                select(position >= sinks && position < end, own, 0u32),
+                first_lane + token_of_score(index) % comptime!(LANES as u32),
+            );
         }
         by_score
     }

@@ -39,6 +39,12 @@ pub(super) fn write_partials(
             write_rows(partials, call, work, stats, reference[quad], quad, spec);
             write_rows(partials, call, work, stats + 1, total, quad, spec);
         }
+        if comptime!(spec.has_centres()) {
+            let centres = sum_over_units(scratch, totals[row_quads + quad], 1usize, units);
+            if unit == 0 {
+                write_rows(partials, call, work, stats + 2, centres, quad, spec);
+            }
+        }
     }
 }
 

@@ -7,6 +7,7 @@
 mod ahead;
 mod epilogue;
 mod keys;
+mod sketch;
 mod values;
 
 use super::plan::Blueprint;
@@ -17,6 +18,7 @@ use super::{MASKED, NO_LOGIT};
 use crate::common::bits::{high_bf16, low_bf16};
 use crate::common::codes::Run;
 use crate::common::decoder::{Decoder, fill_tables};
+use crate::common::fields::{field_bits, key_scale};
 use crate::common::rotation::quad_of;
 use crate::common::spec::Spec;
 use crate::common::tokens::{Pages, Strided, block_start};
@@ -26,6 +28,7 @@ use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 use epilogue::write_partials;
 use keys::{key_dots, write_offset_part};
+use sketch::Sketch;
 use turboquant_core::SEGMENT;
 use values::{add_values, value_token};
 
@@ -59,6 +62,7 @@ pub(super) fn shared_bytes(blueprint: Blueprint) -> usize {
     let Blueprint { spec, rows, units, table_copies, .. } = blueprint;
     super::queries::shared_bytes(blueprint)
         + super::sparse::shared_bytes(blueprint)
+        + 16 * sketch::shared_quads(blueprint)
         + 4 * Decoder::shared_words(spec, table_copies)
         + 4 * rows * 2 * (units + REDUCERS)
 }
@@ -92,6 +96,7 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
     fill_tables(constants, &mut tables, spec, copies, units, false);
     let mut queries = SharedQueries::load(queries, constants, call, &work, blueprint);
     queries.rotate();
+    let sketch = Sketch::new(constants, &queries.rotated, blueprint);
 
     // Each is `[row_quads, ..]`. The three barriers of a tile keep each from being written while
     // it is still read.
@@ -106,7 +111,8 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
         ends[row] = work.coded_end(call, row, layout);
     }
     let mut reference = filled(NO_LOGIT, row_quads);
-    let mut totals = filled(0.0f32, row_quads);
+    // Of the weights, and then of the weighted centres.
+    let mut totals = filled(0.0f32, comptime!(2 * row_quads));
     let mut sums = filled(0.0f32, comptime!(row_quads * 2 * VALUE_PAIRS));
 
     let mut negligible = f32::new(0.0f32);
@@ -162,6 +168,7 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
 
         let mut scores = Array::<f32>::new(rows);
         let mut value_scale = f32::new(0.0f32);
+        let mut centre = f32::new(0.0f32);
         #[unroll]
         for row in 0..rows {
             scores[row] = MASKED;
@@ -172,9 +179,22 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
         {
             let dots = key_dots(key_codes, &keys, &tables, &queries.rotated, block, row, blueprint);
             value_scale = high_bf16(scales);
+            if comptime!(spec.has_centres()) {
+                centre = low_bf16(field_bits(
+                    pool,
+                    block,
+                    row,
+                    comptime!(spec.values.part.second.unwrap()),
+                ));
+            }
             #[unroll]
             for row in 0..rows {
-                scores[row] = select(position < ends[row], dots[row] * low_bf16(scales), MASKED);
+                scores[row] = dots[row] * key_scale(scales, spec);
+            }
+            sketch.add_scores(key_codes, pool, block, row, &mut scores);
+            #[unroll]
+            for row in 0..rows {
+                scores[row] = select(position < ends[row], scores[row], MASKED);
             }
         }
         #[unroll]
@@ -211,6 +231,10 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
             let weight = (quad_of(&scores, quad) + offset - raised).exp();
             reference[quad] = raised;
             totals[quad] = totals[quad] * factor + weight;
+            if comptime!(spec.has_centres()) {
+                totals[row_quads + quad] =
+                    totals[row_quads + quad] * factor + weight * Quad::new(centre);
+            }
             weights[quad * units + unit] = weight * Quad::new(value_scale);
             #[unroll]
             for channel in 0..comptime!(2 * VALUE_PAIRS) {

@@ -141,6 +141,9 @@ fn write_partials(
     for block in 0..comptime!(blocks(blueprint)) {
         let mut stats = Quad::new(row_sum(softmax.totals[block]));
         stats.insert(0usize, softmax.reference[block]);
+        if comptime!(spec.has_centres()) {
+            stats.insert(2usize, row_sum(softmax.centres[block]));
+        }
         let row = own_row(block, blueprint);
         if fragment_column() == 0 && work.has_row(call, row) {
             partials[work.partial_start(call, row, spec) / 4 + comptime!(spec.values.quads())] =

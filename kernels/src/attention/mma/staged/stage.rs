@@ -2,12 +2,12 @@
 //!
 //! A slab is `[fragments, lanes]` quads, each four registers of one lane, so every access is as wide
 //! as can be and free of conflicts. The keys come first, then the values, and then a quad of scale
-//! words for each fragment column.
+//! words for each fragment column, and another of any centres.
 
 use super::planes;
 use crate::attention::mma::products::{QueryOperands, add_fragment, key_operands, value_fragment};
 use crate::attention::mma::tables::Operand;
-use crate::attention::mma::tile::Tile;
+use crate::attention::mma::tile::{Tile, field_words};
 use crate::attention::mma::{LANES, Results, fragment_column, fragment_row, key_run, value_run};
 use crate::attention::plan::Blueprint;
 use crate::common::Quad;
@@ -36,7 +36,7 @@ fn scales_start(blueprint: Blueprint) -> usize {
 }
 
 fn slab_quads(blueprint: Blueprint) -> usize {
-    scales_start(blueprint) + 4
+    scales_start(blueprint) + 4 * field_words(blueprint)
 }
 
 fn tile_start(blueprint: Blueprint, tile: usize) -> usize {
@@ -91,13 +91,16 @@ impl Stage {
                 pack::<bf16>(&values, 0usize);
         }
         let scales = codes.scales_by_score(start, end);
-        let mut words = Quad::empty();
         #[unroll]
-        for index in 0..4usize {
-            words.insert(index, f32::reinterpret(scales[index]));
-        }
-        if fragment_row() == 0 {
-            self.quads[first + comptime!(scales_start(blueprint))] = words;
+        for kind in 0..comptime!(field_words(blueprint)) {
+            let mut words = Quad::empty();
+            #[unroll]
+            for index in 0..4usize {
+                words.insert(index, f32::reinterpret(scales[4 * kind + index]));
+            }
+            if fragment_row() == 0 {
+                self.quads[first + comptime!(scales_start(blueprint) + 4 * kind)] = words;
+            }
         }
     }
 
@@ -120,17 +123,20 @@ impl Stage {
         }
     }
 
-    /// The scale word of each of those scores.
+    /// The fields of those scores, as a [`Tile`] gives them.
     pub fn scales(&self, #[comptime] tile: usize) -> Array<u32> {
         let blueprint = comptime!(self.blueprint);
-        let mut scales = Array::<u32>::new(comptime!(blueprint.tile_tokens / 4));
+        let slabs = comptime!(blueprint.tile_tokens / SLAB_TOKENS);
+        let mut scales = Array::<u32>::new(comptime!(4 * field_words(blueprint) * slabs));
         #[unroll]
-        for slab in 0..comptime!(blueprint.tile_tokens / SLAB_TOKENS) {
-            let first = comptime!(tile_start(blueprint, tile) + slab * slab_quads(blueprint));
-            let words = self.quads[first + comptime!(scales_start(blueprint)) + fragment_column()];
+        for quad in 0..comptime!(field_words(blueprint) * slabs) {
+            let first =
+                comptime!(tile_start(blueprint, tile) + quad % slabs * slab_quads(blueprint));
+            let words = self.quads
+                [first + comptime!(scales_start(blueprint) + quad / slabs * 4) + fragment_column()];
             #[unroll]
             for index in 0..4usize {
-                scales[4 * slab + index] = u32::reinterpret(words.extract(index));
+                scales[4 * quad + index] = u32::reinterpret(words.extract(index));
             }
         }
         scales

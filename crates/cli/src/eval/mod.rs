@@ -1,0 +1,144 @@
+//! `turboquant eval`.
+
+mod tasks;
+mod text;
+
+use crate::device::Chosen;
+use crate::failure::BadInput;
+use crate::model::{ModelArguments, NamedFormat};
+use crate::output::{Output, note};
+use burn::tensor::DType;
+use burn_turboquant::{Format, ModelFormat};
+use indicatif::{ProgressBar, ProgressStyle};
+use std::path::PathBuf;
+use turboquant_autotune::trial::Tokens;
+use turboquant_llama::quality::{Estimate, Evaluator};
+use turboquant_llama::{Checkpoint, Llama, Tokenizer};
+
+#[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("input").required(true).multiple(true).args(["text", "needle", "last_word"])))]
+pub struct Arguments {
+    /// The text to score, or with --needle the haystack
+    #[arg(long, value_name = "FILE")]
+    text: Option<PathBuf>,
+    /// A name or a format file; give it again for more [default: k4v4]
+    #[arg(long)]
+    format: Vec<NamedFormat>,
+    /// Tokens in a window, whose second half is scored
+    #[arg(long, value_name = "N", default_value = "1024", conflicts_with_all = ["needle", "last_word"])]
+    context: Tokens,
+    /// Windows, spread over the text [default: 4, or as many as it has]
+    #[arg(long, value_name = "N", conflicts_with_all = ["needle", "last_word"], value_parser = clap::value_parser!(u32).range(1..))]
+    windows: Option<u32>,
+    /// Fit a format to each layer in this many bits per value, write it to --out, and score it too
+    #[arg(long, value_name = "B", requires = "text", conflicts_with_all = ["needle", "last_word"])]
+    fit_bits: Option<f64>,
+    /// Windows to fit on; they are never among those scored
+    #[arg(long, value_name = "N", default_value_t = 1, requires = "fit_bits", value_parser = clap::value_parser!(u32).range(1..))]
+    fit_windows: u32,
+    /// The format whose pages and exact tokens the fitted ones have
+    #[arg(long, value_name = "FORMAT", default_value = "k4v4", requires = "fit_bits")]
+    fit_like: Format,
+    /// Where the fitted format goes
+    #[arg(
+        long,
+        value_name = "FILE",
+        default_value = "turboquant-format.toml",
+        requires = "fit_bits"
+    )]
+    out: PathBuf,
+    /// Ask for a code that is hidden in a long text
+    #[arg(long)]
+    needle: bool,
+    /// The lengths of that text
+    #[arg(
+        long,
+        value_name = "LIST",
+        value_delimiter = ',',
+        default_value = "512,1K,2K",
+        requires = "needle"
+    )]
+    lengths: Vec<Tokens>,
+    /// How far into it the code is, in percent
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "0,25,50,75,100", requires = "needle", value_parser = clap::value_parser!(u8).range(0..=100))]
+    depths: Vec<u8>,
+    /// Ask for the last word of each line's `text`, in LAMBADA-style JSON lines
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["needle", "text"])]
+    last_word: Option<PathBuf>,
+    #[command(flatten)]
+    model: ModelArguments,
+}
+
+/// All but the weights, which are loaded once the input is known to be good.
+struct Job {
+    arguments: Arguments,
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    /// Of `--text`, if any.
+    tokens: Vec<u32>,
+    chosen: Chosen,
+}
+
+pub fn run(mut arguments: Arguments, output: Output) -> anyhow::Result<()> {
+    let read = |path: &PathBuf| {
+        let text = turboquant_core::file::read_text(path);
+        text.map_err(|error| BadInput(format!("{}: {error}", path.display())))
+    };
+    let text = arguments.text.as_ref().map(read).transpose()?;
+    let chosen = arguments.model.device.open()?;
+    let checkpoint = Checkpoint::open(&arguments.model.model)?;
+    if arguments.format.is_empty() && arguments.fit_bits.is_none() {
+        arguments.format.push(ModelFormat::default().into());
+    }
+    for named in &arguments.format {
+        named
+            .format
+            .layers(checkpoint.config().layers)
+            .map_err(|error| BadInput(format!("{named}: {error}")))?;
+    }
+    let tokenizer = Tokenizer::load(&checkpoint)?;
+    let encode = |text: String| tokenizer.encode(&text.replace("\r\n", "\n").replace('\r', "\n"));
+    let tokens = text.map(encode).transpose()?.unwrap_or_default();
+
+    let job = Job { arguments, checkpoint, tokenizer, tokens, chosen };
+    match &job.arguments.last_word {
+        Some(path) => tasks::last_words(&job, path, output),
+        None if job.arguments.needle => tasks::needles(&job, output),
+        None => text::run(&job, output),
+    }
+}
+
+impl Job {
+    fn load(&self) -> anyhow::Result<Llama> {
+        let Self { arguments: Arguments { model, .. }, chosen, .. } = self;
+        let dtype = model.dtype(chosen);
+        note(format_args!("{} in {} on {chosen}", model.model, DType::from(dtype).name()));
+        Ok(Llama::load(&self.checkpoint, dtype, &chosen.device)?)
+    }
+
+    fn evaluator<'a>(&self, model: &'a Llama) -> Evaluator<'a> {
+        Evaluator::new(model, self.arguments.model.mode.of(true, &self.chosen))
+    }
+
+    fn check_context(&self, needed: usize) -> Result<(), turboquant_llama::Error> {
+        let available = self.checkpoint.config().max_context;
+        if needed > available {
+            Err(turboquant_llama::Error::Context { needed, available })
+        } else {
+            Ok(())
+        }
+    }
+}
+
+fn progress(what: &'static str, passes: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}, {eta} left");
+    ProgressBar::new(passes as u64)
+        .with_style(style.expect("the template is valid"))
+        .with_message(what)
+        .with_finish(indicatif::ProgressFinish::AndClear)
+}
+
+fn shown(estimate: Estimate, factor: f64, places: usize) -> String {
+    let error = estimate.error.map(|error| format!(" ± {:.places$}", factor * error));
+    format!("{:.places$}{}", factor * estimate.mean, error.unwrap_or_default())
+}
