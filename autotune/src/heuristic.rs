@@ -1,7 +1,7 @@
 //! A good plan from the device's properties alone.
 
 use crate::occupancy::{OVERHEAD_TOKENS, Occupancy};
-use turboquant_core::{QueryShape, Workload};
+use turboquant_core::{Codec, Layout, Precision, QueryShape, Workload};
 use turboquant_kernels::{AttentionPlan, KernelError, Kernels, Routine};
 
 /// Query rows from which decoding a tile once for all of them pays.
@@ -13,11 +13,20 @@ pub(crate) const STAGED_ROWS: usize = 96;
 /// # Errors
 /// If not even the portable routine fits the device.
 pub fn default_plan(kernels: &Kernels, workload: Workload) -> Result<AttentionPlan, KernelError> {
+    if needs_f32(kernels.layout(), workload) {
+        return default_plan_of(kernels, Routine::Portable, workload);
+    }
     let is_long = workload.queries.rows() >= STAGED_ROWS;
     let first = if is_long { Routine::StagedMma } else { Routine::RegisterMma };
     default_plan_of(kernels, first, workload)
         .or_else(|_| default_plan_of(kernels, Routine::RegisterMma, workload))
         .or_else(|_| default_plan_of(kernels, Routine::Portable, workload))
+}
+
+/// Tensor cores would round f32 tensors by more than an unquantized format does.
+pub(crate) fn needs_f32(layout: Layout, workload: Workload) -> bool {
+    workload.precision == Precision::F32
+        && [layout.keys().codec, layout.values().codec].contains(&Codec::Float16)
 }
 
 /// The plan of one routine.
@@ -55,7 +64,11 @@ pub fn for_lengths(
     let context = lengths.iter().copied().fold(1, usize::max);
     let cost = |length: &usize| (length + OVERHEAD_TOKENS) as f64;
     let share = cost(&context) / lengths.iter().map(cost).sum::<f64>();
-    let alone = with_default_splits(kernels, plan, Workload { sequences: 1, context, queries });
+    let alone = with_default_splits(
+        kernels,
+        plan,
+        Workload { sequences: 1, context, queries, ..Workload::SMALLEST },
+    );
     let alone = alone.unwrap_or(plan).splits;
     plan.with_splits(((alone as f64 * share).round() as usize).min(alone).max(1))
 }
@@ -76,6 +89,7 @@ fn tilings(kernels: &Kernels, routine: Routine, workload: Workload) -> Vec<Atten
         // A lane's registers hold its share of two tiles and of each row's sums. Up to 128 of them,
         // two cubes fit on a compute unit; 16 rows need more whatever the tile.
         let is_wide = layout.values().padded_dim > 128;
+        let is_wide = is_wide || layout.token_bytes() > 384;
         let rows = rows.next_power_of_two().clamp(4, if is_wide { 8 } else { 16 });
         let is_small = layout.token_bytes() <= if rows == 16 { 160 } else { 80 };
         let tile_tokens = if is_small { 32 } else { 16 };

@@ -81,7 +81,7 @@ impl Key {
     }
 
     pub(crate) fn of_workload(layout: Layout, workload: Workload) -> Self {
-        let Workload { sequences, context, queries } = workload;
+        let Workload { sequences, context, queries, .. } = workload;
         let is_long = queries.tokens > Format::SPARE_TOKENS;
         let context = if is_long { context.saturating_sub(queries.tokens) } else { context };
         Self::attention(

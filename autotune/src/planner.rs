@@ -1,6 +1,6 @@
 //! The plan of each call, from the first source that has one.
 
-use crate::heuristic::with_default_splits;
+use crate::heuristic::{needs_f32, with_default_splits};
 use crate::key::heads_of;
 use crate::profile::{Loaded, shipped, sources, warn_once};
 use crate::{Entry, Identity, Key, Plan, default_plan};
@@ -87,7 +87,8 @@ impl Planner {
         workload: Workload,
     ) -> Result<Choice<AttentionPlan>, KernelError> {
         let key = Key::of_workload(self.layout, workload);
-        let Some((shelf, entry @ Entry { plan: Plan::Attention(tuned), .. })) = self.nearest(key)
+        let Some((shelf, entry @ Entry { plan: Plan::Attention(tuned), .. })) =
+            self.nearest(key).filter(|_| !needs_f32(self.layout, workload))
         else {
             return default_plan(kernels, workload).map(Choice::heuristic);
         };

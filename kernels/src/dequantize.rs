@@ -7,16 +7,18 @@ use crate::common::fields::{field_bits, key_scale};
 use crate::common::projection::{projection_quad, signed};
 use crate::common::rotation::{Exchange, Rotator, SEGMENT_QUADS};
 use crate::common::spec::Spec;
-use crate::common::tokens::{Pages, block_start, coded_end, exact_start};
+use crate::common::tokens::{Pages, block_start, coded_end, exact_start, home_of};
 use crate::common::{cube_index, opaque};
 use crate::host::tensor::{element_type, whole};
 use crate::{DeviceCache, DeviceTensor, Kernels, MAX_VECTOR_WORDS};
 use cubecl::prelude::*;
+use std::ops::Range;
 use turboquant_core::{SEGMENT, Side};
 
 const UNITS: usize = 64;
 
-/// A unit decodes one segment of `output`, which is `[streams, length, dim]`.
+/// A unit decodes one segment of `output`, which is `[streams, length, dim]`, or in a refill the
+/// exact tokens.
 #[cube(launch_unchecked)]
 fn dequantize<E: Float, N: Size>(
     codes: &[Vector<u32, N>],
@@ -27,10 +29,12 @@ fn dequantize<E: Float, N: Size>(
     lengths: &[u32],
     output: &mut [E],
     streams: usize,
+    homes: usize,
     first_position: usize,
     length: usize,
     #[comptime] spec: Spec,
     #[comptime] side: Side,
+    #[comptime] is_refill: bool,
     #[define(E)] _element: ElemType,
 ) {
     let layout = comptime!(spec.layout);
@@ -97,8 +101,11 @@ fn dequantize<E: Float, N: Size>(
         exchange.write(&channels);
     }
     let first = segment * SEGMENT;
-    for channel in first..select(active, min(first + SEGMENT, comptime!(part.dim)), first) {
-        output[vector * comptime!(part.dim) + channel] = if is_coded {
+    let slot = exact_start(home_of(lengths, homes, stream), position, part, layout);
+    let target = if is_refill { slot } else { vector * comptime!(part.dim) };
+    let is_written = if is_refill { is_coded } else { active };
+    for channel in first..select(is_written, min(first + SEGMENT, comptime!(part.dim)), first) {
+        output[target + channel] = if is_coded {
             let mut value = exchange.read(channel % SEGMENT);
             if comptime!(side == Side::Keys && layout.format().has_key_offsets()) {
                 let means = pool[block + comptime!(layout.offset_start()) + channel / 2];
@@ -106,7 +113,7 @@ fn dequantize<E: Float, N: Size>(
             }
             E::cast_from(value)
         } else {
-            exact[exact_start(stream, position, part, layout) + channel]
+            exact[slot + channel]
         };
     }
 }
@@ -147,17 +154,21 @@ fn add_residual<N: Size>(
 }
 
 impl Kernels {
-    /// `output` is contiguous, and of the cache's sequences and heads.
+    /// `output` is contiguous, and of the cache's sequences and heads and these positions. With none,
+    /// those that are coded go to their exact slots.
     pub(crate) fn launch_dequantize(
         &self,
         cache: &DeviceCache,
         side: Side,
-        first: usize,
-        output: &DeviceTensor,
+        positions: Range<usize>,
+        output: Option<&DeviceTensor>,
     ) {
         let part = self.spec.layout.side(side);
-        let (length, bytes) = (output.dims()[2], cache.precision().bytes());
+        let (length, bytes) = (positions.len(), cache.precision().bytes());
         let handles = cache.handles();
+        // A refill reads no exact token, and wgpu would refuse one buffer as both input and output.
+        let (exact, target) = output
+            .map_or((&handles.pool, &handles.exact), |output| (&handles.exact, output.handle()));
         // SAFETY: a page is clamped to the sequence's, whose ids are inside the pool, and every
         // position has an exact slot. Units write only channels of vectors that `output` has.
         unsafe {
@@ -168,16 +179,18 @@ impl Kernels {
                 Run::new(part, SEGMENT / 2, MAX_VECTOR_WORDS).vector_words(),
                 whole(&handles.pool, 4),
                 whole(&handles.pool, 4),
-                whole(&handles.exact, bytes),
+                whole(exact, bytes),
                 whole(&self.constants, 4),
                 cache.pages_argument(),
                 whole(&handles.lengths, 4),
-                whole(output.handle(), bytes),
+                whole(target, bytes),
                 cache.streams(),
-                first,
+                cache.homes(),
+                positions.start,
                 length,
                 self.spec,
                 side,
+                output.is_none(),
                 element_type(cache.precision()),
             );
         }

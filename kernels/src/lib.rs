@@ -13,6 +13,7 @@ mod attention;
 mod common;
 mod dequantize;
 mod host;
+mod rows;
 mod search;
 mod store;
 
@@ -28,6 +29,7 @@ pub use host::inputs::{Chunk, Queries};
 pub use host::kernels::Kernels;
 pub use host::matrix_cores::MatrixCores;
 pub use host::tensor::DeviceTensor;
+pub use rows::Rows;
 pub use search::{DeviceIndex, SearchError};
 pub use store::plan::StorePlan;
 

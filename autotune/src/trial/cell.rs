@@ -182,6 +182,7 @@ impl Cell {
             sequences: self.batch.sequences(),
             context: self.lengths_after().fold(0, usize::max),
             queries,
+            precision: Precision::Bf16,
         }
     }
 }

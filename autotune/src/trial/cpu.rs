@@ -127,8 +127,8 @@ impl CpuFixture {
         queries.sparse_values = self.cell.sparse();
         let (cache, chunk) = (&mut memory.buffers(&self.table), self.appended.chunk());
         match self.cell.work {
-            Work::Decode => Some(self.engine.attend(cache, queries)),
-            Work::Step | Work::Prefill => Some(self.engine.forward(cache, chunk, queries)),
+            Work::Decode => Some(self.engine.attend(cache, queries).output),
+            Work::Step | Work::Prefill => Some(self.engine.forward(cache, chunk, queries).output),
             Work::Store => {
                 self.engine.append(cache, chunk);
                 None

@@ -24,6 +24,9 @@ pub struct QuantizedKvConfig {
     format: Format,
     mode: Mode,
     scale: Option<f32>,
+    sliding_window: Option<usize>,
+    soft_cap: Option<f32>,
+    sink_logits: Option<Arc<[f32]>>,
     budget: Option<Budget>,
     sparse_values: Option<SparseValues>,
     profile: Option<Arc<Path>>,
@@ -48,6 +51,8 @@ pub(crate) struct Settings {
     pub layout: Layout,
     pub mode: Mode,
     pub scale: f32,
+    pub soft_cap: Option<f32>,
+    pub sink_logits: Option<Arc<[f32]>>,
     pub budget: Option<Budget>,
     pub sparse_values: Option<SparseValues>,
     pub profile: Option<Arc<Path>>,
@@ -68,6 +73,9 @@ impl QuantizedKvConfig {
             format: Format::default(),
             mode: Mode::default(),
             scale: None,
+            sliding_window: None,
+            soft_cap: None,
+            sink_logits: None,
             budget: None,
             sparse_values: None,
             profile: None,
@@ -92,6 +100,22 @@ impl QuantizedKvConfig {
     /// Another factor on the logits than `1 / √head_dim`.
     pub fn with_scale(self, scale: f32) -> Self {
         Self { scale: Some(scale), ..self }
+    }
+
+    /// Each query sees only the last `tokens`, its own among them. Pages behind that are used again.
+    pub fn with_sliding_window(self, tokens: usize) -> Self {
+        Self { sliding_window: Some(tokens), ..self }
+    }
+
+    /// Each scaled logit `x` becomes `cap × tanh(x / cap)`.
+    pub fn with_soft_cap(self, cap: f32) -> Self {
+        Self { soft_cap: Some(cap), ..self }
+    }
+
+    /// Learned attention sinks: for each query head, the logit of one more token, whose value is zero.
+    /// It is neither scaled nor capped.
+    pub fn with_sink_logits(self, logits: &[f32]) -> Self {
+        Self { sink_logits: Some(logits.into()), ..self }
     }
 
     /// A fixed budget of tokens per sequence. The first append allocates all of it.
@@ -119,19 +143,29 @@ impl QuantizedKvConfig {
     /// An empty cache on `device`.
     ///
     /// # Errors
-    /// If a head dim is odd or above 576, if there are no heads, if the scale is not finite, or if
+    /// If a head dim is odd or above 576, if there are no heads, if another setting is out of range, or if
     /// the device is absent, has autodiff on, is neither Flex nor a CubeCL GPU, or lacks the format.
     pub fn init(&self, device: &Device) -> Result<QuantizedKv, Error> {
         QuantizedKv::new(self.settings()?, device)
     }
 
     pub(crate) fn settings(&self) -> Result<Settings, Error> {
-        let layout = Layout::new(self.format, self.shape)?;
+        let layout =
+            Layout::new(self.format, self.shape)?.with_sliding_window(self.sliding_window)?;
         let scale = self.scale.unwrap_or(1.0 / (self.shape.key_dim as f32).sqrt());
         if !scale.is_finite() {
             return Err(Error::Scale { given: scale });
         }
-        let Self { mode, budget, sparse_values, .. } = *self;
-        Ok(Settings { layout, mode, scale, budget, sparse_values, profile: self.profile.clone() })
+        let Self { mode, soft_cap, budget, sparse_values, .. } = *self;
+        if let Some(given) = soft_cap.filter(|cap| !(cap.is_normal() && *cap > 0.0)) {
+            return Err(Error::SoftCap { given });
+        }
+        let (sink_logits, profile) = (self.sink_logits.clone(), self.profile.clone());
+        if sink_logits.as_ref().is_some_and(|logits| {
+            logits.is_empty() || !logits.iter().all(|logit| logit.is_finite())
+        }) {
+            return Err(Error::SinkLogits);
+        }
+        Ok(Settings { layout, mode, scale, soft_cap, sink_logits, budget, sparse_values, profile })
     }
 }

@@ -1,11 +1,14 @@
 //! What does the work on a device, and what it can hold.
 
 use crate::inputs::{Batch, describe, dtype_of, precision_of};
+use crate::layer::SinkLogits;
 use crate::{Error, PlanReport};
 use burn::backend::DispatchDevice;
 use burn::tensor::{DType, Device};
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
+use turboquant_core::pool::Listing;
 use turboquant_core::{Layout, Precision, Workload, cpu};
 
 /// The way a cache's codes are read.
@@ -46,11 +49,23 @@ pub(crate) enum Engine {
 }
 
 /// How one attention call is run.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Plan {
     Cpu,
     #[cfg(feature = "cube")]
-    Gpu(turboquant_kernels::AttentionPlan),
+    Gpu(turboquant_kernels::AttentionPlan, Option<turboquant_kernels::SplitTable>),
+}
+
+/// The lengths and pages of some sequences of a shared pool, where the engine reads them.
+pub(crate) enum Listed {
+    Cpu {
+        lengths: Vec<u32>,
+    },
+    #[cfg(feature = "cube")]
+    Gpu {
+        lengths: cubecl::server::Handle,
+        table: cubecl::server::Handle,
+    },
 }
 
 #[cfg_attr(not(feature = "cube"), allow(unused_variables, reason = "only a GPU has limits"))]
@@ -135,11 +150,52 @@ impl Engine {
         }
     }
 
-    pub fn plan(&self, workload: Workload) -> Result<Plan, Error> {
+    pub fn sink_logits(&self, on_host: Arc<[f32]>) -> Result<SinkLogits, Error> {
+        Ok(SinkLogits {
+            #[cfg(feature = "cube")]
+            on_gpu: match self {
+                Self::Cpu(_) => None,
+                Self::Gpu(gpu) => Some(gpu.upload_sink_logits(&on_host)?),
+            },
+            on_host,
+        })
+    }
+
+    /// Whether a call can have a log-sum-exp.
+    pub fn check_options(&self) -> Result<(), Error> {
+        match self {
+            Self::Cpu(_) => Ok(()),
+            #[cfg(feature = "cube")]
+            Self::Gpu(gpu) => gpu.checked(gpu.kernels.check_options()),
+        }
+    }
+
+    pub fn list(&self, listing: &Listing, kv_heads: usize) -> Listed {
+        let lengths =
+            listing.lengths.iter().flat_map(|&length| std::iter::repeat_n(length as u32, kv_heads));
+        match self {
+            Self::Cpu(_) => Listed::Cpu { lengths: lengths.collect() },
+            #[cfg(feature = "cube")]
+            Self::Gpu(gpu) => {
+                let homes = (0..listing.lengths.len() * kv_heads)
+                    .map(|stream| listing.table.home(stream, kv_heads) as u32);
+                let upload = |words: &[u32]| {
+                    gpu.kernels.client().create_from_slice(bytemuck::cast_slice(words))
+                };
+                Listed::Gpu {
+                    lengths: upload(&lengths.chain(homes).collect::<Vec<_>>()),
+                    table: upload(listing.table.ids()),
+                }
+            }
+        }
+    }
+
+    /// `contexts` are those of the sequences, if they may differ.
+    pub fn plan(&self, workload: Workload, contexts: &[usize]) -> Result<Plan, Error> {
         match self {
             Self::Cpu(_) => Ok(Plan::Cpu),
             #[cfg(feature = "cube")]
-            Self::Gpu(gpu) => gpu.choose(workload).map(|choice| Plan::Gpu(choice.plan)),
+            Self::Gpu(gpu) => gpu.plan(workload, contexts),
         }
     }
 

@@ -1,6 +1,7 @@
 use burn::tensor::DType;
 use std::fmt;
-use turboquant_core::ShapeError;
+use turboquant_core::pool::PoolError;
+use turboquant_core::{SessionError, ShapeError};
 
 /// Why a call was refused. The cache is then as it was before the call.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -11,6 +12,26 @@ pub enum Error {
     HeadShape(#[from] ShapeError),
     #[error("expected a finite scale, got {given}")]
     Scale { given: f32 },
+    #[error("expected a finite soft cap above 0, got {given}")]
+    SoftCap { given: f32 },
+    #[error("expected a finite sink logit for each query head")]
+    SinkLogits,
+    #[error(transparent)]
+    Pool(#[from] PoolError),
+    #[error(transparent)]
+    Session(#[from] SessionError),
+    #[error("cannot make the pool: {reason}")]
+    PoolConfig { reason: &'static str },
+    #[error("the pool needs at least {needed} bytes for its sequences and a page, and has {given}")]
+    PoolBudget { needed: usize, given: usize },
+    #[error("there is no layer {given}: the pool has {layers}")]
+    Layer { given: usize, layers: usize },
+    #[error("layer {layer} has already run in this step")]
+    LayerDone { layer: usize },
+    #[error("expected partial results of one shape, got {first:?} and {other:?}")]
+    Partials { first: [usize; 4], other: [usize; 4] },
+    #[error("the device failed: {reason}")]
+    Read { reason: String },
     #[error(
         "expected {operand} with {axis} {expected}, got {} (their shape is {given:?}, as [batch, \
          heads, tokens, dim])",

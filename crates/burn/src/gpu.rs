@@ -1,13 +1,14 @@
 //! The kernels of one cache on one GPU.
 
+use crate::engine::Plan;
 use crate::{Error, Routine};
 use cubecl::device::WgpuDeviceKind;
 use cubecl::{Device, RuntimeId};
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
-use turboquant_autotune::{Choice, Planner};
-use turboquant_core::{Layout, Workload};
-use turboquant_kernels::{AttentionPlan, KernelError, Kernels};
+use turboquant_autotune::{Choice, Planner, for_lengths};
+use turboquant_core::{Layout, Precision, Workload};
+use turboquant_kernels::{AttentionPlan, DeviceTensor, KernelError, Kernels, SplitTable};
 
 pub(crate) struct GpuEngine {
     pub kernels: Kernels,
@@ -48,6 +49,24 @@ impl GpuEngine {
             choice.plan,
         ))?;
         Ok(choice)
+    }
+
+    /// A batch whose longest context is well above its mean gets splits in proportion.
+    pub fn plan(&self, workload: Workload, contexts: &[usize]) -> Result<Plan, Error> {
+        let plan = self.choose(workload)?.plan;
+        let is_ragged = 8 * contexts.iter().sum::<usize>() < 7 * contexts.len() * workload.context;
+        if !is_ragged || self.kernels.check_options().is_err() {
+            return Ok(Plan::Gpu(plan, None));
+        }
+        let plan = for_lengths(&self.kernels, plan, contexts, workload.queries);
+        self.checked(self.kernels.check_attention(workload.sequences, workload.queries, plan))?;
+        Ok(Plan::Gpu(plan, Some(self.checked(SplitTable::new(&self.kernels, contexts, plan))?)))
+    }
+
+    pub fn upload_sink_logits(&self, logits: &[f32]) -> Result<DeviceTensor, Error> {
+        self.checked(self.kernels.check_options())?;
+        let handle = self.kernels.client().create_from_slice(bytemuck::cast_slice(logits));
+        self.checked(DeviceTensor::contiguous(handle, [1, logits.len(), 1, 1], Precision::F32))
     }
 
     pub fn checked<T>(&self, result: Result<T, KernelError>) -> Result<T, Error> {

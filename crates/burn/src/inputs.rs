@@ -44,11 +44,19 @@ pub(crate) struct Expected<'a> {
 impl Expected<'_> {
     /// Returns the number of tokens.
     pub fn chunk(&self, keys: &Tensor<4>, values: &Tensor<4>) -> Result<usize, Error> {
-        let HeadShape { kv_heads, key_dim, value_dim } = self.shape;
         let tokens = keys.dims()[2];
+        self.chunk_of(keys, values, tokens).map(|()| tokens)
+    }
+
+    pub fn chunk_of(
+        &self,
+        keys: &Tensor<4>,
+        values: &Tensor<4>,
+        tokens: usize,
+    ) -> Result<(), Error> {
+        let HeadShape { kv_heads, key_dim, value_dim } = self.shape;
         self.tensor(Operand::Keys, keys, [kv_heads, tokens, key_dim])?;
-        self.tensor(Operand::Values, values, [kv_heads, tokens, value_dim])?;
-        Ok(tokens)
+        self.tensor(Operand::Values, values, [kv_heads, tokens, value_dim])
     }
 
     /// `new_tokens` are those that the queries belong to, if any.

@@ -1,7 +1,8 @@
 //! A quantized KV cache for [burn](https://burn.dev) models: 3.8 times smaller than bf16, close to
 //! lossless, and faster to attend over.
 //!
-//! [`QuantizedKv`] replaces one layer's dense cache and its attention.
+//! [`QuantizedKv`] replaces one layer's dense cache and its attention. [`KvPool`] serves many
+//! sequences of a whole model from one budget.
 //!
 //! ```
 //! use burn::tensor::{Device, Distribution, Tensor};
@@ -34,10 +35,14 @@ mod error;
 #[cfg(feature = "cube")]
 mod gpu;
 mod inputs;
+mod layer;
 mod memory;
 mod ops;
+mod partial;
 mod plan_report;
+mod pool;
 mod storage;
+mod tensors;
 #[cfg(feature = "cube")]
 pub mod tune;
 
@@ -47,8 +52,12 @@ pub use config::{Mode, QuantizedKvConfig};
 pub use engine::Routine;
 pub use error::{Axis, Error, Operand};
 pub use memory::Memory;
+pub use partial::Partial;
 pub use plan_report::PlanReport;
+pub use pool::{KvPool, KvPoolConfig, Step, Usage};
+pub use turboquant_core::pool::{PoolError, Resumed, SequenceId};
 pub use turboquant_core::{
     Codec, Format, FormatBuilder, FormatError, ModelFormat, PairWidth, PlanSource, Preset,
-    RotationKind, ScalarWidth, ShapeError, Side, SparseValues, ThresholdError,
+    RotationKind, ScalarWidth, Session, SessionError, ShapeError, Side, SparseValues,
+    ThresholdError,
 };

@@ -1,3 +1,6 @@
+use crate::inputs::Batch;
+use turboquant_core::Layout;
+
 /// The size of a cache, and of what it replaces.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -13,6 +16,14 @@ pub struct Memory {
 }
 
 impl Memory {
+    pub(crate) fn of(layout: Layout, batch: Batch, length: usize, allocated_bytes: usize) -> Self {
+        let values = batch.sequences
+            * (length - layout.first_seen(length))
+            * layout.shape().values_per_token();
+        let used_bytes = batch.sequences * layout.used_bytes(length, batch.precision);
+        Self { used_bytes, allocated_bytes, dense_bytes: values * batch.precision.bytes(), values }
+    }
+
     /// Bytes of the same tokens in a dense bf16 cache.
     pub fn bf16_bytes(&self) -> usize {
         2 * self.values

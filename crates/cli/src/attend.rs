@@ -10,7 +10,7 @@ use serde::Serialize;
 use std::fmt;
 use std::path::PathBuf;
 use turboquant_core::verify::tensor_file::{self, Stored};
-use turboquant_core::verify::{HostTensor, exact_attention, relative_error};
+use turboquant_core::verify::{HostTensor, Scoring, exact_attention, relative_error};
 use turboquant_core::{Masking, Precision};
 
 #[derive(clap::Args)]
@@ -27,6 +27,12 @@ pub struct Arguments {
     /// The factor on the logits [default: 1/√dim]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     scale: Option<f32>,
+    /// Each query sees only this many tokens, its own among them
+    #[arg(long, value_name = "N")]
+    window: Option<usize>,
+    /// Each logit x becomes X·tanh(x/X)
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    softcap: Option<f32>,
     #[command(flatten)]
     mode: ModeArgument,
     #[command(flatten)]
@@ -63,6 +69,10 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     let chosen = arguments.device.open()?;
     let scale = arguments.scale.unwrap_or(1.0 / (key_dim as f32).sqrt());
     let config = QuantizedKvConfig::new(kv_heads, key_dim).with_value_dim(values.dims()[3]);
+    let config = arguments.window.into_iter().fold(config, QuantizedKvConfig::with_sliding_window);
+    let config = arguments.softcap.into_iter().fold(config, QuantizedKvConfig::with_soft_cap);
+    let mut scoring = Scoring::from(scale);
+    (scoring.sliding_window, scoring.soft_cap) = (arguments.window, arguments.softcap);
     let mut cache = config
         .with_format(arguments.format)
         .with_mode(arguments.mode.of(arguments.format.is_fused(), &chosen))
@@ -104,7 +114,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         routine: plan.routine().to_string(),
         relative_error: relative_error(
             attended.data(),
-            exact_attention(queries, keys, values, Masking::Causal, scale).data(),
+            exact_attention(queries, keys, values, Masking::Causal, scoring).data(),
         ),
         bits_per_value: memory.bits_per_value(),
         cache_bytes: memory.used_bytes,

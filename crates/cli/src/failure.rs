@@ -22,6 +22,7 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     note(format_args!("error: {error:#}"));
     let is_bad_input = error.is::<BadInput>()
         || error.is::<GpuError>()
+        || matches!(error.downcast_ref(), Some(turboquant_core::SessionError::Read { .. }))
         || error.is::<turboquant_core::FormatError>()
         || error.is::<turboquant_core::index::VectorFileError>()
         || error.is::<turboquant_core::verify::tensor_file::ReadError>()

@@ -12,6 +12,7 @@ mod generate;
 mod model;
 mod output;
 mod plan;
+mod replay;
 mod report;
 mod search;
 mod seconds;
@@ -52,6 +53,8 @@ enum Command {
     Eval(Box<eval::Arguments>),
     /// Say how many of a model's tokens fit in some memory, for each format
     Plan(plan::Arguments),
+    /// Serve many conversations under a memory budget, from a dense cache and from quantized ones
+    Replay(replay::Arguments),
     /// Find the largest inner products among coded vectors
     Search(search::Arguments),
     /// Find the fastest launch plans of a GPU, and save them as its profile
@@ -75,6 +78,7 @@ fn main() -> ExitCode {
         Command::Attend(arguments) => attend::run(arguments, output),
         Command::Eval(arguments) => eval::run(*arguments, output),
         Command::Plan(arguments) => plan::run(arguments, output),
+        Command::Replay(arguments) => replay::run(arguments, output),
         Command::Search(arguments) => search::run(arguments, output),
         Command::Tune(arguments) => tune::run(arguments, output),
         Command::Selftest(arguments) => selftest::run(arguments, output),

@@ -13,17 +13,23 @@ pub struct ModelArguments {
     /// A model's id on the Hugging Face Hub, or its folder
     #[arg(long, value_name = "ID|DIR", default_value = DEFAULT_MODEL)]
     pub model: String,
-    /// The type of the weights and activations [default: bf16 on a GPU that has it, else f32]
-    #[arg(long, value_enum)]
-    dtype: Option<Dtype>,
+    #[command(flatten)]
+    pub dtype: DtypeArgument,
     #[command(flatten)]
     pub mode: ModeArgument,
     #[command(flatten)]
     pub device: DeviceArgument,
 }
 
-impl ModelArguments {
-    pub fn dtype(&self, chosen: &Chosen) -> FloatDType {
+#[derive(clap::Args)]
+pub struct DtypeArgument {
+    /// The type of the weights and activations [default: bf16 on a GPU that has it, else f32]
+    #[arg(long, value_enum)]
+    dtype: Option<Dtype>,
+}
+
+impl DtypeArgument {
+    pub fn on(&self, chosen: &Chosen) -> FloatDType {
         match self.dtype {
             Some(Dtype::Bf16) => FloatDType::BF16,
             Some(Dtype::F16) => FloatDType::F16,

@@ -1,5 +1,6 @@
 //! Results go to stdout, and all else to stderr. Nothing here panics on a closed pipe.
 
+use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -35,4 +36,13 @@ impl Output {
 pub fn note(message: impl Display) {
     // With stderr gone there is nobody to tell.
     let _ = writeln!(io::stderr(), "{message}");
+}
+
+/// A bar on stderr, which is shown only on a terminal.
+pub fn progress(what: impl Display, steps: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}, {eta} left");
+    ProgressBar::new(steps as u64)
+        .with_style(style.expect("the template is valid"))
+        .with_message(what.to_string())
+        .with_finish(indicatif::ProgressFinish::AndClear)
 }

@@ -83,7 +83,7 @@ pub fn kernels(
         chunk.plan = planner.store(sequences, tokens).plan;
         let queries = Queries::new(tensor(heads.query)?, Masking::Causal, 1.0);
         let shape = QueryShape { group: heads.query / heads.kv, tokens, masking: Masking::Causal };
-        let workload = Workload { sequences, context: CONTEXT, queries: shape };
+        let workload = Workload { sequences, context: CONTEXT, queries: shape, precision };
 
         let default = planner.attention(&kernels, workload)?.plan;
         let others = Routine::ALL.iter().filter(|&&routine| {

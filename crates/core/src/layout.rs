@@ -1,9 +1,12 @@
 //! Where each byte of a cache lives. `docs/format.md` draws it.
 
 use crate::{Codec, Format, Precision, SEGMENT};
+use std::ops::Range;
 
 /// The widest key or value.
 pub const MAX_HEAD_DIM: usize = 576;
+/// The most tokens in a sequence.
+pub const MAX_TOKENS: usize = 1 << 30;
 const MAX_KV_HEADS: usize = 1024;
 /// Blocks start on a 128-byte line, the unit in which GPUs read memory.
 const LINE_WORDS: usize = 32;
@@ -60,6 +63,8 @@ pub enum ShapeError {
     HeadDim { given: usize, max: usize },
     #[error("expected 1 to {max} KV heads, got {given}")]
     KvHeads { given: usize, max: usize },
+    #[error("expected a sliding window of 1 to {MAX_TOKENS} tokens, got {given}")]
+    SlidingWindow { given: usize },
 }
 
 /// A bf16 that each token has: token `row`'s is half-word `first + row × stride` of its block.
@@ -128,6 +133,7 @@ pub struct Layout {
     keys: SideLayout,
     values: SideLayout,
     offset_start: usize,
+    sliding_window: Option<usize>,
 }
 
 impl Layout {
@@ -161,7 +167,21 @@ impl Layout {
             exact_start: keys.dim,
             ..side(Side::Values, format.values(), shape.value_dim)?
         };
-        Ok(Self { format, shape, keys, values, offset_start: 0 }.with_metadata())
+        Ok(Self { format, shape, keys, values, offset_start: 0, sliding_window: None }
+            .with_metadata())
+    }
+
+    /// The same, where a query sees only so many tokens, its own among them.
+    ///
+    /// # Errors
+    /// If that is none, or more than a sequence can have.
+    pub fn with_sliding_window(self, tokens: Option<usize>) -> Result<Self, ShapeError> {
+        match tokens {
+            Some(given) if !(1..=MAX_TOKENS).contains(&given) => {
+                Err(ShapeError::SlidingWindow { given })
+            }
+            sliding_window => Ok(Self { sliding_window, ..self }),
+        }
     }
 
     /// Places all that follows the codes.
@@ -275,10 +295,11 @@ impl Layout {
         4 * self.offset_start / self.page_tokens()
     }
 
-    /// Bytes that one sequence of `tokens` has written, exact tokens included.
+    /// Bytes that one sequence of `tokens` holds, exact tokens included.
     pub fn used_bytes(&self, tokens: usize, exact: Precision) -> usize {
-        let coded = self.format.coded_positions(tokens);
-        let headers = if coded.is_empty() { 0 } else { self.pages_for(coded.end) };
+        let (coded, pages) = (self.format.coded_positions(tokens), self.kept_pages(tokens));
+        let (coded, headers) =
+            (coded.start.max(pages.start * self.page_tokens())..coded.end, pages.len());
         let exact_tokens = tokens.min(self.format.exact_slots());
         self.kv_heads()
             * (coded.len() * self.token_bytes()
@@ -296,5 +317,65 @@ impl Layout {
     /// Bits per value of a full page, which a long sequence tends to.
     pub fn page_bits_per_value(&self) -> f64 {
         (32 * self.block_words()) as f64 / (self.page_tokens() * self.slot_elements()) as f64
+    }
+}
+
+/// Which tokens and pages are in reach.
+impl Layout {
+    /// The most tokens that a query sees, if there is a limit.
+    pub const fn sliding_window(&self) -> Option<usize> {
+        self.sliding_window
+    }
+
+    /// The first position that a query sees when `visible` tokens stand up to its own.
+    pub fn first_seen(&self, visible: usize) -> usize {
+        self.sliding_window.map_or(0, |window| visible.saturating_sub(window))
+    }
+
+    /// The positions that it reads through their codes.
+    pub fn coded_seen(&self, visible: usize) -> Range<usize> {
+        let coded = self.format.coded_positions(visible);
+        self.first_seen(visible).clamp(coded.start, coded.end)..coded.end
+    }
+
+    /// The positions that it reads exactly.
+    pub fn exact_seen(&self, visible: usize) -> impl Iterator<Item = usize> + use<> {
+        let first = self.first_seen(visible);
+        self.format.exact_positions(visible).filter(move |&position| position >= first)
+    }
+
+    /// How far back from a sequence's end its pages are read or written.
+    pub fn reach(&self) -> Option<usize> {
+        self.sliding_window.map(|window| window.max(self.format.window_tokens()))
+    }
+
+    /// The pages of a sequence that have codes, and are in reach of it or of an exact rollback.
+    pub fn kept_pages(&self, length: usize) -> Range<usize> {
+        let coded = self.format.coded_positions(length);
+        let first =
+            self.reach().map_or(0, |reach| length.saturating_sub(reach + Format::SPARE_TOKENS));
+        first / self.page_tokens()..if coded.is_empty() { 0 } else { self.pages_for(coded.end) }
+    }
+
+    /// The room that a sequence needs on its way to `length`, in chunks of up to `chunk`.
+    pub fn held_tokens(&self, length: usize, chunk: usize) -> usize {
+        let ring = |reach| chunk.saturating_add(reach + Format::SPARE_TOKENS + self.page_tokens());
+        self.reach().map_or(length, |reach| length.min(ring(reach)))
+    }
+
+    /// Copies some tokens of one block to another, with what the block has once.
+    pub(crate) fn copy_rows(&self, from: &[u32], to: &mut [u32], rows: Range<usize>) {
+        let (from, to): (&[u8], &mut [u8]) =
+            (bytemuck::cast_slice(from), bytemuck::cast_slice_mut(to));
+        let mut copy = |start: usize, bytes: usize| {
+            to[start..][..bytes].copy_from_slice(&from[start..][..bytes])
+        };
+        for part in [self.keys, self.values] {
+            copy(4 * part.codes_start + rows.start * part.row_bytes, rows.len() * part.row_bytes);
+            for field in part.scale.iter().chain(&part.second) {
+                rows.clone().for_each(|row| copy(2 * (field.first + row * field.stride), 2));
+            }
+        }
+        copy(4 * self.offset_start, 4 * self.header_words());
     }
 }

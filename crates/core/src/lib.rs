@@ -16,8 +16,10 @@ mod layout;
 mod matrix;
 mod pages;
 mod plan_source;
+pub mod pool;
 mod random;
 mod rotation;
+mod session;
 mod sparse;
 mod step;
 pub mod verify;
@@ -27,11 +29,14 @@ pub use format::{
     Codec, Format, FormatBuilder, FormatError, ModelFormat, PairWidth, Preset, RotationKind,
     ScalarWidth,
 };
-pub use layout::{Field, HeadShape, Layout, MAX_HEAD_DIM, ShapeError, Side, SideLayout};
+pub use layout::{
+    Field, HeadShape, Layout, MAX_HEAD_DIM, MAX_TOKENS, ShapeError, Side, SideLayout,
+};
 pub use matrix::Matrix;
 pub use pages::{PageError, PageTable};
 pub use plan_source::PlanSource;
 pub use random::SplitMix64;
 pub use rotation::{Rotation, SEGMENT};
+pub use session::{Session, SessionError};
 pub use sparse::{SparseValues, ThresholdError};
-pub use step::{Masking, QueryShape, Workload};
+pub use step::{Masking, NO_LOGIT, QueryShape, Workload};

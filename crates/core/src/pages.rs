@@ -2,12 +2,16 @@
 
 use crate::SplitMix64;
 
-/// Page ids, `[sequences, pages_per_sequence]`. Every id is inside the pool and is used once, which
-/// is what lets kernels follow them unchecked.
+/// Page ids, `[sequences, pages_per_sequence]`. Every id is inside the pool, which is what lets kernels
+/// follow them unchecked. Under a sliding window a row is a ring: page `n` of a sequence is at place
+/// `n % pages_per_sequence`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PageTable {
     ids: Vec<u32>,
     sequences: usize,
+    pool_pages: usize,
+    /// Where each sequence's exact tokens are, if they are some of a shared pool's.
+    slots: Option<Vec<u32>>,
 }
 
 /// Why a page table could not be made.
@@ -32,10 +36,44 @@ impl PageTable {
             Some(Ok(0)) => Err(PageError::Empty),
             Some(Ok(pages)) => {
                 let row = |sequence| (sequence as u32..pages).step_by(sequences);
-                Ok(Self { ids: (0..sequences).flat_map(row).collect(), sequences })
+                let ids = (0..sequences).flat_map(row).collect();
+                Ok(Self { ids, sequences, pool_pages: pages as usize, slots: None })
             }
             _ => Err(PageError::TooManyPages { sequences, pages: pages_per_sequence }),
         }
+    }
+
+    /// Some sequences of a shared pool.
+    pub(crate) fn listed(ids: Vec<u32>, slots: Vec<u32>, pool_pages: usize) -> Self {
+        Self { ids, sequences: slots.len(), pool_pages, slots: Some(slots) }
+    }
+
+    /// A longer table, in which each sequence's pages from number `first` on are the same.
+    ///
+    /// # Errors
+    /// If there are more pages than `u32` can number.
+    pub fn grown(&self, pages_per_sequence: usize, first: usize) -> Result<Self, PageError> {
+        let (mut grown, old) =
+            (Self::interleaved(self.sequences, pages_per_sequence)?, self.pages_per_sequence());
+        for (sequence, row) in grown.ids.chunks_exact_mut(pages_per_sequence).enumerate() {
+            row[..old].copy_from_slice(self.row(sequence));
+            row[..old].rotate_left(first % old);
+            row.rotate_right(first % pages_per_sequence);
+        }
+        Ok(grown)
+    }
+
+    /// Whether its sequences are some of a shared pool's. Their lengths are then the host's to count.
+    pub fn is_listed(&self) -> bool {
+        self.slots.is_some()
+    }
+
+    /// Where the exact tokens of a stream are. A stream is one head of one sequence, numbered
+    /// `sequence × heads + head`.
+    pub fn home(&self, stream: usize, heads: usize) -> usize {
+        self.slots
+            .as_ref()
+            .map_or(stream, |slots| slots[stream / heads] as usize * heads + stream % heads)
     }
 
     /// The same pages in random order, as in a pool that has served for a while.
@@ -57,7 +95,7 @@ impl PageTable {
 
     /// Pages in the pool.
     pub fn pool_pages(&self) -> usize {
-        self.ids.len()
+        self.pool_pages
     }
 
     /// One sequence's pages, in the order of its tokens.

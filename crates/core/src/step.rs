@@ -1,5 +1,10 @@
 //! The queries of one attention call.
 
+use crate::Precision;
+
+/// The log-sum-exp of a query that sees nothing. It is finite, so that two can be subtracted.
+pub const NO_LOGIT: f32 = -1.0e30;
+
 /// Which tokens each query sees.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Masking {
@@ -45,6 +50,8 @@ pub struct Workload {
     pub context: usize,
     /// The queries of each.
     pub queries: QueryShape,
+    /// The type of its tensors.
+    pub precision: Precision,
 }
 
 impl Workload {
@@ -53,5 +60,6 @@ impl Workload {
         sequences: 1,
         context: 1,
         queries: QueryShape { group: 1, tokens: 1, masking: Masking::Full },
+        precision: Precision::F32,
     };
 }

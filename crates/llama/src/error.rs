@@ -43,6 +43,8 @@ pub enum Error {
     BitBudget { least: f64, given: f64 },
     #[error("expected a haystack of at least {least} tokens, got {given}")]
     Haystack { least: usize, given: usize },
+    #[error("a conversation needs room for {needed} tokens, and the pool has {available}")]
+    Conversation { needed: usize, available: usize },
     #[error(transparent)]
     Format(#[from] burn_turboquant::FormatError),
     #[error(transparent)]

@@ -1,13 +1,20 @@
 //! Generating one sequence.
 
+use crate::model::PROMPT_CHUNK;
 use crate::{Error, Llama, ModelCache, Sampling};
-use burn::tensor::DType;
+use burn::tensor::{DType, Tensor};
+use burn_turboquant::{KvPool, SequenceId};
+
+enum Memory<'a> {
+    Own(&'a mut ModelCache),
+    Pooled(&'a mut KvPool, SequenceId),
+}
 
 /// The tokens that follow a prompt. It ends at a stop token, at the end of the model's context, or
 /// after an error.
 pub struct Generator<'a> {
     model: &'a Llama,
-    cache: &'a mut ModelCache,
+    memory: Memory<'a>,
     /// Tokens that the model has not yet run; `None` once it has ended.
     pending: Option<Vec<u32>>,
     sampling: Sampling,
@@ -23,7 +30,22 @@ impl<'a> Generator<'a> {
         prompt: Vec<u32>,
         sampling: Sampling,
     ) -> Self {
-        Self { model, cache, pending: Some(prompt), sampling, stop_tokens: &[], is_stopped: false }
+        Self::over(model, Memory::Own(cache), prompt, sampling)
+    }
+
+    /// The same for a sequence of a pool.
+    pub fn in_pool(
+        model: &'a Llama,
+        pool: &'a mut KvPool,
+        sequence: SequenceId,
+        prompt: Vec<u32>,
+        sampling: Sampling,
+    ) -> Self {
+        Self::over(model, Memory::Pooled(pool, sequence), prompt, sampling)
+    }
+
+    fn over(model: &'a Llama, memory: Memory<'a>, prompt: Vec<u32>, sampling: Sampling) -> Self {
+        Self { model, memory, pending: Some(prompt), sampling, stop_tokens: &[], is_stopped: false }
     }
 
     /// Ends before any of these tokens.
@@ -37,8 +59,27 @@ impl<'a> Generator<'a> {
         self.is_stopped
     }
 
+    fn length(&self) -> usize {
+        match &self.memory {
+            Memory::Own(cache) => cache.len(),
+            Memory::Pooled(pool, sequence) => pool.len(*sequence).unwrap_or(0),
+        }
+    }
+
+    fn logits_after(&mut self, tokens: &[u32]) -> Result<Tensor<2>, Error> {
+        let model = self.model;
+        model.config().check_context(self.length() + tokens.len())?;
+        match &mut self.memory {
+            Memory::Own(cache) => Ok(model.logits(model.read(tokens, 1, cache)?).flatten(0, 1)),
+            Memory::Pooled(pool, sequence) => {
+                let step = |_, chunk| model.step(pool, &[(*sequence, chunk)]).map(Some);
+                tokens.chunks(PROMPT_CHUNK).try_fold(None, step)?.ok_or(Error::NoTokens)
+            }
+        }
+    }
+
     fn token_after(&mut self, tokens: &[u32]) -> Result<u32, Error> {
-        let logits = self.model.logits(self.model.read(tokens, 1, self.cache)?).try_into_data();
+        let logits = self.logits_after(tokens)?.try_into_data();
         let logits = logits
             .map_err(|error| Error::Device { reason: error.to_string() })?
             .convert_dtype(DType::F32);
@@ -54,7 +95,7 @@ impl Iterator for Generator<'_> {
         let token = self.token_after(&tokens);
         if let Ok(token) = token {
             self.is_stopped = self.stop_tokens.contains(&token);
-            let can_go_on = !self.is_stopped && self.cache.len() < self.model.config().max_context;
+            let can_go_on = !self.is_stopped && self.length() < self.model.config().max_context;
             self.pending = can_go_on.then(|| vec![token]);
         }
         (!self.is_stopped).then_some(token)

@@ -28,6 +28,7 @@ mod error;
 mod generate;
 mod model;
 pub mod quality;
+pub mod replay;
 mod sampling;
 mod template;
 mod tokenizer;

@@ -1,6 +1,6 @@
 //! Launching a decode routine and the merge.
 
-use super::merge::{self, MergeBlueprint};
+use super::merge::{self, Floats, FloatsLaunch, MergeBlueprint};
 use super::plan::{AttentionPlan, Blueprint, Routine};
 use super::sparse::{Sparse, SparseLaunch};
 use super::work::{CallLaunch, partial_quads};
@@ -43,12 +43,13 @@ impl Kernels {
     }
 
     /// `queries`, `pending` and the contiguous `output` have been checked against `cache`. A pending
-    /// chunk is coded, but not yet committed.
+    /// chunk is coded, but not yet committed, and the lengths lack `uncounted` tokens.
     pub(crate) fn launch_attention(
         &self,
         cache: &DeviceCache,
         queries: &Queries,
         pending: Option<&Chunk>,
+        uncounted: usize,
         attention: &Attention,
         output: &DeviceTensor,
     ) {
@@ -67,11 +68,13 @@ impl Kernels {
                 shape.group as u32,
                 shape.tokens as u32,
                 u32::from(shape.masking == Masking::Causal),
-                pending.map_or(0, Chunk::tokens) as u32,
+                uncounted as u32,
                 cache.capacity() as u32,
                 plan.splits as u32,
                 parts as u32,
+                cache.homes() as u32,
                 queries.scale,
+                queries.soft_cap.into(),
                 table.map(SplitTable::argument).into(),
             )
         };
@@ -142,7 +145,8 @@ impl Kernels {
             !self.capabilities.is_software && rows > CROWD * self.capabilities.compute_units;
         let blueprint = MergeBlueprint::new(blueprint, plan.splits, pending.is_some(), is_crowded);
         // SAFETY: a row reads only positions that it sees. Each has an exact slot if it is stored,
-        // and is in the pending chunk otherwise. `output` has a vector for each row.
+        // and is in the pending chunk otherwise. `output` has a vector for each row, any log-sum-exp
+        // a float, and any sink logits one for each head.
         unsafe {
             merge::merge::launch_unchecked(
                 &self.client,
@@ -157,6 +161,8 @@ impl Kernels {
                 whole(&handles.lengths, 4),
                 whole(&partials, 4),
                 whole(output.handle(), precision.bytes()),
+                floats(&queries.sink_logits),
+                floats(&queries.log_sum_exp),
                 call(),
                 blueprint,
                 element_type(precision),
@@ -168,4 +174,8 @@ impl Kernels {
 fn sparse<E: Float>(cache: &DeviceCache, queries: &Queries) -> ComptimeOptionArgs<Sparse<E>> {
     let exact = || whole(&cache.handles().exact, cache.precision().bytes());
     queries.sparse_values.map(|sparse| SparseLaunch::new(exact(), sparse.threshold().ln())).into()
+}
+
+fn floats(tensor: &Option<DeviceTensor>) -> ComptimeOptionArgs<Floats> {
+    tensor.as_ref().map(|tensor| FloatsLaunch::new(whole(tensor.handle(), 4))).into()
 }

@@ -13,7 +13,7 @@ use super::{MASKED, NO_LOGIT};
 use crate::common::rotation::{Rotator, SEGMENT_QUADS};
 use crate::common::small_rotation::{across_segments, flip_signs, within_segment};
 use crate::common::spec::Spec;
-use crate::common::tokens::{Strided, coded_end, exact_start, read_original};
+use crate::common::tokens::{Strided, coded_end, exact_start, first_seen, home_of, read_original};
 use crate::common::{Quad, cube_index, excess};
 use cubecl::prelude::*;
 use turboquant_core::SideLayout;
@@ -65,12 +65,20 @@ impl MergeBlueprint {
     }
 }
 
+#[derive(CubeLaunch, CubeType)]
+pub(super) struct Floats {
+    pub values: Box<[f32]>,
+}
+
 /// The exact tokens of one query row: its sinks, then its window.
 #[derive(CubeType, Clone, Copy)]
 struct ExactTokens {
     stream: usize,
+    home: usize,
     stored: usize,
     count: usize,
+    first_sink: usize,
+    sinks: usize,
     window_start: usize,
 }
 
@@ -87,12 +95,22 @@ impl ExactTokens {
         #[comptime] blueprint: MergeBlueprint,
     ) -> Vector<E, N> {
         let layout = comptime!(blueprint.spec.layout);
-        let sinks = comptime!(layout.format().sink_tokens());
-        let position = select(index < sinks, index, self.window_start + index - sinks);
+        let position =
+            index + select(index < self.sinks, self.first_sink, self.window_start - self.sinks);
         if comptime!(blueprint.reads_chunk) {
-            read_original(exact, chunk, self.stream, self.stored, position, column, part, layout)
+            read_original(
+                exact,
+                chunk,
+                self.stream,
+                self.home,
+                self.stored,
+                position,
+                column,
+                part,
+                layout,
+            )
         } else {
-            exact[exact_start(self.stream, position, part, layout) / N::value() + column]
+            exact[exact_start(self.home, position, part, layout) / N::value() + column]
         }
     }
 
@@ -136,6 +154,8 @@ pub(super) fn merge<E: Float, N: Size>(
     lengths: &[u32],
     partials: &[Quad],
     output: &mut [Vector<E, N>],
+    sink_logits: &ComptimeOption<Floats>,
+    log_sum_exp: &mut ComptimeOption<Floats>,
     call: &Call,
     #[comptime] blueprint: MergeBlueprint,
     #[define(E)] _element: ElemType,
@@ -163,10 +183,12 @@ pub(super) fn merge<E: Float, N: Size>(
     let first_partial = call.partial_index(stream, row, 0u32) * comptime!(partial_quads(spec));
     let stored = lengths[stream] as usize;
     let visible = call.visible(row, call.length(stored as u32)) as usize;
-    let window_start = coded_end(visible, layout);
-    let count =
-        min(visible, comptime!(layout.format().sink_tokens())) + excess(visible, window_start);
-    let tokens = ExactTokens { stream, stored, count, window_start };
+    let first_sink = first_seen(visible, layout);
+    let sinks = excess(min(visible, comptime!(layout.format().sink_tokens())), first_sink);
+    let window_start = max(coded_end(visible, layout), first_sink);
+    let count = sinks + excess(visible, window_start);
+    let home = home_of(lengths, call.homes as usize, stream);
+    let tokens = ExactTokens { stream, home, stored, count, first_sink, sinks, window_start };
     let rotator = Rotator::new(constants, column / SEGMENT_QUADS, comptime!(spec.values));
 
     // Everything that the first batches need is loaded now, to wait for it only once.
@@ -213,7 +235,7 @@ pub(super) fn merge<E: Float, N: Size>(
                 logit += dots[place * KEY_UNITS + part];
             }
         }
-        logits[place] = logit;
+        logits[place] = call.capped(logit);
     }
     sync_cube();
 
@@ -226,6 +248,11 @@ pub(super) fn merge<E: Float, N: Size>(
         );
     }
     let mut total = f32::new(0.0f32);
+    #[comptime]
+    if let ComptimeOption::Some(learned) = sink_logits {
+        reference = max(reference, learned.values[head]);
+        total = select(slice == 0, (learned.values[head] - reference).exp(), 0.0f32);
+    }
     let mut exact_sum = Quad::new(0.0f32);
     let mut coded_sum = Quad::new(0.0f32);
     for first in range_stepped(slice, count, comptime!(BATCH * slices)) {
@@ -290,6 +317,12 @@ pub(super) fn merge<E: Float, N: Size>(
     let stores = comptime!(spec.values.part.dim / width);
     let vector =
         (stream / heads * heads * call.group as usize + head) * call.tokens as usize + token;
+    #[comptime]
+    if let ComptimeOption::Some(sums) = log_sum_exp {
+        if unit == 0 {
+            sums.values[vector] = select(total == 0.0f32, NO_LOGIT, reference + total.ln());
+        }
+    }
     #[unroll]
     for store in 0..comptime!(4 / width) {
         let mut narrow = Vector::<f32, N>::empty();

@@ -15,8 +15,7 @@ mod sparse;
 pub(crate) mod split_table;
 mod work;
 
-/// The reference of a softmax that has seen nothing. It is finite, so that the difference of two
-/// is not NaN, and because WGSL has no infinity.
-const NO_LOGIT: f32 = -1.0e30;
+use turboquant_core::NO_LOGIT;
+
 /// The logit of a token that a row must not see. It has no weight even against [`NO_LOGIT`].
 const MASKED: f32 = -2.0e30;

@@ -28,8 +28,7 @@ const MAX_STAGED_DIM: usize = 128;
 pub enum Routine {
     /// f32 arithmetic and shared memory: any GPU, any format.
     Portable,
-    /// Tensor cores fed from registers: NVIDIA from Ampere on, at 2 to 8 bits and head dims up
-    /// to 256.
+    /// Tensor cores fed from registers: NVIDIA from Ampere on, at head dims up to 256.
     RegisterMma,
     /// The same tensor cores, fed from tiles that a cube decodes once into shared memory: for long
     /// chunks of queries, at head dims up to 128.
@@ -201,10 +200,14 @@ impl AttentionPlan {
         };
         let is_quantized =
             spec.keys.coding != Coding::Float16 && spec.values.coding != Coding::Float16;
-        require(is_quantized || routine == Routine::Portable, "quantized keys and values")?;
+        require(is_quantized || routine != Routine::Cooperative, "quantized keys and values")?;
         require(!spec.keys.is_qjl() || routine == Routine::Portable, "keys without QJL signs")?;
         let require_tensor_cores = || {
             require(device.register_mma, "m16n8k16 tensor cores")?;
+            require(
+                is_quantized || widest <= MAX_STAGED_DIM,
+                "a head dim of at most 128 at 16 bits",
+            )?;
             require(tile_tokens <= 64, "a tile of at most 64 tokens")
         };
         match routine {

@@ -6,7 +6,7 @@
 use super::NO_LOGIT;
 use super::plan::Blueprint;
 use super::queries::add_dot;
-use super::work::Work;
+use super::work::{Call, Work};
 use crate::common::Quad;
 use crate::common::tokens::exact_start;
 use cubecl::prelude::*;
@@ -51,14 +51,17 @@ impl SinkLogits {
         let part = comptime!(layout.keys());
         let pieces = comptime!(pieces(blueprint));
         let mut dots = Shared::<[f32]>::new_slice(comptime!(shared_bytes(blueprint) / 4));
-        // Those of a pending chunk are not in their slots yet.
-        let sinks = min(work.stored as usize, comptime!(layout.format().sink_tokens()));
+        // Those of a pending chunk are not in their slots yet, and a sliding window leaves them behind.
+        let sinks = min(
+            work.stored as usize,
+            comptime!(layout.sliding_window().map_or(layout.format().sink_tokens(), |_| 0)),
+        );
         for index in range_stepped(
             UNIT_POS as usize,
             comptime!(blueprint.rows * pieces) * sinks,
             comptime!(blueprint.units),
         ) {
-            let key = exact_start(work.stream, index / pieces % sinks, part, layout);
+            let key = exact_start(work.home, index / pieces % sinks, part, layout);
             let query = index / pieces / sinks * comptime!(blueprint.spec.keys.quads());
             let mut dot = f32::new(0.0f32);
             #[unroll]
@@ -79,7 +82,7 @@ impl SinkLogits {
         SinkLogits { dots, sinks, blueprint }
     }
 
-    pub fn largest(&self, row: usize) -> f32 {
+    pub fn largest(&self, call: &Call, row: usize) -> f32 {
         let pieces = comptime!(pieces(self.blueprint));
         let mut largest = f32::new(NO_LOGIT);
         for sink in 0..self.sinks {
@@ -88,7 +91,7 @@ impl SinkLogits {
             for piece in 0..pieces {
                 logit += self.dots[(row * self.sinks + sink) * pieces + piece];
             }
-            largest = max(largest, logit);
+            largest = max(largest, call.capped(logit));
         }
         largest
     }

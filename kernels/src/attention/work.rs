@@ -2,10 +2,11 @@
 
 #![allow(clippy::let_and_return, reason = "only a statement can be marked as comptime")]
 
+use super::NO_LOGIT;
 use super::split_table::{PART_WORDS, SplitWords};
 use crate::common::cube_index;
 use crate::common::spec::Spec;
-use crate::common::tokens::{Strided, coded_end, length_after};
+use crate::common::tokens::{Strided, coded_end, first_seen, home_of, length_after};
 use cubecl::prelude::*;
 use turboquant_core::Layout;
 
@@ -33,7 +34,10 @@ pub(super) struct Call {
     pub splits: u32,
     /// Splits of all sequences together.
     pub parts: u32,
+    /// As `home_of` takes it.
+    pub homes: u32,
     pub scale: f32,
+    pub soft_cap: ComptimeOption<f32>,
     pub split_table: ComptimeOption<SplitWords>,
 }
 
@@ -52,6 +56,16 @@ impl Call {
     pub fn visible(&self, row: u32, length: u32) -> u32 {
         let later = self.causal * (self.tokens - 1 - row / self.group);
         max(length, later) - later
+    }
+
+    /// A logit under any soft cap. One that is masked stays so.
+    pub fn capped(&self, logit: f32) -> f32 {
+        #[comptime]
+        let capped = match self.soft_cap {
+            ComptimeOption::Some(cap) => select(logit < NO_LOGIT, logit, cap * tanh(logit / cap)),
+            ComptimeOption::None => logit,
+        };
+        capped
     }
 
     pub fn splits_of(&self, sequence: usize) -> u32 {
@@ -88,6 +102,20 @@ impl Call {
     }
 }
 
+/// Some drivers' own overflows to NaN. The series is for where the quotient would cancel.
+#[cube]
+fn tanh(x: f32) -> f32 {
+    let square = x * x;
+    let series = x
+        * (1.0f32
+            + square
+                * (comptime!(-1.0f32 / 3.0)
+                    + square * (comptime!(2.0f32 / 15.0) - square * comptime!(17.0f32 / 315.0))));
+    let decay = (-2.0f32 * x.abs()).exp();
+    let size = (1.0f32 - decay) / (1.0f32 + decay);
+    select(square < 0.0625f32, series, select(x < 0.0f32, -size, size))
+}
+
 /// One of a sequence's splits.
 #[derive(CubeType, Clone, Copy)]
 struct Part {
@@ -101,6 +129,7 @@ struct Part {
 #[derive(CubeType, Clone, Copy)]
 pub(super) struct Work {
     pub stream: usize,
+    pub home: usize,
     pub split: u32,
     pub splits: u32,
     pub stored: u32,
@@ -128,6 +157,7 @@ impl Work {
         let stream = (part.sequence * heads + cube % heads) as usize;
         Work {
             stream,
+            home: home_of(lengths, call.homes as usize, stream),
             split: part.split,
             splits: part.splits,
             stored: lengths[stream],
@@ -139,6 +169,7 @@ impl Work {
     pub fn skip_rows(&self, rows: u32) -> Work {
         Work {
             stream: self.stream,
+            home: self.home,
             split: self.split,
             splits: self.splits,
             stored: self.stored,
@@ -178,6 +209,12 @@ impl Work {
         min(self.first_row + index as u32, call.rows() - 1)
     }
 
+    /// The first coded position that the block's `index`th row reads.
+    pub fn coded_start(&self, call: &Call, index: usize, #[comptime] layout: Layout) -> u32 {
+        let visible = call.visible(self.row(call, index), call.length(self.stored));
+        max(first_seen(visible as usize, layout), comptime!(layout.format().sink_tokens())) as u32
+    }
+
     /// The end of the coded positions that the block's `index`th row reads.
     pub fn coded_end(&self, call: &Call, index: usize, #[comptime] layout: Layout) -> u32 {
         let visible = call.visible(self.row(call, index), call.length(self.stored));
@@ -198,21 +235,15 @@ pub(super) struct Span {
     pub stop: u32,
 }
 
-/// The `part`th of `parts` even shares of the tiles that hold a coded position before `end`.
+/// The `part`th of `parts` even shares of the tiles that hold a position from `begin` up to `end`.
 #[cube]
-pub(super) fn share(
-    end: u32,
-    part: u32,
-    parts: u32,
-    #[comptime] tile: u32,
-    #[comptime] layout: Layout,
-) -> Span {
-    let is_any_coded = end > comptime!(layout.format().sink_tokens() as u32);
-    let tiles = select(is_any_coded, (end + tile - 1) / tile, 0u32);
+pub(super) fn share(begin: u32, end: u32, part: u32, parts: u32, #[comptime] tile: u32) -> Span {
+    let first = begin / tile;
+    let tiles = select(end > begin, (end + tile - 1) / tile - first, 0u32);
     let each = tiles / parts;
     let spare = tiles % parts;
     Span {
-        start: (part * each + min(part, spare)) * tile,
-        stop: ((part + 1) * each + min(part + 1, spare)) * tile,
+        start: (first + part * each + min(part, spare)) * tile,
+        stop: (first + (part + 1) * each + min(part + 1, spare)) * tile,
     }
 }

@@ -40,17 +40,23 @@ impl<E: Float, N: Size> Strided<E, N> {
     }
 }
 
+/// Where a stream's exact tokens are. If `homes` is not zero, the lengths list that from there on.
+#[cube]
+pub(crate) fn home_of(lengths: &[u32], homes: usize, stream: usize) -> usize {
+    select(homes == 0, stream, lengths[homes + stream] as usize)
+}
+
 /// The element of the exact tokens at which one side of `position` starts.
 #[cube]
 pub(crate) fn exact_start(
-    stream: usize,
+    home: usize,
     position: usize,
     #[comptime] part: SideLayout,
     #[comptime] layout: Layout,
 ) -> usize {
     let sinks = comptime!(layout.format().sink_tokens());
     let ring_slot = sinks + position % comptime!(layout.format().ring_tokens());
-    stream * comptime!(layout.exact_elements_per_head())
+    home * comptime!(layout.exact_elements_per_head())
         + select(position < sinks, position, ring_slot) * comptime!(layout.slot_elements())
         + comptime!(part.exact_start)
 }
@@ -61,6 +67,7 @@ pub(crate) fn read_original<E: Float, N: Size>(
     exact: &[Vector<E, N>],
     chunk: &Strided<E, N>,
     stream: usize,
+    home: usize,
     stored: usize,
     position: usize,
     column: usize,
@@ -68,7 +75,7 @@ pub(crate) fn read_original<E: Float, N: Size>(
     #[comptime] layout: Layout,
 ) -> Vector<E, N> {
     if position < stored {
-        exact[exact_start(stream, position, part, layout) / N::value() + column]
+        exact[exact_start(home, position, part, layout) / N::value() + column]
     } else {
         chunk.read_stream(stream, position - stored, column, layout)
     }
@@ -81,6 +88,16 @@ pub(crate) fn coded_end(visible: usize, #[comptime] layout: Layout) -> usize {
     max(excess(visible, comptime!(layout.format().window_tokens())), sinks)
 }
 
+/// The first position that a query sees.
+#[cube]
+pub(crate) fn first_seen(visible: usize, #[comptime] layout: Layout) -> usize {
+    if comptime!(layout.sliding_window().is_some()) {
+        excess(visible, comptime!(layout.sliding_window().unwrap_or(0)))
+    } else {
+        0usize.runtime()
+    }
+}
+
 /// Each sequence's pages.
 #[derive(CubeLaunch, CubeType)]
 pub(crate) struct Pages {
@@ -90,10 +107,16 @@ pub(crate) struct Pages {
 
 #[cube]
 impl Pages {
-    /// The id of the page that holds `position` of a stream. Past its last page, that one's.
+    /// The id of the page that holds `position` of a stream. It is one of the stream's whatever the
+    /// position.
     pub fn id(&self, stream: usize, position: usize, #[comptime] layout: Layout) -> usize {
-        let page = min(position / comptime!(layout.page_tokens()), self.per_sequence - 1);
-        self.ids[stream / comptime!(layout.kv_heads()) * self.per_sequence + page] as usize
+        let page = position / comptime!(layout.page_tokens());
+        let place = if comptime!(layout.sliding_window().is_some()) {
+            page % self.per_sequence
+        } else {
+            min(page, self.per_sequence - 1)
+        };
+        self.ids[stream / comptime!(layout.kv_heads()) * self.per_sequence + place] as usize
     }
 }
 

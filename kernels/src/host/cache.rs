@@ -4,7 +4,7 @@ use super::tensor::whole;
 use crate::common::tokens::PagesLaunch;
 use crate::{KernelError, Kernels};
 use cubecl::server::Handle;
-use turboquant_core::{Layout, PageTable, Precision};
+use turboquant_core::{Layout, MAX_TOKENS, PageTable, Precision};
 
 /// The four buffers of a cache. [`Layout`] describes the first two.
 #[derive(Clone, Debug)]
@@ -14,7 +14,9 @@ pub struct CacheHandles {
     /// The exact tokens.
     pub exact: Handle,
     /// Tokens stored, `[sequences, kv_heads]` of `u32`. With one for each head, the cube that
-    /// stores a head can count its tokens without racing another.
+    /// stores a head can count its tokens without racing another. If the table
+    /// [is listed](PageTable::is_listed), no kernel writes them, and each stream's
+    /// [home](PageTable::home) follows them.
     pub lengths: Handle,
     /// A [`PageTable`]'s ids.
     pub table: Handle,
@@ -28,6 +30,7 @@ pub struct DeviceCache {
     precision: Precision,
     sequences: usize,
     pages_per_sequence: usize,
+    is_listed: bool,
 }
 
 impl DeviceCache {
@@ -40,6 +43,9 @@ impl DeviceCache {
         table: &PageTable,
         precision: Precision,
     ) -> Result<Self, KernelError> {
+        if table.is_listed() {
+            return Err(KernelError::ForeignCache);
+        }
         kernels.check_cache(table.sequences(), table.pages_per_sequence(), precision)?;
         let (client, layout) = (kernels.client(), kernels.layout());
         let streams = table.sequences() * layout.kv_heads();
@@ -58,7 +64,7 @@ impl DeviceCache {
     /// # Safety
     /// The buffers are distinct, and of the sizes that [`new`](Self::new) gives them, which
     /// [`Kernels::check_cache`] has accepted. `handles.table` holds `table`'s ids, and no length is
-    /// above the capacity.
+    /// above the capacity. For a listed table, the exact tokens have every slot that it names.
     pub unsafe fn from_handles(
         handles: CacheHandles,
         layout: Layout,
@@ -66,7 +72,14 @@ impl DeviceCache {
         precision: Precision,
     ) -> Self {
         let (sequences, pages_per_sequence) = (table.sequences(), table.pages_per_sequence());
-        Self { handles, layout, precision, sequences, pages_per_sequence }
+        Self {
+            handles,
+            layout,
+            precision,
+            sequences,
+            pages_per_sequence,
+            is_listed: table.is_listed(),
+        }
     }
 
     /// Its buffers.
@@ -89,9 +102,16 @@ impl DeviceCache {
         self.sequences
     }
 
-    /// Tokens that each sequence has room for.
+    /// Tokens that each sequence has room for. Under a sliding window its pages are a ring, and the caller
+    /// sees to it that they [hold](Layout::held_tokens) each chunk.
     pub fn capacity(&self) -> usize {
-        self.pages_per_sequence * self.layout.page_tokens()
+        let paged = self.pages_per_sequence * self.layout.page_tokens();
+        self.layout.sliding_window().map_or(paged, |_| MAX_TOKENS)
+    }
+
+    /// The word of the lengths at which the homes start, or zero if they are not listed.
+    pub(crate) fn homes(&self) -> usize {
+        if self.is_listed { self.streams() } else { 0 }
     }
 
     pub(crate) fn streams(&self) -> usize {

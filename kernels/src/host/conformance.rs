@@ -7,7 +7,7 @@ use crate::{
 use cubecl::bytes::Bytes;
 use cubecl::prelude::*;
 use turboquant_core::verify::{Cache, Failure, HostTensor, Setup, Subject, Tolerance};
-use turboquant_core::{Masking, QueryShape, Side, Workload};
+use turboquant_core::{Masking, Precision, QueryShape, Side, Workload};
 
 /// Chooses a plan of one routine.
 type PlanOf = fn(&Kernels, Routine, Workload) -> Result<AttentionPlan, KernelError>;
@@ -100,11 +100,22 @@ impl KernelCache {
         let [sequences, heads, tokens, _] = queries.dims();
         let shape = QueryShape { group: heads / self.kernels.layout().kv_heads(), tokens, masking };
         let KernelSubject { routine, planner, .. } = self.subject;
-        let workload = Workload { sequences, context: self.cache.capacity(), queries: shape };
+        let workload = Workload {
+            sequences,
+            context: self.cache.capacity(),
+            queries: shape,
+            precision: self.cache.precision(),
+        };
         let plan = planner(&self.kernels, routine, workload)?;
         let plan = AttentionPlan { splits: self.setup.splits.unwrap_or(plan.splits), ..plan };
         let queries = Queries::new(self.upload(queries)?, masking, scale);
-        Ok((Queries { sparse_values: self.setup.sparse_values, ..queries }, plan))
+        let upload = |logits: &Vec<f32>| {
+            let logits = HostTensor::new([1, logits.len(), 1, 1], logits.clone());
+            DeviceTensor::upload(self.kernels.client(), &logits, Precision::F32)
+        };
+        let sink_logits = self.setup.sink_logits.as_ref().map(upload).transpose()?;
+        let Setup { sparse_values, soft_cap, .. } = self.setup;
+        Ok((Queries { sparse_values, soft_cap, sink_logits, ..queries }, plan))
     }
 }
 

@@ -42,6 +42,8 @@ pub enum KernelError {
     Sequence { given: usize, sequences: usize },
     #[error("expected a split table of {expected} sequences, got one of {given}")]
     SplitTable { expected: usize, given: usize },
+    #[error("the rows reach to byte {needed} of a buffer of {available}")]
+    Rows { needed: u64, available: u64 },
     #[error("the cache was made for another layout")]
     ForeignCache,
     #[error("those matrix cores are another device's")]

@@ -40,11 +40,27 @@ pub struct Queries {
     pub sparse_values: Option<SparseValues>,
     /// Each sequence's splits, where their lengths differ. Without one, all get the plan's.
     pub split_table: Option<SplitTable>,
+    /// Each logit `x` becomes `cap × tanh(x / cap)`.
+    pub soft_cap: Option<f32>,
+    /// Contiguous f32, `[1, heads, 1, 1]`: the logit of one more token, whose value is zero.
+    pub sink_logits: Option<DeviceTensor>,
+    /// Contiguous f32, `[sequences, heads, tokens, 1]`, which gets the log-sum-exp of each query's
+    /// logits.
+    pub log_sum_exp: Option<DeviceTensor>,
 }
 
 impl Queries {
     /// Queries that skip nothing, over sequences of about one length.
     pub fn new(tensor: DeviceTensor, masking: Masking, scale: f32) -> Self {
-        Self { tensor, masking, scale, sparse_values: None, split_table: None }
+        Self {
+            tensor,
+            masking,
+            scale,
+            sparse_values: None,
+            split_table: None,
+            soft_cap: None,
+            sink_logits: None,
+            log_sum_exp: None,
+        }
     }
 }

@@ -11,7 +11,7 @@ use cubecl::server::Handle;
 use std::ops::Range;
 use turboquant_core::{Format, Layout, Masking, Precision, QueryShape, Side};
 
-/// Buffers of the kernels that have the most. A split table and sparse values take one more each.
+/// Buffers of the kernels that have the most. Each optional argument takes one more.
 const BINDINGS: usize = 8;
 /// The grid's limit on every axis under wgpu.
 const MAX_CUBES_PER_AXIS: usize = 65_535;
@@ -113,7 +113,8 @@ impl Kernels {
         )?;
         let output = self.attention_output(queries)?;
         self.store_around(cache, chunk, 0..cache.sequences(), |pending| {
-            self.launch_attention(cache, queries, pending, &attention, &output)
+            let uncounted = if pending.is_some() || cache.homes() > 0 { chunk.tokens() } else { 0 };
+            self.launch_attention(cache, queries, pending, uncounted, &attention, &output)
         });
         Ok(output)
     }
@@ -133,7 +134,7 @@ impl Kernels {
             plan,
         )?;
         let output = self.attention_output(queries)?;
-        self.launch_attention(cache, queries, None, &attention, &output);
+        self.launch_attention(cache, queries, None, 0, &attention, &output);
         Ok(output)
     }
 
@@ -152,8 +153,25 @@ impl Kernels {
             self.layout().side(side).dim,
         ];
         let output = self.allocate("the dequantized cache", dims, cache.precision())?;
-        self.launch_dequantize(cache, side, positions.start, &output);
+        self.launch_dequantize(cache, side, positions, Some(&output));
         Ok(output)
+    }
+
+    /// Puts what some coded positions decode to in their exact slots. They are at most a ring's.
+    pub fn refill(
+        &self,
+        cache: &mut DeviceCache,
+        positions: Range<usize>,
+    ) -> Result<(), KernelError> {
+        self.check_layout(cache)?;
+        let positions = positions.start
+            ..positions
+                .end
+                .min(positions.start.saturating_add(self.layout().format().ring_tokens()));
+        for side in Side::BOTH.into_iter().filter(|_| !positions.is_empty()) {
+            self.launch_dequantize(cache, side, positions.clone(), None);
+        }
+        Ok(())
     }
 
     /// Whether the device can hold a cache of this size and precision.
@@ -200,6 +218,11 @@ impl Kernels {
     ) -> Result<(), KernelError> {
         // The output is smaller than the scratch.
         self.prepare_attention(sequences, shape, plan).map(drop)
+    }
+
+    /// Whether the device has the bindings for every optional part of [`Queries`] at once.
+    pub fn check_options(&self) -> Result<(), KernelError> {
+        check_bindings(&self.client, BINDINGS + 3)
     }
 
     /// Whether the device can hold a contiguous tensor.
@@ -258,14 +281,25 @@ impl Kernels {
         if let Some(table) = &queries.split_table {
             table.check(cache.sequences(), plan)?;
         }
+        let count = |extras: [bool; 2]| extras.into_iter().filter(|&is_there| is_there).count();
+        let in_merge = count([queries.sink_logits.is_some(), queries.log_sum_exp.is_some()]);
         let extras = usize::from(queries.split_table.is_some())
-            + usize::from(queries.sparse_values.is_some());
+            + in_merge.max(queries.sparse_values.is_some().into());
         check_bindings(&self.client, BINDINGS + extras)?;
         let shape = self.layout().shape();
         let [_, heads, tokens, _] = queries.tensor.dims();
         let group = heads.div_ceil(shape.kv_heads);
         let expected = [cache.sequences(), group * shape.kv_heads, tokens, shape.key_dim];
         check_argument("queries", &queries.tensor, expected, cache.precision())?;
+        let sinks = ("sink logits", &queries.sink_logits, [1, heads, 1, 1]);
+        let sums = ("the log-sum-exp", &queries.log_sum_exp, [cache.sequences(), heads, tokens, 1]);
+        for (what, tensor, dims) in [sinks, sums] {
+            if let Some(tensor) = tensor {
+                check_argument(what, tensor, dims, Precision::F32)?;
+                // The merge takes no strides of these.
+                DeviceTensor::contiguous(tensor.handle().clone(), dims, Precision::F32)?;
+            }
+        }
         Ok(QueryShape { group, tokens, masking: queries.masking })
     }
 

@@ -40,7 +40,7 @@ fn keep_side<E: Float, N: Size>(
         let position = growth.stored + token;
         if position < sinks || position + ring >= growth.length {
             let column = index % columns;
-            exact[exact_start(growth.stream, position, part, layout) / width + column] =
+            exact[exact_start(growth.home, position, part, layout) / width + column] =
                 chunk.read_stream(growth.stream, token, column, layout);
         }
     }

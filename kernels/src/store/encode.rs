@@ -151,6 +151,7 @@ fn prepare_offset<E: Float, N: Size>(
                             exact,
                             keys,
                             growth.stream,
+                            growth.home,
                             growth.stored,
                             start + token,
                             column,
@@ -208,7 +209,7 @@ fn load_segment<E: Float, N: Size>(
     }
     // One branch for all loads: `read_original` would take one for each.
     if seat.active && position < growth.stored {
-        let start = exact_start(growth.stream, position, part, layout) / width;
+        let start = exact_start(growth.home, position, part, layout) / width;
         #[unroll]
         for load in 0..loads {
             if is_within(first + load, columns, loads) {

@@ -47,6 +47,8 @@ impl Kernels {
                 whole(&handles.exact, cache.precision().bytes()),
                 whole(&handles.lengths, 4),
                 tokens,
+                cache.capacity(),
+                cache.homes(),
                 first_stream,
                 first_stream + streams,
                 cubes_per_stream,

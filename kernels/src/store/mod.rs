@@ -13,7 +13,7 @@ mod quantize;
 
 use crate::common::cube_index;
 use crate::common::spec::Spec;
-use crate::common::tokens::{Pages, Strided, length_after};
+use crate::common::tokens::{Pages, Strided, home_of, length_after};
 use cubecl::prelude::*;
 
 /// What one launch of the store does.
@@ -63,6 +63,7 @@ impl StoreBlueprint {
 #[derive(CubeType, Clone, Copy)]
 pub(crate) struct Growth {
     stream: usize,
+    home: usize,
     stored: usize,
     length: usize,
 }
@@ -78,6 +79,8 @@ fn store<E: Float, N: Size>(
     exact: &mut [Vector<E, N>],
     lengths: &mut [u32],
     tokens: usize,
+    capacity: usize,
+    homes: usize,
     first_stream: usize,
     end_stream: usize,
     cubes_per_stream: usize,
@@ -89,9 +92,8 @@ fn store<E: Float, N: Size>(
         terminate!();
     }
     let stored = lengths[stream] as usize;
-    let capacity = pages.per_sequence * comptime!(blueprint.spec.layout.page_tokens());
     let length = length_after(stored as u32, tokens as u32, capacity as u32) as usize;
-    let growth = Growth { stream, stored, length };
+    let growth = Growth { stream, home: home_of(&*lengths, homes, stream), stored, length };
 
     if comptime!(blueprint.phase != Phase::Commit) {
         let cube = cube_index() % cubes_per_stream;
@@ -113,7 +115,7 @@ fn store<E: Float, N: Size>(
         commit::keep_exact(keys, values, exact, &growth, blueprint);
         // Every unit has read the old length.
         sync_cube();
-        if UNIT_POS == 0 {
+        if UNIT_POS == 0 && homes == 0 {
             lengths[stream] = length as u32;
         }
     }

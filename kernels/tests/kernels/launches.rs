@@ -14,6 +14,9 @@ pub fn register(suite: &mut Suite) {
     register!(suite.on_each_gpu:
         a_chunk_that_does_not_fit_is_dropped,
         a_pool_past_the_largest_buffer_is_refused,
+        a_pool_over_4_gib_has_its_last_page_or_is_refused,
+        a_learned_sink_counts_once_in_any_splits,
+        scratch_does_not_grow_with_the_context,
         bad_arguments_are_refused,
         a_long_append_codes_its_last_vectors,
         more_rows_than_a_grid_axis_are_all_attended,
@@ -60,7 +63,12 @@ impl Fixture {
     fn queries(&self, queries: &HostTensor, masking: Masking) -> (Queries, AttentionPlan) {
         let [_, heads, tokens, _] = queries.dims();
         let shape = QueryShape { group: heads / self.kernels.layout().kv_heads(), tokens, masking };
-        let workload = Workload { sequences: 1, context: self.cache.capacity(), queries: shape };
+        let workload = Workload {
+            sequences: 1,
+            context: self.cache.capacity(),
+            queries: shape,
+            precision: Precision::F32,
+        };
         (
             Queries::new(self.upload(queries), masking, 0.125),
             default_plan(&self.kernels, workload).unwrap(),
@@ -100,6 +108,73 @@ fn a_pool_past_the_largest_buffer_is_refused(gpu: &Gpu) -> Outcome {
         matches!(refusal, KernelError::TooLarge { needed, available, .. } if needed > available),
         "{refusal}"
     );
+    Ok(())
+}
+
+fn a_pool_over_4_gib_has_its_last_page_or_is_refused(gpu: &Gpu) -> Outcome {
+    const SEQUENCES: usize = 8000;
+    let layout = Layout::new("k4v4+page=1024".parse()?, HeadShape::new(8, DIM))?;
+    let kernels = Kernels::new(&gpu.device.client(), layout)?;
+    assert!(4 * SEQUENCES * layout.page_words() > 4 << 30);
+    let cache =
+        match DeviceCache::new(&kernels, &PageTable::interleaved(SEQUENCES, 1)?, Precision::F32) {
+            Err(KernelError::TooLarge { available, .. })
+                if available == gpu.capabilities.buffer_bytes =>
+            {
+                return Ok(());
+            }
+            other => other?,
+        };
+    let mut fixture = Fixture { kernels, cache };
+    let ends = [0, SEQUENCES - 1]
+        .map(|sequence| (sequence, HostTensor::normal([1, 8, 40, DIM], sequence as u64)));
+    for (sequence, tokens) in &ends {
+        let chunk = fixture.chunk(tokens);
+        fixture.kernels.append_to(&mut fixture.cache, *sequence, &chunk)?;
+    }
+    let values =
+        fixture.download(&fixture.kernels.dequantize(&fixture.cache, Side::Values, 10..11)?);
+    for (sequence, tokens) in &ends {
+        compare_vectors(values.vector(*sequence, 7, 0), tokens.vector(0, 7, 10), 0.15)?;
+    }
+    Ok(())
+}
+
+fn a_learned_sink_counts_once_in_any_splits(gpu: &Gpu) -> Outcome {
+    let mut fixture = Fixture::new(gpu, 2, 8);
+    fixture.append(&HostTensor::from_fn([1, 2, 1024, DIM], |[.., channel]| channel as f32))?;
+    let values = fixture.values(1024);
+    let half_mean = |channel: usize| {
+        (0..1024).map(|token| values.vector(0, 1, token)[channel] / 2048.0).sum::<f32>()
+    };
+    let (mut queries, plan) =
+        fixture.queries(&HostTensor::from_fn([1, 2, 1, DIM], |_| 0.0), Masking::Full);
+    queries.sink_logits =
+        Some(fixture.upload(&HostTensor::from_fn([1, 2, 1, 1], |_| 1024f32.ln())));
+    for splits in [1, 2, 32] {
+        let output = fixture.download(&fixture.kernels.attend(
+            &fixture.cache,
+            &queries,
+            plan.with_splits(splits),
+        )?);
+        compare_vectors(
+            output.vector(0, 1, 0),
+            &(0..DIM).map(half_mean).collect::<Vec<_>>(),
+            plan.routine.tolerance().bound(),
+        )?;
+    }
+    Ok(())
+}
+
+/// Scratch is a partial result for each query row and split.
+fn scratch_does_not_grow_with_the_context(gpu: &Gpu) -> Outcome {
+    let Fixture { kernels, .. } = Fixture::new(gpu, 8, 1);
+    let queries = QueryShape { group: 4, tokens: 2048, masking: Masking::Causal };
+    let splits = |context| {
+        default_plan(&kernels, Workload { context, queries, ..Workload::SMALLEST })
+            .map(|plan| plan.splits)
+    };
+    assert_eq!(splits(131_072)?, splits(8192)?);
     Ok(())
 }
 

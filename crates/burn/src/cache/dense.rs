@@ -2,16 +2,13 @@
 //! copy of what they decode to, and attends over that in burn's own operations.
 
 use super::QuantizedKv;
-use crate::Error;
-use burn::tensor::activation::softmax;
-use burn::tensor::{DType, Device, Tensor, TensorData};
+use crate::{Error, Partial};
+use burn::tensor::{DType, Tensor, TensorData};
 use std::ops::Range;
-use turboquant_core::{QueryShape, Side};
+use turboquant_core::{NO_LOGIT, QueryShape, Side};
 
 /// Logits at a time, over all heads.
 const LOGITS: usize = 1 << 24;
-/// It has no weight beside any real logit, and is finite so that no backend makes NaN of it.
-const MASKED: f32 = -1.0e30;
 
 /// The keys and values of some positions, in f32.
 #[derive(Clone)]
@@ -35,18 +32,19 @@ impl Dense {
         })
     }
 
+    fn since(mut self, first: usize) -> Option<Self> {
+        let behind = self
+            .positions
+            .drain(..self.positions.partition_point(|&position| position < first))
+            .count();
+        let left = self.positions.len();
+        (left > 0)
+            .then(|| Self { sides: self.sides.map(|side| side.narrow(2, behind, left)), ..self })
+    }
+
     pub fn bytes(&self) -> usize {
         self.sides.iter().map(|side| 4 * side.dims().iter().product::<usize>()).sum()
     }
-}
-
-/// A copy by way of the host, which works between any two backends.
-pub(super) fn moved(tensor: Tensor<4>, device: &Device) -> Tensor<4> {
-    if tensor.device() == *device {
-        return tensor;
-    }
-    let dtype = tensor.dtype();
-    Tensor::from_data(tensor.into_data(), (device, dtype))
 }
 
 impl QuantizedKv {
@@ -63,8 +61,10 @@ impl QuantizedKv {
         queries: Tensor<4>,
         shape: QueryShape,
         exact: Vec<Dense>,
-    ) -> Result<Tensor<4>, Error> {
-        let coded = self.coded_tokens()?;
+    ) -> Result<Partial, Error> {
+        let settings = &self.layer.settings;
+        let coded =
+            self.coded_tokens(settings.layout.coded_seen(shape.visible(0, self.len)).start)?;
         let coded_count = coded.as_ref().map_or(0, |coded| coded.positions.len());
         let Dense { positions, sides: [keys, values] } =
             Dense::join(coded.into_iter().chain(exact)).ok_or(Error::Empty)?;
@@ -76,9 +76,9 @@ impl QuantizedKv {
                 let visible = shape.visible(token, self.len);
                 let coded = self.format().coded_positions(visible);
                 positions.iter().enumerate().map(move |(index, position)| {
-                    let is_read =
-                        *position < visible && coded.contains(position) == (index < coded_count);
-                    if is_read { 0.0 } else { MASKED }
+                    let is_read = (settings.layout.first_seen(visible)..visible).contains(position)
+                        && coded.contains(position) == (index < coded_count);
+                    if is_read { 0.0 } else { NO_LOGIT }
                 })
             };
             let data = TensorData::new(
@@ -87,7 +87,7 @@ impl QuantizedKv {
             );
             Tensor::<4>::from_data(data, (&self.device, DType::F32))
         };
-        let queries = queries.cast(DType::F32) * self.settings.scale;
+        let queries = queries.cast(DType::F32) * self.layer.settings.scale;
         let step = (LOGITS / (batch * heads * count)).max(1);
         let attend = |first: usize| {
             let rows = step.min(tokens - first);
@@ -99,23 +99,39 @@ impl QuantizedKv {
             ]);
             let logits =
                 grouped.matmul(keys.clone().swap_dims(2, 3)).reshape([batch, heads, rows, count]);
-            let weights = softmax(logits + mask(first..first + rows), 3);
-            let output = weights
-                .reshape([batch, kv_heads, shape.group * rows, count])
-                .matmul(values.clone());
-            output.reshape([batch, heads, rows, values.dims()[3]])
+            let capped = settings
+                .soft_cap
+                .iter()
+                .fold(logits, |logits, &cap| (logits / cap).clamp(-20.0, 20.0).tanh() * cap);
+            let sinks = settings.sink_logits.as_ref().map(|logits| {
+                let data = TensorData::new(logits.to_vec(), [1, heads, 1, 1]);
+                Tensor::<4>::from_data(data, (&self.device, DType::F32))
+                    .expand([batch, heads, rows, 1])
+            });
+            let logits = Tensor::cat(
+                [capped + mask(first..first + rows)].into_iter().chain(sinks).collect(),
+                3,
+            );
+            let largest = logits.clone().max_dim(3);
+            let weights = (logits - largest.clone()).exp();
+            let total = weights.clone().sum_dim(3);
+            let weights =
+                weights.narrow(3, 0, count).reshape([batch, kv_heads, shape.group * rows, count]);
+            let sums =
+                weights.matmul(values.clone()).reshape([batch, heads, rows, values.dims()[3]]);
+            ((sums / total.clone()).cast(dtype), largest + total.log())
         };
-        Ok(Tensor::cat((0..tokens).step_by(step).map(attend).collect(), 2).cast(dtype))
+        let (outputs, sums) = (0..tokens).step_by(step).map(attend).unzip();
+        Ok(Partial { output: Tensor::cat(outputs, 2), log_sum_exp: Tensor::cat(sums, 2) })
     }
 
-    /// Decodes only those that are new since the last call.
-    fn coded_tokens(&self) -> Result<Option<Dense>, Error> {
+    /// Those from position `first` on. It decodes only the ones that are new since the last call.
+    fn coded_tokens(&self, first: usize) -> Result<Option<Dense>, Error> {
         let mut copy = self.dense_copy();
-        let coded = self.format().coded_positions(self.len);
-        let new = copy
-            .as_ref()
-            .and_then(|copy| copy.positions.last())
-            .map_or(coded.start, |last| last + 1)..coded.end;
+        *copy = copy.take().and_then(|copy| copy.since(first));
+        let start =
+            copy.as_ref().and_then(|copy| copy.positions.last()).map_or(first, |last| last + 1);
+        let new = start..self.format().coded_positions(self.len).end;
         if !new.is_empty() {
             let new = self.dense(new)?;
             *copy = Dense::join(copy.take().into_iter().chain([new]));

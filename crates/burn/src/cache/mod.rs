@@ -7,12 +7,14 @@ pub(crate) use pin::Mark;
 use crate::config::Settings;
 use crate::engine::Engine;
 use crate::inputs::{Batch, Expected, dtype_of};
+use crate::layer::Layer;
 use crate::ops::{Attention, Context, KvOps};
+use crate::partial::moved;
 use crate::storage::Storage;
-use crate::{Error, Memory, Mode, PlanReport, Routine};
+use crate::{Error, Memory, Mode, Partial, PlanReport, Routine};
 use burn::backend::Dispatch;
 use burn::tensor::{DType, Device, Int, Tensor};
-use dense::{Dense, moved};
+use dense::Dense;
 use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -30,12 +32,11 @@ use turboquant_core::{Format, QueryShape, Side, Workload};
 ///
 /// [`QuantizedKvConfig`]: crate::QuantizedKvConfig
 pub struct QuantizedKv {
-    settings: Settings,
+    layer: Layer,
     device: Device,
     /// Where the packed bytes are: on that device, or in pre-dequant mode on the host.
     home: Device,
     dense_copy: Mutex<Option<Dense>>,
-    engine: Arc<Engine>,
     /// Tokens per sequence to have room for, once the batch is known.
     reserved: usize,
     /// The device counts the same tokens; this copy spares reading them back.
@@ -53,11 +54,10 @@ impl QuantizedKv {
         };
         let engine = Arc::new(Engine::new(settings.layout, settings.profile.as_deref(), &home)?);
         Ok(Self {
-            settings,
+            layer: Layer::new(settings, engine)?,
             device: device.clone(),
             home,
             dense_copy: Mutex::new(None),
-            engine,
             reserved: 0,
             len: 0,
             storage: None,
@@ -77,27 +77,45 @@ impl QuantizedKv {
         keys: Tensor<4>,
         values: Tensor<4>,
     ) -> Result<Tensor<4>, Error> {
-        let expected = self.expected(&keys)?;
-        let (batch, tokens) = (expected.batch, expected.chunk(&keys, &values)?);
-        let attention =
-            self.attention(batch, self.len + tokens, expected.queries(&queries, Some(tokens))?)?;
-        self.make_room(batch, self.len + tokens)?;
-        if self.settings.mode == Mode::PreDequant {
-            let mut exact = self.exact_tokens()?;
-            exact.push(Dense::new(self.len..self.len + tokens, [keys.clone(), values.clone()]));
-            self.append(keys, values)?;
-            self.remember(attention.workload);
-            return self.attend_dense(queries, attention.workload.queries, exact);
+        if self.layer.settings.mode == Mode::PreDequant {
+            return Ok(self.forward_partial(queries, keys, values)?.output);
         }
-
+        let attention = self.prepare_forward(&queries, &keys, &values)?;
         let (storage, context) = self.context()?;
+        let tokens = attention.workload.queries.tokens;
         let [queries, keys, values] = [queries, keys, values].map(Tensor::into_dispatch);
-        let output = storage.run(|buffers| {
+        let output = storage.tensors.run(|buffers| {
             Dispatch::kv_forward(buffers, queries, keys, values, context, attention)
         });
         self.len += tokens;
-        self.remember(attention.workload);
         Ok(Tensor::from_dispatch(output))
+    }
+
+    /// [`forward`](Self::forward), as one part of a softmax whose other tokens are in other caches.
+    ///
+    /// # Errors
+    /// The same.
+    pub fn forward_partial(
+        &mut self,
+        queries: Tensor<4>,
+        keys: Tensor<4>,
+        values: Tensor<4>,
+    ) -> Result<Partial, Error> {
+        self.layer.engine.check_options()?;
+        let attention = self.prepare_forward(&queries, &keys, &values)?;
+        let shape = attention.workload.queries;
+        if self.layer.settings.mode == Mode::PreDequant {
+            let mut exact = self.exact_tokens()?;
+            exact.push(Dense::new(
+                self.len..self.len + shape.tokens,
+                [keys.clone(), values.clone()],
+            ));
+            self.append(keys, values)?;
+            return self.attend_dense(queries, shape, exact);
+        }
+        let partial = self.partial([queries, keys, values], attention)?;
+        self.len += shape.tokens;
+        Ok(partial)
     }
 
     /// Appends `keys` and `values`.
@@ -111,7 +129,7 @@ impl QuantizedKv {
 
         let (storage, context) = self.context()?;
         let [keys, values] = [keys, values].map(|side| moved(side, &self.home).into_dispatch());
-        storage.run(|buffers| (Dispatch::kv_append(buffers, keys, values, context), ()));
+        storage.tensors.run(|buffers| (Dispatch::kv_append(buffers, keys, values, context), ()));
         self.len += tokens;
         Ok(())
     }
@@ -122,25 +140,40 @@ impl QuantizedKv {
     /// # Errors
     /// If the cache is empty, or the queries have the wrong shape, dtype or device.
     pub fn attend(&self, queries: Tensor<4>) -> Result<Tensor<4>, Error> {
-        let (storage, context) = self.filled_context()?;
-        let shape = self.expected(&queries)?.queries(&queries, None)?;
-        let attention = self.attention(storage.batch, self.len, shape)?;
-        self.remember(attention.workload);
-        if self.settings.mode == Mode::PreDequant {
-            return self.attend_dense(queries, shape, self.exact_tokens()?);
+        if self.layer.settings.mode == Mode::PreDequant {
+            return Ok(self.attend_partial(queries)?.output);
         }
-        let output = storage.run(|buffers| {
+        let attention = self.prepare_attend(&queries)?;
+        let (storage, context) = self.context()?;
+        let output = storage.tensors.run(|buffers| {
             Dispatch::kv_attend(buffers, queries.into_dispatch(), context, attention)
         });
         Ok(Tensor::from_dispatch(output))
     }
 
-    /// The keys and the values as dense tensors, just as [`attend`](Self::attend) reads them.
+    /// [`attend`](Self::attend), as one part of a softmax whose other tokens are in other caches.
+    ///
+    /// # Errors
+    /// The same.
+    pub fn attend_partial(&self, queries: Tensor<4>) -> Result<Partial, Error> {
+        self.layer.engine.check_options()?;
+        let attention = self.prepare_attend(&queries)?;
+        match self.layer.settings.mode {
+            Mode::Packed => self.partial([queries.clone(), queries.clone(), queries], attention),
+            Mode::PreDequant => {
+                self.attend_dense(queries, attention.workload.queries, self.exact_tokens()?)
+            }
+        }
+    }
+
+    /// The keys and the values as dense tensors, just as [`attend`](Self::attend) reads them. Under a
+    /// sliding window, they are those in it.
     ///
     /// # Errors
     /// If the cache is empty, or a dense copy is too large for the device.
     pub fn dequantize(&self) -> Result<(Tensor<4>, Tensor<4>), Error> {
-        Ok((self.decoded(Side::Keys, 0..self.len)?, self.decoded(Side::Values, 0..self.len)?))
+        let seen = self.layer.settings.layout.first_seen(self.len)..self.len;
+        Ok((self.decoded(Side::Keys, seen.clone())?, self.decoded(Side::Values, seen)?))
     }
 
     /// Makes room for `tokens` per sequence in all, so that appends up to there allocate no cache
@@ -150,9 +183,9 @@ impl QuantizedKv {
     /// If that is more than the budget or the device allows.
     pub fn reserve(&mut self, tokens: usize) -> Result<(), Error> {
         match self.batch() {
-            Some(batch) => self.grow_to(batch, tokens, 0),
+            Some(batch) => self.grow_to(batch, tokens, 0, Format::SPARE_TOKENS),
             None => {
-                self.limits(Batch::SMALLEST, tokens)?;
+                self.limits(Batch::SMALLEST, tokens, Format::SPARE_TOKENS)?;
                 self.reserved = tokens;
                 Ok(())
             }
@@ -177,11 +210,11 @@ impl QuantizedKv {
     /// # Errors
     /// If `device` cannot hold it.
     pub fn to_device(&self, device: &Device) -> Result<Self, Error> {
-        let mut copy = Self::new(self.settings.clone(), device)?;
+        let mut copy = Self::new(self.layer.settings.clone(), device)?;
         (copy.reserved, copy.len) = (self.reserved, self.len);
         if let Some(storage) = self.storage.as_ref().filter(|_| self.len > 0) {
-            copy.engine.precision(dtype_of(storage.batch.precision))?;
-            copy.engine.check_storage(storage.batch, storage.table.pages_per_sequence())?;
+            copy.layer.engine.precision(dtype_of(storage.batch.precision))?;
+            copy.layer.engine.check_storage(storage.batch, storage.table.pages_per_sequence())?;
             copy.storage = Some(storage.copy_to(&copy.home));
         }
         Ok(copy)
@@ -196,8 +229,8 @@ impl QuantizedKv {
     /// [`CapturedStep`](crate::CapturedStep). It is the next token's position.
     pub fn len_on_device(&self) -> Tensor<1, Int> {
         match &self.storage {
-            Some(storage) if self.settings.mode == Mode::Packed => {
-                Tensor::from_dispatch(storage.run(Dispatch::kv_length))
+            Some(storage) if self.layer.settings.mode == Mode::Packed => {
+                Tensor::from_dispatch(storage.tensors.run(Dispatch::kv_length))
             }
             _ => Tensor::full([1], self.len as u32, (&self.device, DType::U32)),
         }
@@ -211,29 +244,26 @@ impl QuantizedKv {
     /// The shape of its keys, `[batch, kv_heads, len, head_dim]`. The batch is 0 while it is empty.
     pub fn dims(&self) -> [usize; 4] {
         let sequences = self.batch().map_or(0, |batch| batch.sequences);
-        [sequences, self.settings.layout.kv_heads(), self.len, self.settings.layout.keys().dim]
+        [
+            sequences,
+            self.layer.settings.layout.kv_heads(),
+            self.len,
+            self.layer.settings.layout.keys().dim,
+        ]
     }
 
     /// Its size, and that of a dense cache of the same tokens.
     pub fn memory(&self) -> Memory {
         let Some(Storage { batch, table, .. }) = &self.storage else { return Memory::default() };
-        let values = batch.sequences * self.len * self.settings.layout.shape().values_per_token();
-        Memory {
-            used_bytes: batch.sequences
-                * self.settings.layout.used_bytes(self.len, batch.precision),
-            allocated_bytes: Storage::bytes(
-                self.settings.layout,
-                *batch,
-                table.pages_per_sequence(),
-            ) + self.dense_copy().as_ref().map_or(0, Dense::bytes),
-            dense_bytes: values * batch.precision.bytes(),
-            values,
-        }
+        let layout = self.layer.settings.layout;
+        let dense_copy = self.dense_copy().as_ref().map_or(0, Dense::bytes);
+        let allocated = Storage::bytes(layout, *batch, table.pages_per_sequence()) + dense_copy;
+        Memory::of(layout, *batch, self.len, allocated)
     }
 
     /// Its format.
     pub fn format(&self) -> Format {
-        self.settings.layout.format()
+        self.layer.settings.layout.format()
     }
 
     /// Its device.
@@ -243,30 +273,28 @@ impl QuantizedKv {
 
     /// The way that a step of one token reads it there.
     pub fn routine(&self) -> Routine {
-        if self.settings.mode == Mode::PreDequant {
+        if self.layer.settings.mode == Mode::PreDequant {
             Routine::PreDequant
         } else {
-            self.engine.routine()
+            self.layer.engine.routine()
         }
     }
 
     /// The plan of the latest `forward` or `attend`, and why it was chosen.
     pub fn last_plan(&self) -> Option<PlanReport> {
         let workload = (*self.last_attention.lock().unwrap_or_else(PoisonError::into_inner))?;
-        match self.settings.mode {
-            Mode::Packed => self.engine.report(workload).ok(),
+        match self.layer.settings.mode {
+            Mode::Packed => self.layer.engine.report(workload).ok(),
             Mode::PreDequant => Some(PlanReport::without_kernels(Routine::PreDequant)),
         }
     }
 
     fn decoded(&self, side: Side, positions: Range<usize>) -> Result<Tensor<4>, Error> {
         let (storage, context) = self.filled_context()?;
-        let (Batch { sequences, precision }, layout) = (storage.batch, self.settings.layout);
-        let dims = [sequences, layout.kv_heads(), positions.len(), layout.side(side).dim];
-        self.engine.check_tensor("the dequantized cache", dims, precision)?;
-        let tensor = storage
-            .run(|buffers| Dispatch::kv_dequantize(buffers, context, side, positions.start, dims));
-        Ok(moved(Tensor::from_dispatch(tensor), &self.device))
+        Ok(moved(
+            self.layer.decode(&storage.tensors, context, storage.batch, side, positions)?,
+            &self.device,
+        ))
     }
 
     fn dense_copy(&self) -> MutexGuard<'_, Option<Dense>> {
@@ -283,28 +311,58 @@ impl QuantizedKv {
             Some(batch) => batch,
             None => Batch {
                 sequences: first.dims()[0],
-                precision: self.engine.precision(first.dtype())?,
+                precision: self.layer.engine.precision(first.dtype())?,
             },
         };
-        Ok(Expected { device: &self.device, shape: self.settings.layout.shape(), batch })
+        Ok(Expected { device: &self.device, shape: self.layer.settings.layout.shape(), batch })
+    }
+
+    /// Checks the call, and makes room for it.
+    fn prepare_forward(
+        &mut self,
+        queries: &Tensor<4>,
+        keys: &Tensor<4>,
+        values: &Tensor<4>,
+    ) -> Result<Attention, Error> {
+        let expected = self.expected(keys)?;
+        let (batch, tokens) = (expected.batch, expected.chunk(keys, values)?);
+        let attention =
+            self.attention(batch, self.len + tokens, expected.queries(queries, Some(tokens))?)?;
+        self.make_room(batch, self.len + tokens)?;
+        self.remember(attention.workload);
+        Ok(attention)
+    }
+
+    fn prepare_attend(&self, queries: &Tensor<4>) -> Result<Attention, Error> {
+        let batch = self.batch().ok_or(Error::Empty)?;
+        let attention =
+            self.attention(batch, self.len, self.expected(queries)?.queries(queries, None)?)?;
+        self.remember(attention.workload);
+        Ok(attention)
     }
 
     fn attention(
         &self,
         batch: Batch,
-        context: usize,
+        length: usize,
         queries: QueryShape,
     ) -> Result<Attention, Error> {
         // A captured plan has to serve until the end.
-        let context = self.pin.as_ref().map_or(context, |pin| pin.max_tokens);
-        let workload = Workload { sequences: batch.sequences, context, queries };
-        Ok(Attention {
-            plan: self.engine.plan(workload)?,
-            workload,
-            scale: self.settings.scale,
-            sparse_values: self.settings.sparse_values,
-            value_dim: self.settings.layout.values().dim,
-        })
+        let length = self.pin.as_ref().map_or(length, |pin| pin.max_tokens);
+        let workload = self.layer.workload(batch, length, queries)?;
+        Ok(self.layer.attention(workload, self.layer.engine.plan(workload, &[])?))
+    }
+
+    fn partial(&self, inputs: [Tensor<4>; 3], attention: Attention) -> Result<Partial, Error> {
+        let (storage, context) = self.context()?;
+        let [queries, keys, values] = inputs.map(Tensor::into_dispatch);
+        let tensors = storage.tensors.run(|buffers| {
+            let (buffers, output, sums) =
+                Dispatch::kv_partial(buffers, queries, keys, values, context, attention);
+            (buffers, [output, sums])
+        });
+        let [output, log_sum_exp] = tensors.map(Tensor::from_dispatch);
+        Ok(Partial { output, log_sum_exp })
     }
 
     fn remember(&self, workload: Workload) {
@@ -313,7 +371,7 @@ impl QuantizedKv {
 
     fn context(&self) -> Result<(&Storage, Context), Error> {
         let storage = self.storage.as_ref().ok_or(Error::Empty)?;
-        Ok((storage, Context { engine: self.engine.clone(), table: storage.table.clone() }))
+        Ok((storage, self.layer.context(storage.table.clone(), None)))
     }
 
     fn filled_context(&self) -> Result<(&Storage, Context), Error> {

@@ -5,67 +5,78 @@ use crate::Error;
 use crate::config::Budget;
 use crate::inputs::Batch;
 use crate::storage::Storage;
-use turboquant_core::PageTable;
+use turboquant_core::{Format, MAX_TOKENS, PageTable};
 
 impl QuantizedKv {
     /// Growing by half keeps the copying linear in the length.
     pub(super) fn make_room(&mut self, batch: Batch, tokens: usize) -> Result<(), Error> {
-        self.grow_to(batch, tokens.max(self.reserved), self.len + self.len / 2)?;
+        let chunk = (tokens - self.len).max(Format::SPARE_TOKENS);
+        self.grow_to(batch, tokens.max(self.reserved), self.len + self.len / 2, chunk)?;
         self.reserved = 0;
         Ok(())
     }
 
-    /// Has room for `needed` tokens afterwards. If that takes growing, it goes on towards `wanted`.
+    /// Has room afterwards to reach `needed` tokens in chunks of up to `chunk`. If that takes growing,
+    /// it goes on towards `wanted`.
     pub(super) fn grow_to(
         &mut self,
         batch: Batch,
         needed: usize,
         wanted: usize,
+        chunk: usize,
     ) -> Result<(), Error> {
         if let Some(pin) = self.pin.as_ref().filter(|pin| needed > pin.max_tokens) {
             return Err(Error::Budget { needed, available: pin.max_tokens });
         }
-        let most = self.limits(batch, needed)?;
+        let (layout, most) = (self.layer.settings.layout, self.limits(batch, needed, chunk)?);
+        let held = |tokens| layout.held_tokens(tokens, chunk);
         let current = self.storage.as_mut().filter(|storage| storage.batch == batch);
         let pages_now = current.as_ref().map_or(0, |storage| storage.table.pages_per_sequence());
-        if self.settings.layout.pages_for(needed) <= pages_now {
+        if layout.pages_for(held(needed)) <= pages_now {
             return Ok(());
         }
-        let pages = self.settings.layout.pages_for(if self.settings.budget.is_some() {
-            most
-        } else {
-            wanted.clamp(needed, most)
+        let pages = layout.pages_for(match self.layer.settings.budget {
+            Some(_) => most,
+            None => held(wanted).clamp(held(needed), most),
         });
-        self.engine.check_storage(batch, pages)?;
-        let table = PageTable::interleaved(batch.sequences, pages)
-            .expect("the limits keep page ids in range");
+        self.layer.engine.check_storage(batch, pages)?;
+        const IN_RANGE: &str = "the limits keep page ids in range";
         match current {
-            Some(storage) => storage.grow(self.settings.layout, table, &self.home),
+            Some(storage) => {
+                let table = storage.table.grown(pages, layout.kept_pages(self.len).start);
+                storage.grow(layout, table.expect(IN_RANGE), &self.home)
+            }
             None => {
-                self.storage = Some(Storage::new(self.settings.layout, batch, table, &self.home))
+                let table = PageTable::interleaved(batch.sequences, pages).expect(IN_RANGE);
+                self.storage = Some(Storage::new(layout, batch, table, &self.home))
             }
         }
         Ok(())
     }
 
-    /// The most tokens per sequence that the budget and the device allow, if `needed` is among them.
-    pub(super) fn limits(&self, batch: Batch, needed: usize) -> Result<usize, Error> {
-        let page_tokens = self.settings.layout.page_tokens();
-        let on_device =
-            self.engine.max_pool_pages(self.settings.layout) / batch.sequences * page_tokens;
-        let in_budget = self.settings.budget.map(|budget| match budget {
-            Budget::Tokens(tokens) => tokens,
-            Budget::Bytes(bytes) => {
-                let [fixed, with_a_page] =
-                    [0, 1].map(|pages| Storage::bytes(self.settings.layout, batch, pages));
-                bytes.saturating_sub(fixed) / (with_a_page - fixed) * page_tokens
+    /// The most tokens that the budget and the device let a sequence hold, if it can reach `needed`.
+    pub(super) fn limits(&self, batch: Batch, needed: usize, chunk: usize) -> Result<usize, Error> {
+        let layout = self.layer.settings.layout;
+        let (page_tokens, held) = (layout.page_tokens(), layout.held_tokens(needed, chunk));
+        let on_device = (self.layer.engine.max_pool_pages(layout) / batch.sequences * page_tokens)
+            .min(MAX_TOKENS);
+        let in_budget = match self.layer.settings.budget {
+            None => None,
+            Some(Budget::Tokens(available)) if needed > available => {
+                return Err(Error::Budget { needed, available });
             }
-        });
+            Some(Budget::Tokens(tokens)) => Some(layout.held_tokens(tokens, chunk)),
+            Some(Budget::Bytes(bytes)) => {
+                let [fixed, with_a_page] = [0, 1].map(|pages| Storage::bytes(layout, batch, pages));
+                Some(bytes.saturating_sub(fixed) / (with_a_page - fixed) * page_tokens)
+            }
+        };
         match in_budget {
-            Some(available) if needed > available => Err(Error::Budget { needed, available }),
-            _ if in_budget.unwrap_or(needed) > on_device => {
-                Err(Error::Capacity { needed: in_budget.unwrap_or(needed), available: on_device })
+            Some(available) if held > available => Err(Error::Budget { needed: held, available }),
+            _ if in_budget.unwrap_or(held) > on_device => {
+                Err(Error::Capacity { needed: in_budget.unwrap_or(held), available: on_device })
             }
+            _ if needed > MAX_TOKENS => Err(Error::Capacity { needed, available: MAX_TOKENS }),
             _ => Ok(in_budget.unwrap_or(on_device)),
         }
     }

@@ -1,17 +1,19 @@
 //! The extension on burn's CubeCL backend.
 
-use super::{Attention, Buffers, Context, KvOps};
-use crate::engine::{Engine, Plan};
+use super::{Attention, Buffers, Context, KvOps, Part, Rows};
+use crate::engine::{Engine, Listed, Plan};
 use crate::gpu::GpuEngine;
 use crate::inputs::precision_of;
 use burn::backend::TensorMetadata;
 use burn::backend::cubecl::dtype_to_storage_type;
+use burn::tensor::DType;
 use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::untile;
 use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::std::tensor::copy_into;
-use turboquant_core::{Format, Precision, Side};
+use std::ops::Range;
+use turboquant_core::{Format, Masking, Precision, Side};
 use turboquant_kernels::{
     AttentionPlan, CacheHandles, Chunk, DeviceCache, DeviceTensor, Kernels, Queries,
 };
@@ -39,7 +41,7 @@ impl KvOps for CubeBackend {
         attention: Attention,
     ) -> (Buffers<Self>, CubeTensor) {
         let (kernels, mut cache) = open(&buffers, &context);
-        let (queries, plan) = planned(queries, attention);
+        let (queries, plan) = planned(queries, attention, &context);
         let chunk = chunk(keys, values, &context);
         with_output(buffers, kernels.forward(&mut cache, &chunk, &queries, plan).expect(CHECKED))
     }
@@ -51,8 +53,57 @@ impl KvOps for CubeBackend {
         attention: Attention,
     ) -> (Buffers<Self>, CubeTensor) {
         let (kernels, cache) = open(&buffers, &context);
-        let (queries, plan) = planned(queries, attention);
+        let (queries, plan) = planned(queries, attention, &context);
         with_output(buffers, kernels.attend(&cache, &queries, plan).expect(CHECKED))
+    }
+
+    fn kv_partial(
+        buffers: Buffers<Self>,
+        queries: CubeTensor,
+        keys: CubeTensor,
+        values: CubeTensor,
+        context: Context,
+        attention: Attention,
+    ) -> (Buffers<Self>, CubeTensor, CubeTensor) {
+        let (kernels, mut cache) = open(&buffers, &context);
+        let sums = empty_like(&buffers.exact, attention.sum_dims(&queries.shape()), DType::F32);
+        let (mut queries, plan) = planned(queries, attention, &context);
+        queries.log_sum_exp = Some(view(sums.clone()));
+        let output = match queries.masking {
+            Masking::Causal => {
+                kernels.forward(&mut cache, &chunk(keys, values, &context), &queries, plan)
+            }
+            Masking::Full => kernels.attend(&cache, &queries, plan),
+        };
+        let (buffers, output) = with_output(buffers, output.expect(CHECKED));
+        (buffers, output, sums)
+    }
+
+    fn kv_refill(
+        buffers: Buffers<Self>,
+        context: Context,
+        positions: Range<usize>,
+    ) -> Buffers<Self> {
+        let (kernels, mut cache) = open(&buffers, &context);
+        kernels.refill(&mut cache, positions).expect(CHECKED);
+        buffers
+    }
+
+    fn kv_gather(buffers: Buffers<Self>, rows: Rows) -> (Buffers<Self>, CubeTensor) {
+        let words = empty_like(&buffers.pool, [rows.ids.len() * rows.words], DType::U32);
+        engine(&rows.engine)
+            .kernels
+            .gather(rows_of(&buffers, &rows), &words.handle)
+            .expect(CHECKED);
+        (buffers, words)
+    }
+
+    fn kv_scatter(buffers: Buffers<Self>, words: CubeTensor, rows: Rows) -> Buffers<Self> {
+        engine(&rows.engine)
+            .kernels
+            .scatter(rows_of(&buffers, &rows), &words.handle)
+            .expect(CHECKED);
+        buffers
     }
 
     fn kv_dequantize(
@@ -91,10 +142,18 @@ impl KvOps for CubeBackend {
     }
 }
 
-fn engine(context: &Context) -> &GpuEngine {
-    let Engine::Gpu(gpu) = &*context.engine else {
-        unreachable!("a cache's engine is its device's")
-    };
+fn rows_of<'a>(buffers: &'a Buffers<CubeBackend>, rows: &'a Rows) -> turboquant_kernels::Rows<'a> {
+    let buffer = if rows.part == Part::Pages { &buffers.pool } else { &buffers.exact };
+    turboquant_kernels::Rows { buffer: &buffer.handle, ids: &rows.ids, words: rows.words }
+}
+
+/// A contiguous tensor on the same device.
+fn empty_like<const D: usize>(other: &CubeTensor, dims: [usize; D], dtype: DType) -> CubeTensor {
+    empty_device_contiguous_dtype(other.client.clone(), other.device.clone(), dims.into(), dtype)
+}
+
+fn engine(engine: &Engine) -> &GpuEngine {
+    let Engine::Gpu(gpu) = engine else { unreachable!("a cache's engine is its device's") };
     gpu
 }
 
@@ -102,7 +161,7 @@ fn chunk(keys: CubeTensor, values: CubeTensor, context: &Context) -> Chunk {
     let mut chunk = Chunk::new(view(keys), view(values));
     let [sequences, _, tokens, _] = chunk.keys.dims();
     if tokens > Format::SPARE_TOKENS {
-        chunk.plan = engine(context).planner.store(sequences, tokens).plan;
+        chunk.plan = engine(&context.engine).planner.store(sequences, tokens).plan;
     }
     chunk
 }
@@ -110,15 +169,20 @@ fn chunk(keys: CubeTensor, values: CubeTensor, context: &Context) -> Chunk {
 /// The buffers are written in place without asking `can_mut`. They are never shared, but a launch
 /// still queued, or one from another thread, can make them look so.
 fn open<'a>(buffers: &Buffers<CubeBackend>, context: &'a Context) -> (&'a Kernels, DeviceCache) {
-    let gpu = engine(context);
+    let gpu = engine(&context.engine);
+    let (lengths, table) = match context.listed.as_deref() {
+        Some(Listed::Gpu { lengths, table }) => (lengths, table),
+        _ => (&buffers.lengths.handle, &buffers.table.handle),
+    };
     let handles = CacheHandles {
         pool: buffers.pool.handle.clone(),
         exact: buffers.exact.handle.clone(),
-        lengths: buffers.lengths.handle.clone(),
-        table: buffers.table.handle.clone(),
+        lengths: lengths.clone(),
+        table: table.clone(),
     };
-    // SAFETY: `Storage` made these four for this layout and table, after `check_cache`, and only
-    // the kernels have written the lengths since they were zero.
+    // SAFETY: the buffers were made for this layout, after `check_cache`. A cache's own lengths have
+    // been written only by the kernels since they were zero. Listed ones come with their table from
+    // the pool's ledger, whose pages and slots are those of these buffers.
     let cache = unsafe {
         DeviceCache::from_handles(
             handles,
@@ -141,11 +205,19 @@ fn view(tensor: CubeTensor) -> DeviceTensor {
         .expect(CHECKED)
 }
 
-fn planned(queries: CubeTensor, attention: Attention) -> (Queries, AttentionPlan) {
-    let Plan::Gpu(plan) = attention.plan else { unreachable!("a plan is its engine's") };
+fn planned(
+    queries: CubeTensor,
+    attention: Attention,
+    context: &Context,
+) -> (Queries, AttentionPlan) {
+    let Plan::Gpu(plan, split_table) = attention.plan else {
+        unreachable!("a plan is its engine's")
+    };
     let mut queries =
         Queries::new(view(queries), attention.workload.queries.masking, attention.scale);
-    queries.sparse_values = attention.sparse_values;
+    (queries.sparse_values, queries.soft_cap) = (attention.sparse_values, attention.soft_cap);
+    queries.split_table = split_table;
+    queries.sink_logits = context.sink_logits.as_ref().and_then(|logits| logits.on_gpu.clone());
     (queries, plan)
 }
 

@@ -1,12 +1,13 @@
 //! The extension on burn's CPU backend.
 
-use super::{Attention, Buffers, Context, KvOps};
-use crate::engine::Engine;
+use super::{Attention, Buffers, Context, KvOps, Part, Rows};
+use crate::engine::{Engine, Listed};
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{Flex, TensorMetadata};
 use burn::tensor::{DType, Element, TensorData};
 use half::{bf16, f16};
-use turboquant_core::{Side, cpu};
+use std::ops::Range;
+use turboquant_core::{Masking, Side, cpu};
 
 type FlexTensor = FloatTensor<Flex>;
 
@@ -22,10 +23,11 @@ macro_rules! with_cache {
     (@as $element:ty, $buffers:ident, $context:ident, $engine:ident, $cache:ident, $E:ident, $body:expr) => {{
         type $E = $element;
         let $engine = engine(&$context);
+        let mut listed = listed_lengths(&$context);
         let $cache = &mut cpu::Buffers::<$E> {
             pool: $buffers.pool.storage_mut(),
             exact: $buffers.exact.storage_mut(),
-            lengths: $buffers.lengths.storage_mut(),
+            lengths: listed.as_deref_mut().unwrap_or($buffers.lengths.storage_mut()),
             table: &$context.table,
         };
         $body
@@ -46,36 +48,80 @@ impl KvOps for Flex {
     }
 
     fn kv_forward(
-        mut buffers: Buffers<Self>,
+        buffers: Buffers<Self>,
         queries: FlexTensor,
         keys: FlexTensor,
         values: FlexTensor,
         context: Context,
         attention: Attention,
     ) -> (Buffers<Self>, FlexTensor) {
-        let [queries, keys, values] = [queries, keys, values].map(|tensor| tensor.to_contiguous());
-        let output = with_cache!(buffers, context, |engine, cache: E| {
-            let output =
-                engine.forward(cache, chunk(&keys, &values), queries_of(&queries, attention));
-            tensor(output, attention.output_dims(&queries.shape()))
-        });
+        let (buffers, output, _) =
+            Self::kv_partial(buffers, queries, keys, values, context, attention);
         (buffers, output)
     }
 
     fn kv_attend(
-        mut buffers: Buffers<Self>,
+        buffers: Buffers<Self>,
         queries: FlexTensor,
         context: Context,
         attention: Attention,
     ) -> (Buffers<Self>, FlexTensor) {
-        let queries = queries.to_contiguous();
-        let output = with_cache!(buffers, context, |engine, cache: E| {
-            tensor(
-                engine.attend(cache, queries_of(&queries, attention)),
-                attention.output_dims(&queries.shape()),
-            )
+        Self::kv_forward(buffers, queries.clone(), queries.clone(), queries, context, attention)
+    }
+
+    fn kv_partial(
+        mut buffers: Buffers<Self>,
+        queries: FlexTensor,
+        keys: FlexTensor,
+        values: FlexTensor,
+        context: Context,
+        attention: Attention,
+    ) -> (Buffers<Self>, FlexTensor, FlexTensor) {
+        let (shape, queries) = (queries.shape(), queries.to_contiguous());
+        let (output, sums) = with_cache!(buffers, context, |engine, cache: E| {
+            let queries = queries_of(&queries, &attention, &context);
+            let attended = match queries.shape.masking {
+                Masking::Causal => engine.forward(
+                    cache,
+                    chunk(&keys.to_contiguous(), &values.to_contiguous()),
+                    queries,
+                ),
+                Masking::Full => engine.attend(cache, queries),
+            };
+            (tensor(attended.output, attention.output_dims(&shape)), attended.log_sum_exp)
         });
-        (buffers, output)
+        (buffers, output, tensor(sums, attention.sum_dims(&shape)))
+    }
+
+    fn kv_refill(
+        mut buffers: Buffers<Self>,
+        context: Context,
+        positions: Range<usize>,
+    ) -> Buffers<Self> {
+        with_cache!(buffers, context, |engine, cache: E| engine.refill(cache, positions));
+        buffers
+    }
+
+    fn kv_gather(mut buffers: Buffers<Self>, rows: Rows) -> (Buffers<Self>, FlexTensor) {
+        let (all, size) = (bytes_of(&mut buffers, rows.part), 4 * rows.words);
+        let mut words = vec![0u32; rows.ids.len() * rows.words];
+        for (row, &id) in
+            bytemuck::cast_slice_mut::<_, u8>(&mut words).chunks_exact_mut(size).zip(&rows.ids)
+        {
+            row.copy_from_slice(&all[id as usize * size..][..size]);
+        }
+        let count = words.len();
+        (buffers, tensor(words, [count]))
+    }
+
+    fn kv_scatter(mut buffers: Buffers<Self>, words: FlexTensor, rows: Rows) -> Buffers<Self> {
+        let (all, size) = (bytes_of(&mut buffers, rows.part), 4 * rows.words);
+        for (row, &id) in
+            bytemuck::cast_slice::<u32, u8>(elements(&words)).chunks_exact(size).zip(&rows.ids)
+        {
+            all[id as usize * size..][..size].copy_from_slice(row);
+        }
+        buffers
     }
 
     fn kv_dequantize(
@@ -115,6 +161,23 @@ impl KvOps for Flex {
     }
 }
 
+/// A copy, since a pool counts its own tokens.
+fn listed_lengths(context: &Context) -> Option<Vec<u32>> {
+    match context.listed.as_deref() {
+        Some(Listed::Cpu { lengths }) => Some(lengths.clone()),
+        _ => None,
+    }
+}
+
+fn bytes_of(buffers: &mut Buffers<Flex>, part: Part) -> &mut [u8] {
+    match (part, buffers.exact.dtype()) {
+        (Part::Pages, _) => bytemuck::cast_slice_mut(buffers.pool.storage_mut::<u32>()),
+        (_, DType::F16) => bytemuck::cast_slice_mut(buffers.exact.storage_mut::<f16>()),
+        (_, DType::BF16) => bytemuck::cast_slice_mut(buffers.exact.storage_mut::<bf16>()),
+        _ => bytemuck::cast_slice_mut(buffers.exact.storage_mut::<f32>()),
+    }
+}
+
 fn engine(context: &Context) -> &cpu::Engine {
     match &*context.engine {
         Engine::Cpu(engine) => engine,
@@ -134,16 +197,18 @@ fn chunk<'a, E: Element + bytemuck::Pod>(
     cpu::Chunk { keys: elements(keys), values: elements(values), tokens: keys.shape()[2] }
 }
 
-fn queries_of<E: Element + bytemuck::Pod>(
-    queries: &FlexTensor,
-    attention: Attention,
-) -> cpu::Queries<'_, E> {
+fn queries_of<'a, E: Element + bytemuck::Pod>(
+    queries: &'a FlexTensor,
+    attention: &Attention,
+    context: &'a Context,
+) -> cpu::Queries<'a, E> {
     let mut queries =
         cpu::Queries::new(elements(queries), attention.workload.queries, attention.scale);
-    queries.sparse_values = attention.sparse_values;
+    (queries.sparse_values, queries.soft_cap) = (attention.sparse_values, attention.soft_cap);
+    queries.sink_logits = context.sink_logits.as_ref().map(|logits| &*logits.on_host);
     queries
 }
 
-fn tensor<E: Element>(data: Vec<E>, dims: [usize; 4]) -> FlexTensor {
+fn tensor<E: Element, const D: usize>(data: Vec<E>, dims: [usize; D]) -> FlexTensor {
     FlexTensor::from_data(TensorData::new(data, dims))
 }

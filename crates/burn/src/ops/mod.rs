@@ -4,9 +4,11 @@
 mod cube;
 mod flex;
 
-use crate::engine::{Engine, Plan};
+use crate::engine::{Engine, Listed, Plan};
+use crate::layer::SinkLogits;
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, ExtensionType, backend_extension};
+use std::ops::Range;
 use std::sync::Arc;
 use turboquant_core::{PageTable, Side, SparseValues, Workload};
 
@@ -21,7 +23,7 @@ mod burn {
 }
 
 #[cfg(feature = "cube")]
-use burn_fusion::custom::TensorSpec;
+use {::burn::tensor::DType, burn_fusion::custom::TensorSpec};
 
 /// A cache's tensors, as `turboquant_kernels::CacheHandles` describes them.
 #[derive(ExtensionType)]
@@ -38,14 +40,36 @@ pub(crate) struct Buffers<B: Backend> {
 pub(crate) struct Context {
     pub engine: Arc<Engine>,
     pub table: Arc<PageTable>,
+    /// In a shared pool, it stands for the buffers' own lengths and table.
+    pub listed: Option<Arc<Listed>>,
+    pub sink_logits: Option<Arc<SinkLogits>>,
 }
 
-#[derive(Clone, Copy)]
+/// A buffer that is cut into equal rows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Part {
+    Pages,
+    /// Each has one sequence's exact tokens.
+    Slots,
+}
+
+/// Some rows of a buffer.
+#[derive(Clone)]
+pub(crate) struct Rows {
+    #[cfg_attr(not(feature = "cube"), allow(dead_code, reason = "the CPU copies with no engine"))]
+    pub engine: Arc<Engine>,
+    pub part: Part,
+    pub ids: Vec<u32>,
+    pub words: usize,
+}
+
+#[derive(Clone)]
 pub(crate) struct Attention {
     #[cfg_attr(not(feature = "cube"), allow(dead_code, reason = "the CPU has one plan"))]
     pub plan: Plan,
     pub workload: Workload,
     pub scale: f32,
+    pub soft_cap: Option<f32>,
     pub sparse_values: Option<SparseValues>,
     pub value_dim: usize,
 }
@@ -54,6 +78,11 @@ impl Attention {
     fn output_dims(&self, queries: &burn::backend::Shape) -> [usize; 4] {
         let [sequences, heads, tokens, _] = queries.dims();
         [sequences, heads, tokens, self.value_dim]
+    }
+
+    fn sum_dims(&self, queries: &burn::backend::Shape) -> [usize; 4] {
+        let [sequences, heads, tokens, _] = queries.dims();
+        [sequences, heads, tokens, 1]
     }
 
     #[cfg(feature = "cube")]
@@ -89,6 +118,43 @@ pub(crate) trait KvOps: Backend {
         context: Context,
         attention: Attention,
     ) -> (Buffers<Self>, FloatTensor<Self>);
+
+    /// The output and its log-sum-exp. `keys` and `values` are appended if the queries are causal, and
+    /// are otherwise not read.
+    #[fusion(meta = |buffers, queries, _, _, _, attention| (
+        buffers.clone(),
+        attention.output(queries),
+        TensorSpec::new(attention.sum_dims(&queries.shape).into(), DType::F32),
+    ))]
+    fn kv_partial(
+        #[extension_type] buffers: Buffers<Self>,
+        queries: FloatTensor<Self>,
+        keys: FloatTensor<Self>,
+        values: FloatTensor<Self>,
+        context: Context,
+        attention: Attention,
+    ) -> (Buffers<Self>, FloatTensor<Self>, FloatTensor<Self>);
+
+    #[fusion(meta = |buffers, _, _| buffers.clone())]
+    fn kv_refill(
+        #[extension_type] buffers: Buffers<Self>,
+        context: Context,
+        positions: Range<usize>,
+    ) -> Buffers<Self>;
+
+    /// The words of some rows, one after another.
+    #[fusion(meta = |buffers, rows| (buffers.clone(), TensorSpec::new([rows.ids.len() * rows.words].into(), DType::U32)))]
+    fn kv_gather(
+        #[extension_type] buffers: Buffers<Self>,
+        rows: Rows,
+    ) -> (Buffers<Self>, IntTensor<Self>);
+
+    #[fusion(meta = |buffers, _, _| buffers.clone())]
+    fn kv_scatter(
+        #[extension_type] buffers: Buffers<Self>,
+        words: IntTensor<Self>,
+        rows: Rows,
+    ) -> Buffers<Self>;
 
     #[fusion(meta = |buffers, _, _, _, dims| (buffers.clone(), TensorSpec::new((*dims).into(), buffers.exact.dtype)))]
     fn kv_dequantize(

@@ -7,6 +7,7 @@ use turboquant_testkit::{Outcome, register};
 pub fn register(devices: &mut Devices) {
     register!(devices.everywhere:
         replays_give_what_plain_steps_give,
+        a_step_captured_at_200_replays_up_to_4097,
         a_replay_that_is_refused_changes_nothing,
         a_step_that_cannot_be_captured_changes_nothing,
     );
@@ -54,6 +55,22 @@ fn replays_give_what_plain_steps_give(device: &Device) -> Outcome {
         tokens.clone().append(kv)?;
     }
     assert_eq!((replayed.len(), contents(&replayed)), (600, contents(&plain)));
+    Ok(())
+}
+
+fn a_step_captured_at_200_replays_up_to_4097(device: &Device) -> Outcome {
+    let tokens = Tokens::new(4097, device);
+    let chunk = |start: usize| inputs(tokens.slice(start..start + 9));
+    let (mut plain, mut replayed) = (filled(&tokens, 4088), filled(&tokens, 200));
+    let mut step =
+        CapturedStep::new(&mut replayed, 4097, &chunk(0), |kv, [q, k, v]| kv.forward(q, k, v))?;
+    (200..4088).step_by(9).try_for_each(|start| step.replay(&chunk(start)).map(drop))?;
+    assert_close(
+        step.replay(&chunk(4088))?,
+        tokens.slice(4088..4097).forward(&mut plain),
+        tolerance(&plain),
+    );
+    assert!(step.caches().len() == 4097 && contents(step.caches()) == contents(&plain));
     Ok(())
 }
 

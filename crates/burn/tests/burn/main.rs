@@ -3,12 +3,15 @@
 mod across_devices;
 mod attention;
 mod capture;
+mod footprint;
 mod life_cycle;
+mod pool;
 mod pre_dequant;
 mod profiles;
 mod refusals;
 mod sparse;
 mod support;
+mod variants;
 
 use burn::tensor::Device;
 use std::process::ExitCode;
@@ -22,8 +25,12 @@ impl Devices {
         self.0.on_each_gpu(name, move |gpu| test(&Device::new(gpu.device.clone())));
     }
 
-    fn everywhere(&mut self, name: &str, test: fn(&Device) -> Outcome) {
+    fn on_cpu(&mut self, name: &str, test: fn(&Device) -> Outcome) {
         self.0.test(format!("cpu::{name}"), move || test(&Device::flex()));
+    }
+
+    fn everywhere(&mut self, name: &str, test: fn(&Device) -> Outcome) {
+        self.on_cpu(name, test);
         self.on_each_gpu(name, test);
     }
 }
@@ -52,7 +59,10 @@ fn main() -> ExitCode {
     profiles::register(&mut devices);
     sparse::register(&mut devices);
     refusals::register(&mut devices);
+    pool::register(&mut devices);
+    variants::register(&mut devices);
     let Devices(mut suite) = devices;
+    footprint::register(&mut suite);
     register!(suite.test: the_readme_shows_the_compiled_example);
     suite.run()
 }

@@ -9,7 +9,6 @@ use crate::model::{ModelArguments, NamedFormat};
 use crate::output::{Output, note};
 use burn::tensor::DType;
 use burn_turboquant::{Format, ModelFormat};
-use indicatif::{ProgressBar, ProgressStyle};
 use std::path::PathBuf;
 use turboquant_autotune::trial::Tokens;
 use turboquant_llama::quality::{Estimate, Evaluator};
@@ -111,7 +110,7 @@ pub fn run(mut arguments: Arguments, output: Output) -> anyhow::Result<()> {
 impl Job {
     fn load(&self) -> anyhow::Result<Llama> {
         let Self { arguments: Arguments { model, .. }, chosen, .. } = self;
-        let dtype = model.dtype(chosen);
+        let dtype = model.dtype.on(chosen);
         note(format_args!("{} in {} on {chosen}", model.model, DType::from(dtype).name()));
         Ok(Llama::load(&self.checkpoint, dtype, &chosen.device)?)
     }
@@ -119,23 +118,6 @@ impl Job {
     fn evaluator<'a>(&self, model: &'a Llama) -> Evaluator<'a> {
         Evaluator::new(model, self.arguments.model.mode.of(true, &self.chosen))
     }
-
-    fn check_context(&self, needed: usize) -> Result<(), turboquant_llama::Error> {
-        let available = self.checkpoint.config().max_context;
-        if needed > available {
-            Err(turboquant_llama::Error::Context { needed, available })
-        } else {
-            Ok(())
-        }
-    }
-}
-
-fn progress(what: &'static str, passes: usize) -> ProgressBar {
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}, {eta} left");
-    ProgressBar::new(passes as u64)
-        .with_style(style.expect("the template is valid"))
-        .with_message(what)
-        .with_finish(indicatif::ProgressFinish::AndClear)
 }
 
 fn shown(estimate: Estimate, factor: f64, places: usize) -> String {

@@ -1,7 +1,7 @@
 //! `turboquant eval --needle` and `--last-word`.
 
-use super::{Job, progress, shown};
-use crate::output::Output;
+use super::{Job, shown};
+use crate::output::{Output, progress};
 use crate::table::Table;
 use serde::Serialize;
 use std::path::Path;
@@ -38,7 +38,7 @@ pub(super) fn last_words(job: &Job, path: &Path, output: Output) -> anyhow::Resu
 pub(super) fn needles(job: &Job, output: Output) -> anyhow::Result<()> {
     let (mut questions, mut places) = (Vec::new(), Vec::new());
     for &Tokens(length) in &job.arguments.lengths {
-        job.check_context(length)?;
+        job.checkpoint.config().check_context(length)?;
         for &depth in &job.arguments.depths {
             let seed = 101 * length as u64 + u64::from(depth);
             questions.push(Question::needle(
@@ -70,9 +70,9 @@ fn report(
     places: &[Needle],
     output: Output,
 ) -> anyhow::Result<()> {
-    questions
-        .iter()
-        .try_for_each(|question| job.check_context(question.tokens().concat().len()))?;
+    questions.iter().try_for_each(|question| {
+        job.checkpoint.config().check_context(question.tokens().concat().len())
+    })?;
     let (model, formats) = (job.load()?, &job.arguments.format);
     let (evaluator, bar) =
         (job.evaluator(&model), progress("asking", questions.len() * (1 + formats.len())));

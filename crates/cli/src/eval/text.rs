@@ -1,8 +1,8 @@
 //! `turboquant eval --text`, and `--fit-bits`.
 
-use super::{Job, progress, shown};
+use super::{Job, shown};
 use crate::model::NamedFormat;
-use crate::output::{Output, note};
+use crate::output::{Output, note, progress};
 use crate::table::Table;
 use anyhow::Context;
 use burn_turboquant::Mode;
@@ -31,7 +31,7 @@ struct Row {
 pub(super) fn run(job: &Job, output: Output) -> anyhow::Result<()> {
     let (arguments, shape) = (&job.arguments, job.checkpoint.config().cache_shape());
     let context = arguments.context.0;
-    job.check_context(context)?;
+    job.checkpoint.config().check_context(context)?;
     let others = arguments.fit_bits.map_or(0, |_| arguments.fit_windows as usize);
     let available = (job.tokens.len() / context.max(1)).saturating_sub(others);
     let count = arguments.windows.map_or(available.clamp(1, USUAL_WINDOWS), |count| count as usize);

@@ -3,13 +3,15 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use std::path::PathBuf;
 use tempfile::TempDir;
-use turboquant_core::verify::{HostTensor, compare_vectors, exact_attention, relative_error};
+use turboquant_core::verify::{
+    HostTensor, Scoring, compare_vectors, exact_attention, relative_error,
+};
 use turboquant_core::{Masking, Precision};
 use turboquant_kernels::Gpu;
 use turboquant_testkit::{Outcome, Suite, register};
 
 pub fn register(suite: &mut Suite) {
-    register!(suite.test: attend_reports_the_error_of_what_it_writes, attend_refuses_bad_files);
+    register!(suite.test: attend_reports_the_error_of_what_it_writes, attend_takes_a_window_and_a_soft_cap, attend_refuses_bad_files);
     register!(suite.on_each_gpu: attend_agrees_with_the_cpu);
 }
 
@@ -73,6 +75,33 @@ fn attend_agrees_with_the_cpu(gpu: &Gpu) -> Outcome {
     });
     // Each device codes the tokens itself, and rounding may move a pair to another point.
     compare_vectors(&on_gpu, &on_cpu, 1e-2)?;
+    Ok(())
+}
+
+fn attend_takes_a_window_and_a_soft_cap() -> Outcome {
+    let (folder, tensors) = (TempDir::new()?, good());
+    let (file, out) = (save(&folder, &tensors), folder.path().join("out.safetensors"));
+    let flags = [
+        "attend",
+        "--device",
+        "cpu",
+        "--format",
+        "k16v16",
+        "--window",
+        "40",
+        "--softcap",
+        "0.5",
+        "--out",
+    ];
+    assert!(number(&json(turboquant(flags).arg(&out).arg(file))["relative_error"]) < 1e-3);
+    let mut scoring = Scoring::from(0.125);
+    (scoring.sliding_window, scoring.soft_cap) = (Some(40), Some(0.5));
+    let [queries, keys, values] = &tensors;
+    compare_vectors(
+        &read_out(&out),
+        exact_attention(queries, keys, values, Masking::Causal, scoring).data(),
+        1e-3,
+    )?;
     Ok(())
 }
 

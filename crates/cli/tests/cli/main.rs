@@ -6,6 +6,7 @@ mod generate;
 mod hardware;
 mod hub;
 mod quality;
+mod serving;
 mod support;
 mod tune;
 
@@ -22,6 +23,7 @@ fn main() -> ExitCode {
     hub::register(&mut suite);
     bench::register(&mut suite);
     quality::register(&mut suite);
+    serving::register(&mut suite);
     tune::register(&mut suite);
     register!(suite.test: devices_ends_with_the_cpu, bad_usage_exits_with_2);
     register!(suite.on_each_gpu: devices_lists_the_gpu);

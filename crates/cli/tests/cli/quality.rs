@@ -56,10 +56,8 @@ fn eval_ranks_formats_however_the_text_was_saved() -> Outcome {
         (&rows[2]["exact_perplexity"], &json!(48))
     );
     // 76 coded tokens of 68 bytes, an offset, and 36 exact tokens.
-    assert_eq!(
-        number(&rows[0]["bits_per_value"]),
-        8.0 * (76.0 * 68.0 + 128.0 + 36.0 * 256.0) / (96.0 * 128.0)
-    );
+    let bytes = number(&rows[0]["bits_per_value"]) * 96.0 * 128.0 / 8.0;
+    assert_eq!(bytes.round(), 76.0 * 68.0 + 128.0 + 36.0 * 256.0);
 
     let windows = format!("\u{feff}{}", STORY.replace('\n', "\r\n"));
     let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -119,7 +117,7 @@ fn eval_refuses_bad_input_before_it_runs() -> Outcome {
         ("--text absent", "absent"),
         ("--text text", "1 windows of 1024 tokens need more text"),
         ("--text text --context 1M", "context of 8192"),
-        ("--text text --context 128 --fit-bits 2", "at least 6.48 bits"),
+        ("--text text --context 128 --fit-bits 2", "at least 6.46 bits"),
         ("--text text --format absent.toml", "absent.toml"),
         ("--last-word text", "text: line 1"),
         ("--needle --lengths 10", "a haystack of at least"),

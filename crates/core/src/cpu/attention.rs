@@ -3,7 +3,7 @@
 use super::simd::{self, ROWS};
 use super::{Buffers, Chunk, Engine, Originals, widen_into};
 use crate::codebook::unpack_bf16;
-use crate::{Element, QueryShape, Side, SparseValues};
+use crate::{Element, NO_LOGIT, QueryShape, Side, SparseValues};
 use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
 use std::ops::Range;
@@ -27,12 +27,26 @@ pub struct Queries<'a, E> {
     pub scale: f32,
     /// Whether values of next to no weight are skipped.
     pub sparse_values: Option<SparseValues>,
+    /// Each logit `x` becomes `cap × tanh(x / cap)`.
+    pub soft_cap: Option<f32>,
+    /// For each query head, the logit of one more token, whose value is zero.
+    pub sink_logits: Option<&'a [f32]>,
+}
+
+/// The result of attention.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Attended<E> {
+    /// `[sequences, heads, tokens, value_dim]`.
+    pub output: Vec<E>,
+    /// Of each query's logits, `[sequences, heads, tokens]`.
+    pub log_sum_exp: Vec<f32>,
 }
 
 impl<'a, E> Queries<'a, E> {
     /// Queries that skip nothing.
     pub fn new(data: &'a [E], shape: QueryShape, scale: f32) -> Self {
-        Self { data, shape, scale, sparse_values: None }
+        Self { data, shape, scale, sparse_values: None, soft_cap: None, sink_logits: None }
     }
 }
 
@@ -47,6 +61,13 @@ struct RowBlock {
     floors: Vec<f32>,
     /// How far under its row's reference a logit has no weight worth a value.
     negligible: f32,
+    soft_cap: Option<f32>,
+}
+
+impl RowBlock {
+    fn capped(&self, logit: f32) -> f32 {
+        self.soft_cap.map_or(logit, |cap| cap * (logit / cap).tanh())
+    }
 }
 
 /// A softmax in progress, for each row of a block.
@@ -97,7 +118,7 @@ impl Engine {
         cache: &Buffers<E>,
         chunk: Chunk<E>,
         queries: Queries<E>,
-    ) -> Vec<E> {
+    ) -> Attended<E> {
         let originals = Originals::of(&self.layout, cache, chunk);
         let (shape, dim) = (queries.shape, self.values.part.dim);
         let blocks_per_stream = shape.rows().div_ceil(ROWS_PER_TASK);
@@ -121,17 +142,24 @@ impl Engine {
             .collect();
 
         let mut output = vec![E::zeroed(); cache.lengths.len() * shape.rows() * dim];
+        let mut log_sum_exp = vec![NO_LOGIT; cache.lengths.len() * shape.rows()];
         for (task, mut partial) in results.into_iter().enumerate() {
             for (index, row) in rows_of(task).enumerate() {
-                let start = tensor_row(shape, task / blocks_per_stream, row) * dim;
-                let total = partial.total[index];
+                let place = tensor_row(shape, task / blocks_per_stream, row);
+                if let Some(logits) = queries.sink_logits {
+                    partial.add(index, logits[place / shape.tokens % logits.len()], 1.0, &[]);
+                }
+                let (start, total) = (place * dim, partial.total[index]);
+                if total != 0.0 {
+                    log_sum_exp[place] = partial.max[index] + total.ln();
+                }
                 let factor = if total == 0.0 { 0.0 } else { 1.0 / total };
                 for (to, sum) in output[start..][..dim].iter_mut().zip(partial.sums_of(index)) {
                     *to = E::narrow(*sum * factor);
                 }
             }
         }
-        output
+        Attended { output, log_sum_exp }
     }
 
     fn row_block<E: Element>(
@@ -155,16 +183,19 @@ impl Engine {
         let floors = vec![f32::MIN; visible.len()];
         let negligible =
             queries.sparse_values.map_or(f32::NEG_INFINITY, |sparse| sparse.threshold().ln());
-        RowBlock { stream, plain, rotated, visible, floors, negligible }
+        RowBlock { stream, plain, rotated, visible, floors, negligible, soft_cap: queries.soft_cap }
     }
 
     /// The sinks often have a row's largest logits, so against them far more values are negligible.
     fn start_at_sinks<E: Element>(&self, originals: &Originals<E>, block: &mut RowBlock) {
         let mut key = vec![0.0; self.keys.part.padded_dim];
         for (row, query) in block.plain.chunks_exact(key.len()).enumerate() {
-            for position in 0..self.layout.format().sink_tokens().min(block.visible[row]) {
+            let visible = block.visible[row];
+            for position in
+                self.layout.first_seen(visible)..self.layout.format().sink_tokens().min(visible)
+            {
                 widen_into(originals.get(Side::Keys, block.stream, position), &mut key);
-                block.floors[row] = block.floors[row].max(simd::dot(query, &key));
+                block.floors[row] = block.floors[row].max(block.capped(simd::dot(query, &key)));
             }
         }
     }
@@ -173,13 +204,15 @@ impl Engine {
     fn attend_codes<E: Element>(&self, cache: &Buffers<E>, block: &RowBlock) -> Partial {
         let (rows, dim) = (block.visible.len(), self.values.part.padded_dim);
         let most_visible = block.visible.iter().copied().max().unwrap_or(0);
-        let coded = self.layout.format().coded_positions(most_visible);
+        let coded = self.layout.coded_seen(block.visible[0]).start
+            ..self.layout.coded_seen(most_visible).end;
         let pass =
             |positions| Arch::new().dispatch(CodePass { engine: self, cache, block, positions });
-        let mut merged = if rows == ROWS_PER_TASK || coded.end <= TOKENS_PER_TASK {
+        let mut merged = if rows == ROWS_PER_TASK || coded.len() <= TOKENS_PER_TASK {
             pass(coded)
         } else {
-            let parts: Vec<Partial> = (0..coded.end.div_ceil(TOKENS_PER_TASK))
+            let parts: Vec<Partial> = (coded.start / TOKENS_PER_TASK
+                ..coded.end.div_ceil(TOKENS_PER_TASK))
                 .into_par_iter()
                 .map(|split| split * TOKENS_PER_TASK)
                 .map(|start| pass(start.max(coded.start)..coded.end.min(start + TOKENS_PER_TASK)))
@@ -205,10 +238,10 @@ impl Engine {
         let mut key = vec![0.0; self.keys.part.padded_dim];
         let mut value = vec![0.0; self.values.part.padded_dim];
         for (row, query) in block.plain.chunks_exact(key.len()).enumerate() {
-            for position in self.layout.format().exact_positions(block.visible[row]) {
+            for position in self.layout.exact_seen(block.visible[row]) {
                 widen_into(originals.get(Side::Keys, block.stream, position), &mut key);
                 widen_into(originals.get(Side::Values, block.stream, position), &mut value);
-                partial.add(row, simd::dot(query, &key), 1.0, &value);
+                partial.add(row, block.capped(simd::dot(query, &key)), 1.0, &value);
             }
         }
     }
@@ -287,12 +320,17 @@ impl<E> WithSimd for CodePass<'_, E> {
                 let mut needs_values = false;
                 for (index, logits) in weights.iter_mut().enumerate() {
                     let row = group * ROWS + index;
-                    let end = layout.format().coded_positions(block.visible[row]).end;
-                    let seen = end.saturating_sub(start).min(tokens);
+                    let coded = layout.coded_seen(block.visible[row]);
+                    let [behind, seen] =
+                        [coded.start, coded.end].map(|edge| edge.saturating_sub(start).min(tokens));
+                    if block.soft_cap.is_some() {
+                        logits.iter_mut().for_each(|logit| *logit = block.capped(*logit));
+                    }
+                    logits[..behind].fill(f32::NEG_INFINITY);
                     logits[seen..].fill(f32::NEG_INFINITY);
                     let largest = simd::max(simd, logits);
                     let is_negligible = largest - partial.max[row] < block.negligible;
-                    needs_values |= seen > 0 && !is_negligible;
+                    needs_values |= seen > behind && !is_negligible;
                     partial.raise(row, largest);
                     for logit in logits.iter_mut() {
                         *logit = simd::exp(*logit - partial.max[row]);

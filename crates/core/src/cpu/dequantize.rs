@@ -1,6 +1,6 @@
 //! A dense copy of the cache, for inspection.
 
-use super::{Buffers, Chunk, Engine, Originals};
+use super::{Buffers, Chunk, Engine, Originals, exact_start};
 use crate::codebook::unpack_bf16;
 use crate::{Element, Side};
 use rayon::prelude::*;
@@ -41,5 +41,19 @@ impl Engine {
             }
         });
         output
+    }
+
+    /// Puts what some coded positions decode to in their exact slots.
+    pub fn refill<E: Element>(&self, cache: &mut Buffers<E>, positions: Range<usize>) {
+        for part in Side::BOTH.map(|side| self.layout.side(side)) {
+            let decoded = self.dequantize(cache, part.side, positions.clone());
+            for (index, vector) in decoded.chunks_exact(part.dim).enumerate() {
+                let (stream, position) =
+                    (index / positions.len(), positions.start + index % positions.len());
+                let start =
+                    exact_start(&self.layout, cache.table, stream, position) + part.exact_start;
+                cache.exact[start..][..part.dim].copy_from_slice(vector);
+            }
+        }
     }
 }

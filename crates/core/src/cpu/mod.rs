@@ -67,7 +67,7 @@ impl Engine {
         cache: &mut Buffers<E>,
         chunk: Chunk<E>,
         queries: Queries<E>,
-    ) -> Vec<E> {
+    ) -> Attended<E> {
         // A long chunk overwrites the ring, which its first queries still read.
         self.encode(cache, chunk);
         let output = self.attention(cache, chunk, queries);
@@ -76,7 +76,7 @@ impl Engine {
     }
 
     /// The attention output of `queries` over the tokens stored.
-    pub fn attend<E: Element>(&self, cache: &Buffers<E>, queries: Queries<E>) -> Vec<E> {
+    pub fn attend<E: Element>(&self, cache: &Buffers<E>, queries: Queries<E>) -> Attended<E> {
         self.attention(cache, Chunk::EMPTY, queries)
     }
 
@@ -90,7 +90,8 @@ impl Engine {
     /// The index in the pool of the block that holds `position` of a stream.
     fn block_index(&self, table: &PageTable, stream: usize, position: usize) -> usize {
         let heads = self.layout.kv_heads();
-        let page = table.row(stream / heads)[position / self.layout.page_tokens()];
+        let place = position / self.layout.page_tokens() % table.pages_per_sequence();
+        let page = table.row(stream / heads)[place];
         page as usize * heads + stream % heads
     }
 
@@ -100,7 +101,7 @@ impl Engine {
     }
 }
 
-pub use attention::Queries;
+pub use attention::{Attended, Queries};
 
 /// The unquantized tokens in reach of a step: those kept exact, and the chunk after them. A stream
 /// is one head of one sequence, numbered `sequence × kv_heads + head`.
@@ -108,12 +109,13 @@ struct Originals<'a, E> {
     layout: &'a Layout,
     exact: &'a [E],
     lengths: &'a [u32],
+    table: &'a PageTable,
     chunk: Chunk<'a, E>,
 }
 
 impl<'a, E> Originals<'a, E> {
     fn of(layout: &'a Layout, cache: &'a Buffers<E>, chunk: Chunk<'a, E>) -> Self {
-        Self { layout, exact: cache.exact, lengths: cache.lengths, chunk }
+        Self { layout, exact: cache.exact, lengths: cache.lengths, table: cache.table, chunk }
     }
 
     fn get(&self, side: Side, stream: usize, position: usize) -> &'a [E] {
@@ -127,12 +129,17 @@ impl<'a, E> Originals<'a, E> {
                 &data[(stream * self.chunk.tokens + token) * part.dim..][..part.dim]
             }
             None => {
-                let slot = self.layout.format().exact_slot(position) * self.layout.slot_elements();
-                let start = stream * self.layout.exact_elements_per_head() + slot;
+                let start = exact_start(self.layout, self.table, stream, position);
                 &self.exact[start + part.exact_start..][..part.dim]
             }
         }
     }
+}
+
+/// The element of the exact tokens at which a position's slot starts.
+fn exact_start(layout: &Layout, table: &PageTable, stream: usize, position: usize) -> usize {
+    table.home(stream, layout.kv_heads()) * layout.exact_elements_per_head()
+        + layout.format().exact_slot(position) * layout.slot_elements()
 }
 
 /// Fills `padded` with `vector`, then zeros.

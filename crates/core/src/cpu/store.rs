@@ -1,7 +1,7 @@
 //! Appending: code the tokens that leave the window, then keep the new ones exact.
 
 use super::codec::mark_largest;
-use super::{Buffers, Chunk, Engine, Originals, widen_into};
+use super::{Buffers, Chunk, Engine, Originals, exact_start, widen_into};
 use crate::codebook::unpack_bf16;
 use crate::{Element, Format, Side, SideLayout};
 use half::bf16;
@@ -48,7 +48,13 @@ impl Engine {
             .collect();
 
         let layout = &self.layout;
-        let originals = Originals { layout, exact: cache.exact, lengths: cache.lengths, chunk };
+        let originals = Originals {
+            layout,
+            exact: cache.exact,
+            lengths: cache.lengths,
+            table: cache.table,
+            chunk,
+        };
         work.into_par_iter()
             .with_min_len(TOKENS_PER_TASK.div_ceil(chunk.tokens.max(1)))
             .for_each(|(span, block)| self.encode_span(&originals, span, block));
@@ -89,12 +95,11 @@ impl Engine {
     /// Keeps the ends of `chunk` exact, and counts it.
     pub(super) fn commit<E: Element>(&self, cache: &mut Buffers<E>, chunk: Chunk<E>) {
         let (layout, format) = (&self.layout, self.layout.format());
-        let streams = cache.exact.chunks_exact_mut(layout.exact_elements_per_head());
-        for (stream, (exact, length)) in streams.zip(cache.lengths.iter_mut()).enumerate() {
+        for (stream, length) in cache.lengths.iter_mut().enumerate() {
             let (start, end) = (*length as usize, *length as usize + chunk.tokens);
             let ring_start = end.saturating_sub(format.ring_tokens()).max(start);
             for position in (start..format.sink_tokens().min(end)).chain(ring_start..end) {
-                let slot = &mut exact[format.exact_slot(position) * layout.slot_elements()..];
+                let slot = &mut cache.exact[exact_start(layout, cache.table, stream, position)..];
                 let token = stream * chunk.tokens + position - start;
                 for (part, data) in [(layout.keys(), chunk.keys), (layout.values(), chunk.values)] {
                     slot[part.exact_start..][..part.dim]

@@ -1,6 +1,6 @@
 //! Running one conformance case on one implementation.
 
-use super::{HostTensor, Mismatch, Oracle, Tolerance, compare_vectors};
+use super::{HostTensor, Mismatch, Oracle, Scoring, Tolerance, compare_vectors};
 use crate::{
     Format, HeadShape, Layout, Masking, PageTable, Precision, QueryShape, Side, SparseValues,
 };
@@ -23,12 +23,24 @@ pub struct Setup {
     pub splits: Option<usize>,
     /// Whether values of next to no weight are skipped.
     pub sparse_values: Option<SparseValues>,
+    /// The soft cap on logits.
+    pub soft_cap: Option<f32>,
+    /// Each query head's learned sink.
+    pub sink_logits: Option<Vec<f32>>,
 }
 
 impl Setup {
     /// One that leaves the splits to the implementation.
     pub fn new(layout: Layout, table: PageTable, precision: Precision) -> Self {
-        Self { layout, table, precision, splits: None, sparse_values: None }
+        Self {
+            layout,
+            table,
+            precision,
+            splits: None,
+            sparse_values: None,
+            soft_cap: None,
+            sink_logits: None,
+        }
     }
 }
 
@@ -96,6 +108,10 @@ pub struct Case {
     pub(super) precision: Precision,
     pub(super) splits: Option<usize>,
     pub(super) sparse_values: Option<SparseValues>,
+    pub(super) sliding_window: Option<usize>,
+    pub(super) soft_cap: Option<f32>,
+    /// The first query head's; each later one's is 1 less.
+    pub(super) sink_logit: Option<f32>,
     pub(super) steps: Vec<Step>,
     pub(super) queries: Shaping,
     pub(super) keys: Shaping,
@@ -121,7 +137,9 @@ impl Case {
 
     /// The cache that it needs.
     pub fn setup(&self) -> Setup {
-        let layout = Layout::new(self.format, self.shape).expect("cases have valid shapes");
+        let layout = Layout::new(self.format, self.shape)
+            .and_then(|layout| layout.with_sliding_window(self.sliding_window))
+            .expect("cases have valid shapes");
         let table = PageTable::interleaved(self.sequences, layout.pages_for(self.length()));
         let table = table.expect("cases have tokens").shuffled(1);
         Setup {
@@ -130,6 +148,10 @@ impl Case {
             precision: self.precision,
             splits: self.splits,
             sparse_values: self.sparse_values,
+            soft_cap: self.soft_cap,
+            sink_logits: self.sink_logit.map(|first| {
+                (0..self.group * layout.kv_heads()).map(|head| first - head as f32).collect()
+            }),
         }
     }
 
@@ -248,7 +270,11 @@ impl Case {
                         let (query_head, token) =
                             (head * self.group + row % self.group, row / self.group);
                         let query = queries.vector(sequence, query_head, token);
-                        let expected = stored.attend(query, shape.visible(token, *length), scale);
+                        let sink_logit =
+                            setup.sink_logits.as_ref().map(|logits| logits[query_head]);
+                        let Self { soft_cap, sliding_window, .. } = *self;
+                        let scoring = Scoring { scale, soft_cap, sliding_window, sink_logit };
+                        let expected = stored.attend(query, shape.visible(token, *length), scoring);
                         let error = compare_vectors(
                             output.vector(sequence, query_head, token),
                             &expected,

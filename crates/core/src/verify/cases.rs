@@ -20,6 +20,9 @@ fn case(name: impl Into<String>) -> Case {
         precision: Precision::F32,
         splits: None,
         sparse_values: None,
+        sliding_window: None,
+        soft_cap: None,
+        sink_logit: None,
         steps: vec![
             Forward(40),
             Append(101),
@@ -39,7 +42,8 @@ fn case(name: impl Into<String>) -> Case {
 impl Case {
     /// Every case.
     pub fn all() -> Vec<Self> {
-        [widths(), recipes(), shapes(), settings(), numbers(), lengths(), sparse()].concat()
+        [widths(), recipes(), shapes(), settings(), numbers(), lengths(), variants(), sparse()]
+            .concat()
     }
 
     /// Every fused codec of keys with every one of values that a name can give it, and the published
@@ -103,12 +107,13 @@ fn shapes() -> Vec<Case> {
         steps: vec![Append(130), Forward(18), Forward(1)],
         ..case(name)
     };
-    let dims =
-        [(2, 2), (80, 80), (256, 256), (192, 128), (576, 512)].map(|(key_dim, value_dim)| Case {
+    let dims = [(2, 2), (80, 80), (192, 192), (256, 256), (512, 512), (192, 128), (576, 512)].map(
+        |(key_dim, value_dim)| Case {
             shape: HeadShape { kv_heads: 1, key_dim, value_dim },
             ..short(format!("shape/keys{key_dim}_values{value_dim}"))
-        });
-    let heads = [(7, 2), (24, 2), (71, 1), (1, 8)].map(|(group, kv_heads)| Case {
+        },
+    );
+    let heads = [(7, 4), (6, 4), (24, 2), (71, 1), (1, 8)].map(|(group, kv_heads)| Case {
         shape: HeadShape::new(kv_heads, 64),
         group,
         ..short(format!("shape/heads{}_over{kv_heads}", group * kv_heads))
@@ -217,6 +222,36 @@ fn lengths() -> Vec<Case> {
             keys: |[_, _, token, channel], _| if channel == 0 && token != 50 { -14.0 } else { 0.0 },
             values: |[_, _, token, channel], _| f32::from(channel == usize::from(token == 50)),
             ..case("length/many_small_weights")
+        },
+    ]
+}
+
+/// Sliding windows, soft caps and learned sinks.
+fn variants() -> Vec<Case> {
+    vec![
+        Case { sliding_window: Some(17), sequences: 1, ..case("variant/window_17") },
+        Case {
+            format: format("vllm-4bit+page=32+sinks=4+window=16+offsets=on"),
+            sliding_window: Some(100),
+            soft_cap: Some(2.0),
+            sink_logit: Some(5.0),
+            sparse_values: Some(SparseValues::default()),
+            ..case("variant/all_at_once")
+        },
+        // The offsets' part of the logits is far past the cap.
+        Case {
+            soft_cap: Some(50.0),
+            keys: |[_, _, token, channel], value| {
+                if channel == 0 { value + [800.0, 480.0, -80_000.0][token / 128] } else { value }
+            },
+            queries: |[.., channel], value| if channel == 0 { 1.0 } else { value },
+            sequences: 1,
+            ..case("variant/soft_cap_after_offsets")
+        },
+        Case {
+            sink_logit: Some(7.0),
+            splits: Some(32),
+            ..case("variant/learned_sinks_in_32_splits")
         },
     ]
 }

@@ -4,6 +4,26 @@ use super::HostTensor;
 use crate::{Masking, QueryShape};
 use rayon::prelude::*;
 
+/// How one query weighs the tokens up to its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Scoring {
+    /// The factor on each logit.
+    pub scale: f32,
+    /// Each logit `x` then becomes `cap × tanh(x / cap)`.
+    pub soft_cap: Option<f32>,
+    /// The most tokens that it sees.
+    pub sliding_window: Option<usize>,
+    /// The logit of one more token, whose value is zero.
+    pub sink_logit: Option<f32>,
+}
+
+impl From<f32> for Scoring {
+    fn from(scale: f32) -> Self {
+        Self { scale, ..Self::default() }
+    }
+}
+
 /// Attention over dense keys and values, computed in f64.
 ///
 /// # Panics
@@ -13,8 +33,9 @@ pub fn exact_attention(
     keys: &HostTensor,
     values: &HostTensor,
     masking: Masking,
-    scale: f32,
+    scoring: impl Into<Scoring>,
 ) -> HostTensor {
+    let scoring = scoring.into();
     let [sequences, heads, tokens, _] = queries.dims();
     let [_, kv_heads, length, dim] = values.dims();
     let shape = QueryShape { group: heads / kv_heads, tokens, masking };
@@ -23,7 +44,7 @@ pub fn exact_attention(
         let query = queries.vector(sequence, head, token);
         let key = |position| keys.vector(sequence, head / shape.group, position);
         let value = |position| values.vector(sequence, head / shape.group, position);
-        attend_row(query, shape.visible(token, length), scale, dim, key, value)
+        attend_row(query, shape.visible(token, length), scoring, dim, key, value)
             .into_iter()
             .map(|sum| sum as f32)
     };
@@ -35,7 +56,7 @@ pub fn exact_attention(
 pub(super) fn attend_row<X: Copy + Into<f64>, V: AsRef<[X]>>(
     query: &[f32],
     visible: usize,
-    scale: f32,
+    scoring: Scoring,
     dim: usize,
     key: impl Fn(usize) -> V,
     value: impl Fn(usize) -> V,
@@ -43,12 +64,17 @@ pub(super) fn attend_row<X: Copy + Into<f64>, V: AsRef<[X]>>(
     let dot = |key: V| {
         query.iter().zip(key.as_ref()).map(|(&q, &k)| f64::from(q) * k.into()).sum::<f64>()
     };
+    let cap = |logit: f64| {
+        scoring.soft_cap.map(f64::from).map_or(logit, |cap| cap * (logit / cap).tanh())
+    };
+    let seen = visible.saturating_sub(scoring.sliding_window.unwrap_or(visible))..visible;
+    let logit = |position| cap(dot(key(position)) * f64::from(scoring.scale));
     let logits: Vec<f64> =
-        (0..visible).map(|position| dot(key(position)) * f64::from(scale)).collect();
+        seen.clone().map(logit).chain(scoring.sink_logit.map(f64::from)).collect();
     let largest = logits.iter().copied().fold(f64::MIN, f64::max);
     let total: f64 = logits.iter().map(|logit| (logit - largest).exp()).sum();
     let mut output = vec![0.0; dim];
-    for (position, logit) in logits.iter().enumerate() {
+    for (position, logit) in seen.zip(&logits) {
         let weight = (logit - largest).exp() / total;
         for (sum, &channel) in output.iter_mut().zip(value(position).as_ref()) {
             *sum += weight * channel.into();

@@ -1,7 +1,7 @@
 //! The CPU engine as a subject of the cases.
 
 use super::{Cache, Failure, HostTensor, Setup, Subject, Tolerance};
-use crate::cpu::{Buffers, Chunk, Engine, Queries};
+use crate::cpu::{Attended, Buffers, Chunk, Engine, Queries};
 use crate::{Element, Masking, Precision, QueryShape, Side};
 use half::{bf16, f16};
 
@@ -57,16 +57,26 @@ impl<E: Element> CpuCache<E> {
         queries: &HostTensor,
         masking: Masking,
         scale: f32,
-        call: impl FnOnce(&Engine, &mut Buffers<E>, Queries<E>) -> Vec<E>,
+        call: impl FnOnce(&Engine, &mut Buffers<E>, Queries<E>) -> Attended<E>,
     ) -> HostTensor {
         let [sequences, heads, tokens, _] = queries.dims();
         let layout = self.setup.layout;
         let shape = QueryShape { group: heads / layout.kv_heads(), tokens, masking };
-        let (data, sparse_values) = (narrow(queries), self.setup.sparse_values);
+        let (data, Setup { sparse_values, soft_cap, sink_logits, .. }) =
+            (narrow(queries), self.setup.clone());
+        let queries = Queries {
+            data: &data,
+            shape,
+            scale,
+            sparse_values,
+            soft_cap,
+            sink_logits: sink_logits.as_deref(),
+        };
         let (engine, mut buffers) = self.parts();
-        let output =
-            call(engine, &mut buffers, Queries { data: &data, shape, scale, sparse_values });
-        widen([sequences, heads, tokens, layout.values().dim], output)
+        widen(
+            [sequences, heads, tokens, layout.values().dim],
+            call(engine, &mut buffers, queries).output,
+        )
     }
 }
 

@@ -14,7 +14,7 @@ pub mod tensor_file;
 
 pub use case::{Cache, Case, Failure, Setup, Subject};
 pub use compare::{Mismatch, Tolerance, compare_vectors, relative_error};
-pub use exact::exact_attention;
+pub use exact::{Scoring, exact_attention};
 pub use host::CpuSubject;
 pub use oracle::{Oracle, StoredHead};
 pub use tensor::HostTensor;

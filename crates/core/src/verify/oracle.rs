@@ -4,7 +4,7 @@
 //! offsets, reads codes a bit at a time, and rotates by a dense matrix.
 
 use super::compare::{Mismatch, compare_vectors};
-use super::exact::attend_row;
+use super::exact::{Scoring, attend_row};
 use super::oracle_codec::{BF16_ROUNDING, Coded, OracleSide, bf16_halves};
 use crate::{Codec, Format, HeadShape, Side};
 use rayon::prelude::*;
@@ -107,12 +107,12 @@ impl StoredHead<'_> {
     }
 
     /// Attention over the first `visible` tokens; zero if there are none.
-    pub fn attend(&self, query: &[f32], visible: usize, scale: f32) -> Vec<f64> {
+    pub fn attend(&self, query: &[f32], visible: usize, scoring: impl Into<Scoring>) -> Vec<f64> {
         let side = |side| move |position| self.vector(side, position, visible);
         attend_row(
             query,
             visible,
-            scale,
+            scoring.into(),
             self.oracle.sides[1].dim,
             side(Side::Keys),
             side(Side::Values),

@@ -30,8 +30,7 @@ pub struct LlamaConfig {
     pub kv_heads: usize,
     /// Channels of a head.
     pub head_dim: usize,
-    /// The most tokens in a sequence. A model with a sliding window is run only as far as that
-    /// window, where it makes no difference.
+    /// The most tokens in a sequence.
     pub max_context: usize,
     pub(crate) windows: Vec<Option<usize>>,
     /// Whether each layer has the position encoding.
@@ -56,7 +55,8 @@ enum Family {
 }
 
 /// The sizes of a [`LlamaConfig`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
 #[allow(missing_docs, reason = "`LlamaConfig` documents them")]
 pub struct ModelShape {
     pub vocab_size: usize,
@@ -139,6 +139,15 @@ impl LlamaConfig {
         file.into_config(Family::Llama, &LayerKinds::default(), Path::new("the model's shape"))
     }
 
+    /// Whether a sequence can have so many tokens.
+    ///
+    /// # Errors
+    /// If that is more than its context.
+    pub fn check_context(&self, needed: usize) -> Result<(), Error> {
+        let available = self.max_context;
+        if needed <= available { Ok(()) } else { Err(Error::Context { needed, available }) }
+    }
+
     /// The shape of its cache.
     pub fn cache_shape(&self) -> CacheShape {
         CacheShape {
@@ -218,7 +227,6 @@ impl ConfigFile {
                 "its `layer_types` or `no_rope_layers` leave out a layer",
             ));
         }
-        let window = windows.iter().flatten().copied().min().unwrap_or(usize::MAX);
         let is_llama = matches!(family, Family::Llama | Family::SmolLm3);
         let attention_bias =
             self.attention_bias == Some(true) && (is_llama || family == Family::Qwen3);
@@ -233,7 +241,7 @@ impl ConfigFile {
             kv_heads,
             head_dim,
             // Positions are counted in f32, which is exact up to here.
-            max_context: rope.context.min(window).min(MAX_SIZE),
+            max_context: rope.context.min(MAX_SIZE),
             norm_epsilon: self.rms_norm_eps.unwrap_or(1e-6),
             rope,
             tied_embeddings: self.tie_word_embeddings == Some(true),

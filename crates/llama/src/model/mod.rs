@@ -2,6 +2,7 @@
 
 mod block;
 mod loader;
+mod pooled;
 mod projection;
 mod rotary;
 mod seeded;
@@ -18,7 +19,7 @@ use rotary::{Rotary, Turns};
 use seeded::Seeded;
 
 /// Prompt tokens run at a time. It bounds the memory of the activations.
-const PROMPT_CHUNK: usize = 512;
+pub(crate) const PROMPT_CHUNK: usize = 512;
 
 /// A Llama-family model on one device.
 pub struct Llama {
@@ -123,13 +124,27 @@ impl Llama {
         ))
     }
 
-    pub(crate) fn cache_configs(
-        &self,
-        format: &ModelFormat,
-    ) -> Result<Vec<QuantizedKvConfig>, Error> {
-        let config = QuantizedKvConfig::new(self.config.kv_heads, self.config.head_dim);
-        let formats = format.layers(self.blocks.len())?;
-        Ok(formats.into_iter().map(|format| config.clone().with_format(format)).collect())
+    /// The settings of each layer's cache, from which a `KvPoolConfig` can be made.
+    ///
+    /// # Errors
+    /// If `format` is for another number of layers.
+    pub fn cache_configs(&self, format: &ModelFormat) -> Result<Vec<QuantizedKvConfig>, Error> {
+        let of_layer = |(format, window): (Format, &Option<usize>)| {
+            let config = QuantizedKvConfig::new(self.config.kv_heads, self.config.head_dim)
+                .with_format(format);
+            window.iter().fold(config, |config, &tokens| config.with_sliding_window(tokens))
+        };
+        Ok(format
+            .layers(self.blocks.len())?
+            .into_iter()
+            .zip(&self.config.windows)
+            .map(of_layer)
+            .collect())
+    }
+
+    /// The dtype of its weights and activations.
+    pub fn dtype(&self) -> DType {
+        self.embedding.weight.val().dtype()
     }
 
     /// Token ids as a `[batch, tokens]` tensor.
@@ -165,11 +180,9 @@ impl Llama {
         cache: &mut ModelCache,
     ) -> Result<Tensor<3>, Error> {
         let [batch, count] = tokens.dims();
-        let (needed, available) = (cache.len() + count, self.config.max_context);
+        self.config.check_context(cache.len() + count)?;
         if batch * count == 0 {
             return Err(Error::NoTokens);
-        } else if needed > available {
-            return Err(Error::Context { needed, available });
         } else if cache.layers().len() != self.blocks.len() {
             return Err(Error::ForeignCache {
                 expected: self.blocks.len(),
@@ -208,10 +221,7 @@ impl Llama {
         last: usize,
         cache: &mut ModelCache,
     ) -> Result<Tensor<3>, Error> {
-        let (needed, available) = (cache.len() + tokens.len(), self.config.max_context);
-        if needed > available {
-            return Err(Error::Context { needed, available });
-        }
+        self.config.check_context(cache.len() + tokens.len())?;
         let chunks = tokens.chunks(PROMPT_CHUNK).map(|chunk| self.tokens(&[chunk]));
         let (mut kept, mut left) = (Vec::new(), tokens.len());
         for chunk in chunks.collect::<Result<Vec<_>, _>>()? {

@@ -33,6 +33,12 @@ impl Rotary {
                     + first
             }
         };
+        self.turns_at(positions, dtype)
+    }
+
+    /// Of any positions, in f32.
+    pub fn turns_at(&self, positions: Tensor<1>, dtype: DType) -> Turns {
+        let [tokens] = positions.dims();
         let angles = positions.reshape([tokens, 1]) * self.radians.clone();
         let finish = |wave: Tensor<2>| (wave * self.gain).cast(dtype).unsqueeze_dims(&[0, 2]);
         Turns { cos: finish(angles.clone().cos()), sin: finish(angles.sin()) }

@@ -45,11 +45,8 @@ impl Evaluator<'_> {
     ) -> Result<Sensitivity, Error> {
         let (model, exact) = (self.model, Self::exact_format());
         let layers = model.blocks.len();
-        let (context, available) =
-            (windows.0.first().ok_or(Error::NoTokens)?.len(), model.config().max_context);
-        if context - 1 > available {
-            return Err(Error::Context { needed: context - 1, available });
-        }
+        let context = windows.0.first().ok_or(Error::NoTokens)?.len();
+        model.config().check_context(context - 1)?;
         let mut samples = vec![Samples::default(); 1 + 2 * layers];
         for window in &windows.0 {
             let [read, scored] = split(window);

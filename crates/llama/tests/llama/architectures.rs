@@ -10,7 +10,7 @@ use turboquant_llama::{Checkpoint, Llama};
 use turboquant_testkit::{Outcome, Suite, register};
 
 pub fn register(suite: &mut Suite) {
-    for family in ["llama", "mistral", "qwen2", "qwen3"] {
+    for family in ["llama", "mistral", "qwen2", "qwen3", "smollm3"] {
         suite.test(format!("{family}_gives_the_logits_of_transformers"), || {
             matches_transformers(family, &reference(family))
         });

@@ -43,7 +43,10 @@ fn a_bad_config_is_refused_with_its_cause() -> Outcome {
             "config.json: invalid type: string \"48\", expected usize at line",
         ),
         (json!({"hidden_size": 32}), "`model.embed_tokens.weight` of shape [48, 32], got [48, 16]"),
-        (json!({"num_hidden_layers": 3}), "its weights have no `model.layers.2."),
+        (
+            json!({"num_hidden_layers": 3, "layer_types": null}),
+            "its weights have no `model.layers.2.",
+        ),
     ];
     for (changes, cause) in cases {
         let message = refusal(&edited("qwen3", changes));

@@ -64,9 +64,9 @@ fn generation_ends_at_a_stop_token_or_the_context() -> Outcome {
             Generator::new(&model, &mut cache, vec![5; 100], Sampling::greedy()).until(stop_tokens);
         Ok::<_, Error>((generator.by_ref().collect::<Result<Vec<_>, _>>()?, generator.is_stopped()))
     };
-    // Its sliding window is 128 tokens, and the last token made is never run.
+    // Its context is 512 tokens, and the last token made is never run.
     let (tokens, is_stopped) = generate(&[])?;
-    assert_eq!((tokens.len(), is_stopped), (29, false));
+    assert_eq!((tokens.len(), is_stopped), (413, false));
     assert_eq!(generate(&tokens[..1])?, (vec![], true));
     Ok(())
 }

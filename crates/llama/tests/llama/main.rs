@@ -3,6 +3,7 @@
 mod architectures;
 mod checkpoints;
 mod generation;
+mod serving;
 mod smollm2;
 mod support;
 
@@ -15,5 +16,6 @@ fn main() -> ExitCode {
     architectures::register(&mut suite);
     checkpoints::register(&mut suite);
     generation::register(&mut suite);
+    serving::register(&mut suite);
     suite.run()
 }

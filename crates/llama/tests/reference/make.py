@@ -32,6 +32,7 @@ TINY_MODELS = {
     "mistral": dict(rope_parameters=dict(rope_type="linear", factor=2.0, rope_theta=500.0), sliding_window=128),
     "qwen2": dict(rope_parameters=dict(rope_type="yarn", factor=4.0, **ORIGINAL), tie_word_embeddings=True),
     "qwen3": dict(),
+    "smollm3": dict(no_rope_layers=[1, 0], pad_token_id=0, use_sliding_window=True, sliding_window=24, layer_types=["full_attention", "sliding_attention"]),
 }
 
 

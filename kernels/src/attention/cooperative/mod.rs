@@ -62,7 +62,7 @@ pub(super) fn decode_cooperative<
     fill_tables(constants, &mut tables, spec, copies, comptime!(blueprint.units), true);
     let mut queries = SharedQueries::load(queries, constants, call, &work, blueprint);
     let end = work.coded_end(call, comptime!(blueprint.rows - 1), layout);
-    let span = share(end, work.split, work.splits, tokens, layout);
+    let span = share(work.coded_start(call, 0usize, layout), end, work.split, work.splits, tokens);
 
     // Loads past the span take its last tile again, and nothing uses them.
     let last = max(span.stop, tokens) - tokens;
@@ -125,7 +125,7 @@ pub(super) fn decode_cooperative<
 
         // With the softmax's branch between them, a compiler does not hold both sides in registers.
         next_keys.decode::<O, W, X>(&tables, &mut tiles);
-        softmax.weigh(&scores, &metadata, start, is_new_page, &mut weights);
+        softmax.weigh(call, &scores, &metadata, start, is_new_page, &mut weights);
         own_values.decode::<O, W, X>(&tables, &mut tiles);
         sync_cube();
 

@@ -32,6 +32,7 @@ pub(super) struct Softmax {
     /// Its place among the row's units.
     slot: usize,
     /// Of the coded positions that the row sees.
+    begin: u32,
     end: u32,
     /// What the query was divided by, to bring it into the range of f16.
     size: f32,
@@ -73,6 +74,7 @@ impl Softmax {
         Softmax {
             row,
             slot: UNIT_POS as usize % comptime!(geometry.row_units()),
+            begin: work.coded_start(call, row, comptime!(blueprint.spec.layout)),
             end: work.coded_end(call, row, comptime!(blueprint.spec.layout)),
             size: 1.0f32,
             offset: 0.0f32,
@@ -159,6 +161,7 @@ impl Softmax {
     /// [`has_overflowed`](Self::has_overflowed) tells whether that was right.
     pub fn weigh<O: Numeric, P: Size>(
         &mut self,
+        call: &Call,
         scores: &Shared<[f32]>,
         metadata: &Metadata,
         start: u32,
@@ -166,7 +169,6 @@ impl Softmax {
         weights: &mut Operands<O, P>,
     ) {
         let geometry = comptime!(self.geometry);
-        let sinks = comptime!(geometry.blueprint.spec.format().sink_tokens() as u32);
         if self.has_share() {
             self.total += self.tile_total;
             self.centre_total += self.tile_centres;
@@ -183,18 +185,14 @@ impl Softmax {
                 let token = 2 * self.own_pair(comptime!(index / 2)) + comptime!(index % 2);
                 let position = start + token as u32;
                 let scales = metadata.scales_at(position);
-                let is_seen = position >= sinks && position < self.end;
+                let is_seen = position >= self.begin && position < self.end;
                 let at = self.row * comptime!(geometry.score_stride()) + token;
                 let mut score = scores[at];
                 if comptime!(geometry.key_parts() == 2) {
                     score += scores[at + comptime!(geometry.blueprint.tile_tokens)];
                 }
-                score *= self.size;
-                self.logits[index] = select(
-                    is_seen,
-                    score * key_scale(scales, comptime!(geometry.blueprint.spec)) + self.offset,
-                    MASKED,
-                );
+                score = score * self.size * key_scale(scales, comptime!(geometry.blueprint.spec));
+                self.logits[index] = select(is_seen, call.capped(score + self.offset), MASKED);
                 self.value_scales[index] = select(is_seen, high_bf16(scales), 0.0f32);
                 if comptime!(geometry.blueprint.spec.has_centres()) {
                     self.centres[index] = select(is_seen, metadata.centre_at(position), 0.0f32);

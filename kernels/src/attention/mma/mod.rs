@@ -144,7 +144,8 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
     // The broadcast shows the compiler that a plane's lanes all take the same branches.
     let part = work.split * planes + plane_broadcast(UNIT_POS_Y, 0u32);
     let end = work.coded_end(call, comptime!(rows - 1), layout);
-    let span = share(end, part, work.splits * planes, tokens, layout);
+    let begin = work.coded_start(call, 0usize, layout);
+    let span = share(begin, end, part, work.splits * planes, tokens);
     let mut walk = PageWalk::new(pages, work.stream, span.start, layout);
 
     // An empty span loads a tile that it never uses.
@@ -173,7 +174,7 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
         let sinks = SinkLogits::new(sparse, &queries.plain, &work, blueprint);
         #[unroll]
         for block in 0..comptime!(blocks(blueprint)) {
-            softmax.reference[block] = sinks.largest(own_row(block, blueprint));
+            softmax.reference[block] = sinks.largest(call, own_row(block, blueprint));
         }
         negligible = sparse.negligible;
     }
@@ -198,8 +199,8 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
         }
 
         let mut scores = products::scores(&tile, &query_operands, &scratch, blueprint);
-        let scales = tile.scales_by_score(start, end);
-        softmax.make_logits(&mut scores, &scales, &offsets.logits, start);
+        let scales = tile.scales_by_score(start, begin, end);
+        softmax.make_logits(call, &mut scores, &scales, &offsets.logits, start);
         if comptime!(blueprint.sparse) {
             let is_needed = !softmax.is_all_under(&scores, negligible);
             if is_needed {

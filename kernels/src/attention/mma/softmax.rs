@@ -25,8 +25,10 @@ pub(super) struct Softmax {
     pub centres: Array<f32>,
     /// As `products::add_values` lays them out.
     pub sums: Array<Results>,
+    begins: Array<u32>,
     ends: Array<u32>,
-    /// Every row reads every coded position before this one.
+    /// Every row reads every position between these two.
+    common_begin: u32,
     common_end: u32,
     #[cube(comptime)]
     blueprint: Blueprint,
@@ -41,6 +43,7 @@ impl Softmax {
         let mut reference = Array::<f32>::new(blocks);
         let mut totals = Array::<f32>::new(blocks);
         let mut centres = Array::<f32>::new(blocks);
+        let mut begins = Array::<u32>::new(blocks);
         let mut ends = Array::<u32>::new(blocks);
         let mut sums = Array::<Results>::new(comptime!(blocks * channels));
         #[unroll]
@@ -48,14 +51,26 @@ impl Softmax {
             reference[block] = NO_LOGIT;
             totals[block] = 0.0f32;
             centres[block] = 0.0f32;
+            begins[block] = work.coded_start(call, own_row(block, blueprint), layout);
             ends[block] = work.coded_end(call, own_row(block, blueprint), layout);
             #[unroll]
             for channel in 0..channels {
                 sums[block * channels + channel] = Results::new(0.0f32);
             }
         }
+        let common_begin = work.coded_start(call, comptime!(blueprint.rows - 1), layout);
         let common_end = work.coded_end(call, 0usize, layout);
-        Softmax { reference, totals, centres, sums, ends, common_end, blueprint }
+        Softmax {
+            reference,
+            totals,
+            centres,
+            sums,
+            begins,
+            ends,
+            common_begin,
+            common_end,
+            blueprint,
+        }
     }
 
     /// A place for the weights of a tile, `[blocks, tile_tokens / 8]`.
@@ -65,30 +80,30 @@ impl Softmax {
         ))
     }
 
-    /// Gives the scores of the tile at `start` their scales, offsets and masks.
+    /// Gives the scores of the tile at `start` their scales, offsets, cap and masks.
     pub fn make_logits(
         &self,
+        call: &Call,
         scores: &mut Array<f32>,
         scales: &Array<u32>,
         offset_logits: &Array<f32>,
         start: u32,
     ) {
         let tokens = comptime!(self.blueprint.tile_tokens);
-        let sinks = comptime!(self.blueprint.spec.format().sink_tokens() as u32);
         let blocks = comptime!(blocks(self.blueprint));
         let count = comptime!(tokens / 4);
 
         #[unroll]
         for index in 0..comptime!(blocks * count) {
-            scores[index] = scores[index]
-                * key_scale(scales[index % count], comptime!(self.blueprint.spec))
-                + offset_logits[index / count];
+            let scale = key_scale(scales[index % count], comptime!(self.blueprint.spec));
+            scores[index] = call.capped(scores[index] * scale + offset_logits[index / count]);
         }
-        if start < sinks || start + comptime!(tokens as u32) > self.common_end {
+        if start < self.common_begin || start + comptime!(tokens as u32) > self.common_end {
             #[unroll]
             for index in 0..comptime!(blocks * count) {
                 let position = start + token_of_score(comptime!(index % count));
-                let is_seen = position >= sinks && position < self.ends[index / count];
+                let is_seen =
+                    position >= self.begins[index / count] && position < self.ends[index / count];
                 scores[index] = select(is_seen, scores[index], MASKED);
             }
         }

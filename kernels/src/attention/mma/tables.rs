@@ -9,7 +9,7 @@
 
 use super::Results;
 use crate::attention::plan::Blueprint;
-use crate::common::bits::{fp8_to_f16_pair, high_bf16, low_bf16, low_i8};
+use crate::common::bits::{fp8_to_f16_pair, high_bf16, low_bf16, low_f16, low_i8};
 use crate::common::codes::code_of;
 use crate::common::decoder::own_copy_byte;
 use crate::common::is_within;
@@ -91,6 +91,10 @@ pub(super) fn decode<F: Float>(
     let coding = comptime!(blueprint.spec.side(side).coding);
     if comptime!(coding == Coding::Fp8) {
         Operand::<F>::reinterpret(fp8_to_f16_pair(code_of(taken, pair, bits)))
+    } else if comptime!(coding == Coding::Float16 && side == Side::Keys) {
+        Operand::<F>::reinterpret(taken[pair])
+    } else if comptime!(coding == Coding::Float16) {
+        operand::<F>(low_f16(taken[pair]), low_f16(taken[pair] >> 16))
     } else if comptime!(coding == Coding::Int8) {
         let code = code_of(taken, pair, bits);
         operand::<F>(low_i8(code), low_i8(code >> 8))

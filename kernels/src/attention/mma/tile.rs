@@ -133,10 +133,9 @@ impl Tile {
     }
 
     /// The scale word of each of this lane's scores, and then any centres, in the low halves. They
-    /// are zero for a token that is not coded, whose words may be anything, NaN included.
-    pub fn scales_by_score(&self, start: u32, end: u32) -> Array<u32> {
+    /// are zero for a token outside `begin..end`, whose words may be anything, NaN included.
+    pub fn scales_by_score(&self, start: u32, begin: u32, end: u32) -> Array<u32> {
         let tokens = comptime!(self.blueprint.tile_tokens);
-        let sinks = comptime!(self.blueprint.spec.format().sink_tokens() as u32);
         let first_lane = if comptime!(tokens < LANES) {
             start % comptime!(LANES as u32)
         } else {
@@ -155,7 +154,7 @@ impl Tile {
                 own >>= UNIT_POS_X % 2 * 16;
             }
             by_score[place] = plane_shuffle(
-                select(position >= sinks && position < end, own, 0u32),
+                select(position >= begin && position < end, own, 0u32),
                 first_lane + token_of_score(index) % comptime!(LANES as u32),
             );
         }

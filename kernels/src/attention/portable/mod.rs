@@ -105,9 +105,11 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
     let mut largest = Shared::<[Quad]>::new_slice(comptime!(row_quads * REDUCERS));
     let mut offset_parts = Shared::<[Quad]>::new_slice(comptime!(row_quads * REDUCERS));
 
+    let mut begins = Array::<u32>::new(rows);
     let mut ends = Array::<u32>::new(rows);
     #[unroll]
     for row in 0..rows {
+        begins[row] = work.coded_start(call, row, layout);
         ends[row] = work.coded_end(call, row, layout);
     }
     let mut reference = filled(NO_LOGIT, row_quads);
@@ -122,13 +124,13 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
         #[unroll]
         for row in 0..rows {
             let mut floors = reference[row / 4];
-            floors.insert(comptime!(row % 4), sinks.largest(row));
+            floors.insert(comptime!(row % 4), sinks.largest(call, row));
             reference[row / 4] = floors;
         }
         negligible = sparse.negligible;
     }
 
-    let span = share(ends[rows - 1], work.split, work.splits, comptime!(tile as u32), layout);
+    let span = share(begins[0], ends[rows - 1], work.split, work.splits, comptime!(tile as u32));
     for start in range_stepped(span.start as usize, span.stop as usize, tile) {
         let block = block_start(pages.id(work.stream, start, layout), work.stream, layout);
         let first_row = start % comptime!(layout.page_tokens());
@@ -173,10 +175,7 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
         for row in 0..rows {
             scores[row] = MASKED;
         }
-        if unit < tile
-            && position >= comptime!(layout.format().sink_tokens() as u32)
-            && position < ends[rows - 1]
-        {
+        if unit < tile && position >= begins[0] && position < ends[rows - 1] {
             let dots = key_dots(key_codes, &keys, &tables, &queries.rotated, block, row, blueprint);
             value_scale = high_bf16(scales);
             if comptime!(spec.has_centres()) {
@@ -194,7 +193,8 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
             sketch.add_scores(key_codes, pool, block, row, &mut scores);
             #[unroll]
             for row in 0..rows {
-                scores[row] = select(position < ends[row], scores[row], MASKED);
+                scores[row] =
+                    select(position >= begins[row] && position < ends[row], scores[row], MASKED);
             }
         }
         #[unroll]
@@ -225,10 +225,11 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
                 most = max(most, largest[quad * REDUCERS + reducer]);
                 offset += offset_parts[quad * REDUCERS + reducer];
             }
-            excess = max(excess, most + offset - reference[quad]);
-            let raised = max(reference[quad], most + offset);
+            most = capped(call, most + offset);
+            excess = max(excess, most - reference[quad]);
+            let raised = max(reference[quad], most);
             let factor = (reference[quad] - raised).exp();
-            let weight = (quad_of(&scores, quad) + offset - raised).exp();
+            let weight = (capped(call, quad_of(&scores, quad) + offset) - raised).exp();
             reference[quad] = raised;
             totals[quad] = totals[quad] * factor + weight;
             if comptime!(spec.has_centres()) {
@@ -273,4 +274,14 @@ fn filled(#[comptime] value: f32, #[comptime] length: usize) -> Array<Quad> {
         quads[index] = Quad::new(value);
     }
     quads
+}
+
+#[cube]
+fn capped(call: &Call, logits: Quad) -> Quad {
+    let mut capped = logits;
+    #[unroll]
+    for within in 0..4usize {
+        capped.insert(within, call.capped(logits.extract(within)));
+    }
+    capped
 }

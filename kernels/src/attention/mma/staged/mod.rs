@@ -69,7 +69,8 @@ pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size>(
 
     let whole = Work::of_cube(call, lengths, comptime!(cube.rows), layout);
     let end = whole.coded_end(call, comptime!(cube.rows - 1), layout);
-    let span = share(end, whole.split, whole.splits, stage_tokens, layout);
+    let begin = whole.coded_start(call, 0usize, layout);
+    let span = share(begin, end, whole.split, whole.splits, stage_tokens);
     let plane = plane_broadcast(UNIT_POS_Y, 0u32);
     let work = whole.skip_rows(plane * comptime!(blueprint.rows as u32));
 
@@ -92,7 +93,7 @@ pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size>(
 
     for first in range_stepped(span.start, span.stop, stage_tokens) {
         sync_cube();
-        stage.write(&slab, &pair_tables, plane as usize, position, end);
+        stage.write(&slab, &pair_tables, plane as usize, position, begin, end);
         position += stage_tokens;
         let block = block_start(next_id, work.stream, layout);
         slab.load_keys(key_codes, pool, block, position % page_tokens);
@@ -112,7 +113,7 @@ pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size>(
             let start = first + comptime!(tile as u32 * tokens);
             let scales = stage.scales(tile);
             let mut logits = copy::<f32>(&scores);
-            softmax.make_logits(&mut logits, &scales, &offsets.at(start), start);
+            softmax.make_logits(call, &mut logits, &scales, &offsets.at(start), start);
             softmax.admit(&logits);
             if comptime!(tile + 1 < tiles) {
                 stage.score(&query_operands, &mut scores, comptime!(tile + 1));

@@ -61,13 +61,14 @@ impl Stage {
         Stage { quads: Shared::<[Quad]>::new_slice(comptime!(quads(blueprint))), blueprint }
     }
 
-    /// Decodes the tokens from `start` into a slab. The coded positions end at `end`.
+    /// Decodes the tokens from `start` into a slab. The positions read are `begin..end`.
     pub fn write(
         &mut self,
         codes: &Tile,
         tables: &Shared<[u32]>,
         slab: usize,
         start: u32,
+        begin: u32,
         end: u32,
     ) {
         let blueprint = comptime!(of_slab(self.blueprint));
@@ -90,7 +91,7 @@ impl Stage {
             self.quads[first + comptime!(values_start(blueprint) + pair * LANES)] =
                 pack::<bf16>(&values, 0usize);
         }
-        let scales = codes.scales_by_score(start, end);
+        let scales = codes.scales_by_score(start, begin, end);
         #[unroll]
         for kind in 0..comptime!(field_words(blueprint)) {
             let mut words = Quad::empty();

@@ -1,9 +1,14 @@
 //! `turboquant generate`.
 
+mod chat;
+
+use crate::failure::BadInput;
 use crate::model::{ModelArguments, NamedFormat};
 use crate::output::{Output, note};
 use anyhow::Context;
 use burn::tensor::DType;
+use burn_turboquant::Memory;
+use chat::Chat;
 use indicatif::{HumanBytes, ProgressBar};
 use serde::Serialize;
 use std::path::{Path, PathBuf};
@@ -17,9 +22,12 @@ pub struct Arguments {
     /// What to say to the model
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     prompt: String,
-    /// The cache's format: a name, or a format file
-    #[arg(long, default_value = "k4v4")]
-    format: NamedFormat,
+    /// The cache's format: a name, or a format file [default: the session's, or k4v4]
+    #[arg(long)]
+    format: Option<NamedFormat>,
+    /// Go on with the chat in this file, if there is one, and save it there
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["raw", "dump_qkv", "pre_dequant"])]
+    session: Option<PathBuf>,
     /// The most tokens to generate
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u32).range(1..))]
     max_tokens: u32,
@@ -61,6 +69,8 @@ struct Report {
     tokens: usize,
     token_ids: Vec<u32>,
     prompt_tokens: usize,
+    /// Those of them that a session already had.
+    cached_tokens: usize,
     finish: Finish,
     cache_bytes: usize,
     /// The same tokens in a dense cache of the model's dtype.
@@ -75,76 +85,98 @@ struct Report {
     routine: String,
 }
 
+/// What the model said, and when.
+struct Reply {
+    token_ids: Vec<u32>,
+    finish: Finish,
+    seconds_to_first_token: f64,
+    tokens_per_second: Option<f64>,
+}
+
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     let sampling = Sampling::random(arguments.temperature, arguments.top_p, arguments.seed)?;
+    let name = &arguments.model.model;
+    let chat = arguments.session.as_deref().map(|path| Chat::open(path, name)).transpose()?;
+    let mut messages = arguments.messages(chat.as_ref().map_or(&[], Chat::messages))?;
+    let saved = || chat.as_ref().and_then(Chat::format).unwrap_or_default().into();
+    let NamedFormat { name: format_name, format } = arguments.format.clone().unwrap_or_else(saved);
     let chosen = arguments.model.device.open()?;
     if let Some(folder) = &arguments.dump_qkv {
         fs::create_dir_all(folder)
             .with_context(|| format!("cannot make the folder {}", folder.display()))?;
     }
-    let checkpoint = Checkpoint::open(&arguments.model.model)?;
-    let format = &arguments.format.format;
+    let checkpoint = Checkpoint::open(name)?;
     format.layers(checkpoint.config().layers)?;
     let tokenizer = Tokenizer::load(&checkpoint)?;
-    let prompt = arguments.prompt_tokens(&tokenizer)?;
-    let prompt_tokens = prompt.len();
+    let prompt = if arguments.raw {
+        tokenizer.encode(&arguments.prompt)?
+    } else {
+        tokenizer.encode_chat(&messages)?
+    };
+    checkpoint.config().check_context(prompt.len())?;
 
-    let dtype = arguments.model.dtype(&chosen);
+    let dtype = arguments.model.dtype.on(&chosen);
     note(format_args!(
-        "{} in {} on {chosen}, with a {} cache",
-        arguments.model.model,
-        DType::from(dtype).name(),
-        arguments.format
+        "{name} in {} on {chosen}, with a {format_name} cache",
+        DType::from(dtype).name()
     ));
     let spinner =
         ProgressBar::new_spinner().with_message("loading the model and reading the prompt");
     spinner.enable_steady_tick(Duration::from_millis(100));
     let model = Llama::load(&checkpoint, dtype, &chosen.device)?;
     let mut cache =
-        model.new_cache_with(format, arguments.model.mode.of(format.is_fused(), &chosen))?;
-    if arguments.dump_qkv.is_some() {
-        cache.record();
-    }
+        model.new_cache_with(&format, arguments.model.mode.of(format.is_fused(), &chosen))?;
+    let routine = cache.layers()[cache.layers().len() / 2].routine().to_string();
+    let max_tokens = arguments.max_tokens as usize;
+    let stream = |generator: Generator| stream(generator, &tokenizer, max_tokens, &spinner, output);
 
-    let mut generator =
-        Generator::new(&model, &mut cache, prompt, sampling).until(tokenizer.stop_tokens());
-    let (mut text_stream, mut token_ids, mut arrivals) =
-        (tokenizer.stream(), Vec::new(), Vec::new());
-    let start = Instant::now();
-    for token in generator.by_ref().take(arguments.max_tokens as usize) {
-        spinner.finish_and_clear();
-        let token = token?;
-        arrivals.push(start.elapsed().as_secs_f64());
-        token_ids.push(token);
-        output.stream(&text_stream.push(token)?)?;
-    }
-    spinner.finish_and_clear();
-    output.stream("\n")?;
-    let finish = if generator.is_stopped() { Finish::Stop } else { Finish::Length };
-
-    let memory = cache.memory();
-    let report = Report {
-        text: tokenizer.decode(&token_ids)?,
-        tokens: token_ids.len(),
-        token_ids,
-        prompt_tokens,
-        finish,
-        cache_bytes: memory.used_bytes,
-        dense_bytes: memory.dense_bytes,
-        bf16_bytes: memory.bf16_bytes(),
-        seconds_to_first_token: arrivals.first().copied().unwrap_or(start.elapsed().as_secs_f64()),
-        tokens_per_second: match arrivals[..] {
-            [first, .., last] => Some((arrivals.len() - 1) as f64 / (last - first)),
-            _ => None,
-        },
-        format: arguments.format.to_string(),
-        dtype: DType::from(dtype).name(),
-        device: chosen.label.clone(),
-        routine: cache.layers()[cache.layers().len() / 2].routine().to_string(),
+    let (reply, memory, cached_tokens): (Reply, Memory, usize) = match chat {
+        Some(chat) => {
+            let mut opened = chat.restore(&model, &format, &prompt, max_tokens)?;
+            let rest = prompt[opened.known..].to_vec();
+            let reply = stream(Generator::in_pool(
+                &model,
+                &mut opened.pool,
+                opened.sequence,
+                rest,
+                sampling,
+            ))?;
+            messages.push(Message::assistant(tokenizer.decode(&reply.token_ids)?));
+            chat.save(&opened, [&prompt[..], &reply.token_ids].concat(), messages)?;
+            (reply, opened.pool.memory(opened.sequence)?, opened.known)
+        }
+        None => {
+            if arguments.dump_qkv.is_some() {
+                cache.record();
+            }
+            (
+                stream(Generator::new(&model, &mut cache, prompt.clone(), sampling))?,
+                cache.memory(),
+                0,
+            )
+        }
     };
     if let Some(folder) = &arguments.dump_qkv {
         dump(&cache, folder)?;
     }
+    let Reply { token_ids, finish, seconds_to_first_token, tokens_per_second } = reply;
+    let report = Report {
+        text: tokenizer.decode(&token_ids)?,
+        tokens: token_ids.len(),
+        token_ids,
+        prompt_tokens: prompt.len(),
+        cached_tokens,
+        finish,
+        cache_bytes: memory.used_bytes,
+        dense_bytes: memory.dense_bytes,
+        bf16_bytes: memory.bf16_bytes(),
+        seconds_to_first_token,
+        tokens_per_second,
+        format: format_name,
+        dtype: DType::from(dtype).name(),
+        device: chosen.label.clone(),
+        routine,
+    };
     if output.json {
         return output.result(&report);
     }
@@ -152,15 +184,47 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     Ok(())
 }
 
+fn stream(
+    generator: Generator,
+    tokenizer: &Tokenizer,
+    max_tokens: usize,
+    spinner: &ProgressBar,
+    output: Output,
+) -> anyhow::Result<Reply> {
+    let (mut generator, mut text) = (generator.until(tokenizer.stop_tokens()), tokenizer.stream());
+    let (start, mut token_ids, mut arrivals) = (Instant::now(), Vec::new(), Vec::new());
+    for token in generator.by_ref().take(max_tokens) {
+        spinner.finish_and_clear();
+        let token = token?;
+        arrivals.push(start.elapsed().as_secs_f64());
+        token_ids.push(token);
+        output.stream(&text.push(token)?)?;
+    }
+    spinner.finish_and_clear();
+    output.stream("\n")?;
+    Ok(Reply {
+        token_ids,
+        finish: if generator.is_stopped() { Finish::Stop } else { Finish::Length },
+        seconds_to_first_token: arrivals.first().copied().unwrap_or(start.elapsed().as_secs_f64()),
+        tokens_per_second: match arrivals[..] {
+            [first, .., last] => Some((arrivals.len() - 1) as f64 / (last - first)),
+            _ => None,
+        },
+    })
+}
+
 impl Arguments {
-    fn prompt_tokens(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>, turboquant_llama::Error> {
-        if self.raw {
-            return tokenizer.encode(&self.prompt);
-        }
+    /// The chat so far, and the prompt.
+    fn messages(&self, earlier: &[Message]) -> Result<Vec<Message>, BadInput> {
         let system = self.system.as_ref().map(Message::system);
-        tokenizer.encode_chat(
-            &system.into_iter().chain([Message::user(&self.prompt)]).collect::<Vec<_>>(),
-        )
+        let start = match earlier.first() {
+            None => Vec::from_iter(system),
+            Some(first) if system.is_none_or(|system| system == *first) => earlier.to_vec(),
+            Some(_) => {
+                return Err(BadInput("--system differs from how the session's chat starts".into()));
+            }
+        };
+        Ok(start.into_iter().chain([Message::user(&self.prompt)]).collect())
     }
 }
 
@@ -192,7 +256,8 @@ impl fmt::Display for Report {
         let Self { prompt_tokens, seconds_to_first_token, tokens, .. } = self;
         write!(
             f,
-            "\nspeed: {prompt_tokens} prompt tokens in {seconds_to_first_token:.2} s, then {tokens} generated"
+            "\nspeed: {} prompt tokens in {seconds_to_first_token:.2} s, then {tokens} generated",
+            prompt_tokens - self.cached_tokens
         )?;
         self.tokens_per_second.map_or(Ok(()), |rate| write!(f, " at {rate:.1} tokens per second"))
     }

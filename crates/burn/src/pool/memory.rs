@@ -1,0 +1,111 @@
+//! Moving a pool's pages and exact tokens: within it, out to a session, and back.
+
+use super::{KvPool, PoolLayer};
+use crate::ops::{Context, KvOps, Part, Rows};
+use crate::tensors::upload_words;
+use crate::{Error, SequenceId, Session};
+use burn::backend::Dispatch;
+use burn::tensor::{Int, Tensor};
+use std::sync::Arc;
+use turboquant_core::pool::{Edits, Listing};
+
+impl PoolLayer {
+    pub(super) fn context(&self, listing: Listing) -> Context {
+        let listed = self.layer.engine.list(&listing, self.layer.settings.layout.kv_heads());
+        self.layer.context(Arc::new(listing.table), Some(Arc::new(listed)))
+    }
+}
+
+impl KvPool {
+    /// A copy of a sequence on the host, to [save](Session::save) or to [import](Self::import) into any
+    /// pool of the same layers. It waits for the device.
+    ///
+    /// # Errors
+    /// If the sequence is not open, or the device has failed.
+    pub fn export(&self, sequence: SequenceId) -> Result<Session, Error> {
+        let mut session = Session::new(self.ledger.progress(sequence)?, self.precision);
+        let slot = self.ledger.slot(sequence)?;
+        for own in &self.layers {
+            let read = |part, ids: &[u32]| -> Result<Vec<u32>, Error> {
+                let Some(words) = self.gather(own, part, ids) else { return Ok(Vec::new()) };
+                let data = words
+                    .try_into_data()
+                    .map_err(|error| Error::Read { reason: error.to_string() })?;
+                Ok(bytemuck::pod_collect_to_vec(data.as_bytes()))
+            };
+            let (first, pages) = self.ledger.pages(sequence, own.group)?;
+            let (pages, exact) = (read(Part::Pages, pages)?, read(Part::Slots, &[slot])?);
+            session.push_layer(
+                own.layer.settings.layout,
+                first,
+                &pages,
+                bytemuck::cast_slice(&exact),
+            );
+        }
+        Ok(session)
+    }
+
+    /// A new sequence with a session's tokens. Exact tokens of another dtype are converted.
+    ///
+    /// # Errors
+    /// If its layers differ from the pool's in any way, or it does not fit.
+    pub fn import(&mut self, session: &Session) -> Result<SequenceId, Error> {
+        let layouts: Vec<_> = self.layers.iter().map(|own| own.layer.settings.layout).collect();
+        let progress = session.progress_in(&layouts, self.precision)?;
+        let first_of = |group| self.layers.iter().position(|own| own.group == group);
+        let pages = (0..).map_while(first_of).map(|layer| session.pages(layer).0).collect();
+        let sequence = self.ledger.open_at(progress, pages)?;
+        let slot = self.ledger.slot(sequence)?;
+        for (layer, own) in self.layers.iter().enumerate() {
+            let write = |part, ids: &[u32], words: Vec<u32>| {
+                if !ids.is_empty() {
+                    self.scatter(own, part, ids, upload_words(words, &self.device));
+                }
+            };
+            write(
+                Part::Pages,
+                self.ledger.pages(sequence, own.group)?.1,
+                session.pages(layer).1.to_vec(),
+            );
+            write(Part::Slots, &[slot], session.exact(layer, self.precision));
+        }
+        Ok(sequence)
+    }
+
+    pub(super) fn apply(&self, edits: &Edits, is_meant: impl Fn(usize) -> bool) {
+        for (_, own) in self.layers.iter().enumerate().filter(|&(layer, _)| is_meant(layer)) {
+            let pages = edits.pages.get(own.group).map(|copies| (Part::Pages, copies));
+            for (part, copies) in pages.into_iter().chain([(Part::Slots, &edits.slots)]) {
+                if let Some(words) = self.gather(own, part, &copies.from) {
+                    self.scatter(own, part, &copies.to, words);
+                }
+            }
+            for refill in edits.refills.iter().filter(|refill| refill.group == own.group) {
+                let (context, positions) =
+                    (own.context(refill.listing.clone()), refill.positions.clone());
+                own.tensors.run(|buffers| (Dispatch::kv_refill(buffers, context, positions), ()));
+            }
+        }
+    }
+
+    fn gather(&self, own: &PoolLayer, part: Part, ids: &[u32]) -> Option<Tensor<1, Int>> {
+        let gather = |buffers| Dispatch::kv_gather(buffers, self.rows(own, part, ids));
+        (!ids.is_empty()).then(|| Tensor::from_dispatch(own.tensors.run(gather)))
+    }
+
+    fn scatter(&self, own: &PoolLayer, part: Part, ids: &[u32], words: Tensor<1, Int>) {
+        let rows = self.rows(own, part, ids);
+        own.tensors.run(|buffers| (Dispatch::kv_scatter(buffers, words.into_dispatch(), rows), ()));
+    }
+
+    fn rows(&self, own: &PoolLayer, part: Part, ids: &[u32]) -> Rows {
+        let layout = own.layer.settings.layout;
+        let words = match part {
+            Part::Pages => layout.page_words(),
+            Part::Slots => {
+                layout.kv_heads() * layout.exact_elements_per_head() * self.precision.bytes() / 4
+            }
+        };
+        Rows { engine: own.layer.engine.clone(), part, ids: ids.to_vec(), words }
+    }
+}

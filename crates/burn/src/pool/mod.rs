@@ -1,0 +1,295 @@
+//! One budget of memory for all layers and many sequences.
+
+mod config;
+mod memory;
+mod step;
+
+pub use config::KvPoolConfig;
+pub use step::Step;
+
+use crate::inputs::Batch;
+use crate::layer::Layer;
+use crate::tensors::Guarded;
+use crate::{Error, Memory, Resumed, SequenceId};
+use burn::tensor::{Device, Tensor};
+use std::fmt;
+use turboquant_core::pool::Ledger;
+use turboquant_core::{Precision, Side};
+
+struct PoolLayer {
+    layer: Layer,
+    tensors: Guarded,
+    /// Layers of one kind have one layout and engine.
+    kind: usize,
+    /// The ledger's.
+    group: usize,
+}
+
+/// The keys and values of a whole model, for sequences that come and go. [`KvPoolConfig`] makes one.
+///
+/// Sequences share the pages that they have in common, and a page is copied when one of them writes to
+/// it. A call that returns an error changes nothing. None waits for the device but
+/// [`export`](Self::export).
+///
+/// ```
+/// use burn::tensor::{Device, Distribution, Tensor};
+/// use burn_turboquant::{KvPoolConfig, QuantizedKvConfig};
+///
+/// let device = Device::flex();
+/// let layers = vec![QuantizedKvConfig::new(2, 64); 4];
+/// let mut pool = KvPoolConfig::of_bytes(layers, 32 << 20).init(&device)?;
+///
+/// // A prompt of 300 tokens and one of 1, in one step. Tensors are [tokens, heads, dim].
+/// let (first, second) = (pool.open()?, pool.open()?);
+/// let mut step = pool.step(&[(first, 300), (second, 1)])?;
+/// for layer in 0..4 {
+///     let random = |heads| Tensor::<3>::random([301, heads, 64], Distribution::Default, &device);
+///     assert_eq!(step.forward(layer, random(8), random(2), random(2))?.dims(), [301, 8, 64]);
+/// }
+/// drop(step);
+///
+/// // The next turn of the first conversation finds its tokens there.
+/// let mut tokens: Vec<u32> = (0..300).collect();
+/// pool.retire(first, "tenant", &tokens)?;
+/// tokens.extend([7, 8, 9]);
+/// let resumed = pool.resume("tenant", &tokens)?;
+/// assert_eq!((resumed.tokens, resumed.is_exact), (300, true));
+/// # Ok::<(), burn_turboquant::Error>(())
+/// ```
+pub struct KvPool {
+    layers: Vec<PoolLayer>,
+    ledger: Ledger,
+    device: Device,
+    precision: Precision,
+    bytes: usize,
+}
+
+/// How a pool's room is used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Open sequences.
+    pub sequences: usize,
+    /// Remembered prefixes.
+    pub prefixes: usize,
+    /// All that it holds on the device.
+    pub allocated_bytes: usize,
+    /// The pages of its open sequences.
+    pub live_bytes: usize,
+    /// The pages that only remembered prefixes hold.
+    pub cached_bytes: usize,
+    /// The tokens of all the pages that are not live. Layers with a sliding window count only if all
+    /// have one.
+    pub available_tokens: usize,
+}
+
+impl KvPool {
+    /// A new sequence, with no tokens.
+    ///
+    /// # Errors
+    /// If the pool has its most sequences.
+    pub fn open(&mut self) -> Result<SequenceId, Error> {
+        Ok(self.ledger.open()?)
+    }
+
+    /// Ends a sequence, and frees the pages that only it held.
+    ///
+    /// # Errors
+    /// If it is not open. The same goes for every call that names a sequence.
+    pub fn close(&mut self, sequence: SequenceId) -> Result<(), Error> {
+        Ok(self.ledger.close(sequence)?)
+    }
+
+    /// Plans a step in which each of these sequences gets so many more tokens, and makes room for them.
+    /// Neighbours with equal counts share their launches, so list the decoding sequences together.
+    ///
+    /// # Errors
+    /// [`PoolError::Full`](crate::PoolError::Full) if they would not fit even with every prefix
+    /// forgotten, or if a sequence is named twice or gets no token.
+    pub fn step(&mut self, tokens: &[(SequenceId, usize)]) -> Result<Step<'_>, Error> {
+        Step::begin(self, tokens)
+    }
+
+    /// A copy of a sequence, which then goes its own way.
+    ///
+    /// # Errors
+    /// If the pool has its most sequences.
+    pub fn fork(&mut self, sequence: SequenceId) -> Result<SequenceId, Error> {
+        let (copy, edits) = self.ledger.fork(sequence)?;
+        self.apply(&edits, |_| true);
+        Ok(copy)
+    }
+
+    /// Makes `beams[i]` a copy of what `beams[sources[i]]` was, as beam search does after each token.
+    ///
+    /// # Errors
+    /// If there is not one source for each beam.
+    pub fn reorder(&mut self, beams: &[SequenceId], sources: &[usize]) -> Result<(), Error> {
+        let edits = self.ledger.reorder(beams, sources)?;
+        self.apply(&edits, |_| true);
+        Ok(())
+    }
+
+    /// Takes back a sequence's last `tokens`.
+    ///
+    /// Up to 16 from the longest that it has been, that is as if they had never come. Further back,
+    /// the exact window is made from the codes, and the sequence is no longer [exact](Self::is_exact).
+    ///
+    /// # Errors
+    /// If it has fewer, or a sliding window has freed what the shorter sequence would read.
+    pub fn roll_back(&mut self, sequence: SequenceId, tokens: usize) -> Result<(), Error> {
+        let edits = self.ledger.roll_back(sequence, tokens)?;
+        self.apply(&edits, |_| true);
+        Ok(())
+    }
+
+    /// Keeps a sequence as it is now for [`resume`](Self::resume), until its room is needed. `tokens`
+    /// are the ids of all that it holds.
+    ///
+    /// # Errors
+    /// If they are not as many, or open sequences take all of the pool's places.
+    pub fn remember(
+        &mut self,
+        sequence: SequenceId,
+        namespace: &str,
+        tokens: &[u32],
+    ) -> Result<(), Error> {
+        let edits = self.ledger.remember(sequence, namespace, tokens)?;
+        self.apply(&edits, |_| true);
+        Ok(())
+    }
+
+    /// Remembers a sequence and closes it, with no copy.
+    ///
+    /// # Errors
+    /// If `tokens` are not as many as it holds.
+    pub fn retire(
+        &mut self,
+        sequence: SequenceId,
+        namespace: &str,
+        tokens: &[u32],
+    ) -> Result<(), Error> {
+        Ok(self.ledger.retire(sequence, namespace, tokens)?)
+    }
+
+    /// A new sequence that has the longest start of `prompt` that is remembered in `namespace`, if any
+    /// is. The caller runs the rest.
+    ///
+    /// # Errors
+    /// If the pool has its most sequences.
+    pub fn resume(&mut self, namespace: &str, prompt: &[u32]) -> Result<Resumed, Error> {
+        let (resumed, edits) = self.ledger.resume(namespace, prompt)?;
+        self.apply(&edits, |_| true);
+        Ok(resumed)
+    }
+
+    /// Drops all that is remembered in `namespace`.
+    pub fn forget(&mut self, namespace: &str) {
+        self.ledger.forget(namespace);
+    }
+
+    /// Tokens in a sequence.
+    ///
+    /// # Errors
+    /// If it is not open.
+    pub fn len(&self, sequence: SequenceId) -> Result<usize, Error> {
+        Ok(self.ledger.progress(sequence)?.length)
+    }
+
+    /// Whether a sequence is just what a cold run of its tokens gives.
+    ///
+    /// # Errors
+    /// If it is not open.
+    pub fn is_exact(&self, sequence: SequenceId) -> Result<bool, Error> {
+        Ok(self.ledger.progress(sequence)?.is_exact)
+    }
+
+    /// The keys and the values that a sequence's last query reads in a layer, `[1, kv_heads, tokens, dim]`.
+    ///
+    /// # Errors
+    /// If there is no such layer, or the sequence is empty.
+    pub fn dequantize(
+        &self,
+        sequence: SequenceId,
+        layer: usize,
+    ) -> Result<(Tensor<4>, Tensor<4>), Error> {
+        let (own, length) = (self.layer(layer)?, self.len(sequence)?);
+        let seen = own.layer.settings.layout.first_seen(length)..length;
+        if seen.is_empty() {
+            return Err(Error::Empty);
+        }
+        let context = own.context(self.ledger.listing(&[sequence], own.group, 0)?);
+        let decode = |side| {
+            own.layer.decode(&own.tensors, context.clone(), self.batch(1), side, seen.clone())
+        };
+        Ok((decode(Side::Keys)?, decode(Side::Values)?))
+    }
+
+    /// A sequence's size over all layers, with the pages that it shares counted in full.
+    ///
+    /// # Errors
+    /// If it is not open.
+    pub fn memory(&self, sequence: SequenceId) -> Result<Memory, Error> {
+        let length = self.len(sequence)?;
+        let of_layer = |own: &PoolLayer| {
+            let (layout, (_, pages)) =
+                (own.layer.settings.layout, self.ledger.pages(sequence, own.group)?);
+            Ok(Memory::of(
+                layout,
+                self.batch(1),
+                length,
+                layout.sequence_bytes(pages.len(), self.precision),
+            ))
+        };
+        self.layers.iter().map(of_layer).sum()
+    }
+
+    /// How its room is used.
+    pub fn usage(&self) -> Usage {
+        let [sequences, prefixes] = self.ledger.population();
+        let mut usage =
+            Usage { sequences, prefixes, allocated_bytes: self.bytes, ..Usage::default() };
+        let mut available = Vec::new();
+        for PoolLayer { layer, group, .. } in &self.layers {
+            let (layout, pages) = (layer.settings.layout, self.ledger.page_counts(*group));
+            usage.live_bytes += 4 * pages.live * layout.page_words();
+            usage.cached_bytes += 4 * pages.cached * layout.page_words();
+            available.push((
+                layout.sliding_window().is_some(),
+                (pages.cached + pages.free) * layout.page_tokens(),
+            ));
+        }
+        Usage {
+            available_tokens: available.into_iter().min().map_or(0, |(_, tokens)| tokens),
+            ..usage
+        }
+    }
+
+    /// Its number of layers.
+    pub fn layers(&self) -> usize {
+        self.layers.len()
+    }
+
+    /// Its device.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn layer(&self, layer: usize) -> Result<&PoolLayer, Error> {
+        self.layers.get(layer).ok_or(Error::Layer { given: layer, layers: self.layers.len() })
+    }
+
+    fn batch(&self, sequences: usize) -> Batch {
+        Batch { sequences, precision: self.precision }
+    }
+}
+
+impl fmt::Debug for KvPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KvPool")
+            .field("layers", &self.layers.len())
+            .field("usage", &self.usage())
+            .field("device", &self.device)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,151 @@
+//! The pages of the layers that page alike.
+
+use super::{Listing, PageCounts, PoolError};
+use crate::{Layout, PageTable};
+use std::ops::Range;
+
+/// The part of a layout that decides which pages a sequence holds. Layers with equal ones can share
+/// page ids.
+#[derive(Clone, Copy, Debug)]
+pub struct Paging(pub Layout);
+
+impl PartialEq for Paging {
+    fn eq(&self, other: &Self) -> bool {
+        let rule = |Self(layout): &Self| {
+            let format = layout.format();
+            (
+                format.page_tokens(),
+                format.sink_tokens(),
+                format.window_tokens(),
+                layout.sliding_window(),
+            )
+        };
+        rule(self) == rule(other)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Holder {
+    Sequence,
+    Cache,
+}
+
+/// A sequence's pages, from its page number `first` on.
+#[derive(Clone, Debug)]
+pub(super) struct Held {
+    pub first: usize,
+    pub ids: Vec<u32>,
+}
+
+#[derive(Debug)]
+pub(super) struct Group {
+    layout: Layout,
+    /// For each page, how many of each [`Holder`] it has.
+    holders: Vec<[u32; 2]>,
+    free: Vec<u32>,
+    live: usize,
+}
+
+impl Group {
+    pub fn new(Paging(layout): Paging, pages: u32) -> Self {
+        Self {
+            layout,
+            holders: vec![[0; 2]; pages as usize],
+            free: (0..pages).rev().collect(),
+            live: 0,
+        }
+    }
+
+    pub fn counts(&self) -> PageCounts {
+        let (live, free) = (self.live, self.free.len());
+        PageCounts { live, free, cached: self.holders.len() - live - free }
+    }
+
+    /// Whether evicting could free so many.
+    pub fn check_room(&self, needed: usize) -> Result<(), PoolError> {
+        let available = self.holders.len() - self.live;
+        if needed <= available { Ok(()) } else { Err(PoolError::Full { needed, available }) }
+    }
+
+    pub fn holders(&self, page: u32, holder: Holder) -> usize {
+        self.holders[page as usize][holder as usize] as usize
+    }
+
+    pub fn count(&mut self, page: u32, holder: Holder, change: i32) {
+        let counts = &mut self.holders[page as usize];
+        self.live -= usize::from(counts[Holder::Sequence as usize] > 0);
+        counts[holder as usize] = counts[holder as usize].strict_add_signed(change);
+        self.live += usize::from(counts[Holder::Sequence as usize] > 0);
+        if *counts == [0; 2] {
+            self.free.push(page);
+        }
+    }
+
+    /// A free page, for a sequence.
+    pub fn take_page(&mut self) -> u32 {
+        let page = self.free.pop().expect("room has been made");
+        self.count(page, Holder::Sequence, 1);
+        page
+    }
+
+    pub fn take(&mut self, pages: Range<usize>) -> Held {
+        Held { first: pages.start, ids: pages.map(|_| self.take_page()).collect() }
+    }
+
+    /// The numbers of the pages that `added` more tokens write to.
+    pub fn written(&self, length: usize, added: usize) -> Range<usize> {
+        let [start, end] =
+            [length, length + added].map(|length| self.layout.format().coded_positions(length).end);
+        if start == end {
+            0..0
+        } else {
+            start / self.layout.page_tokens()..self.layout.pages_for(end)
+        }
+    }
+
+    pub fn trim(&mut self, held: &mut Held, length: usize) {
+        let kept = self.layout.kept_pages(length);
+        let end = kept.end.saturating_sub(held.first).min(held.ids.len());
+        let behind = kept.start.saturating_sub(held.first).min(end);
+        held.ids.drain(end..).for_each(|page| self.count(page, Holder::Sequence, -1));
+        held.ids.drain(..behind).for_each(|page| self.count(page, Holder::Sequence, -1));
+        held.first += behind;
+    }
+
+    /// The least length that still finds all the pages in its reach.
+    pub fn shortest(&self, held: &Held) -> usize {
+        match self.layout.reach() {
+            Some(reach) if held.first > 0 => held.first * self.layout.page_tokens() + reach,
+            _ => 0,
+        }
+    }
+
+    /// The exact window at `length`, less the positions that are still exact at `intact`.
+    pub fn lost_positions(&self, intact: usize, length: usize) -> Range<usize> {
+        let format = self.layout.format();
+        format.coded_positions(length).end..format.coded_positions(intact).end.min(length)
+    }
+
+    /// Of each sequence's pages, slot and length. A place with no page has page 0, which no query
+    /// gives weight and no token is written to.
+    pub fn listing<'a>(
+        &self,
+        sequences: impl Iterator<Item = (&'a Held, u32, usize)> + Clone,
+        added: usize,
+    ) -> Listing {
+        let places = |(held, _, length): (&Held, u32, usize)| {
+            self.layout.pages_for(length + added) - held.first
+        };
+        let per_sequence = sequences.clone().map(places).fold(1, usize::max);
+        let (mut ids, mut slots, mut lengths) = (Vec::new(), Vec::new(), Vec::new());
+        for (held, slot, length) in sequences {
+            let start = ids.len();
+            ids.extend(&held.ids);
+            ids.resize(start + per_sequence, 0);
+            ids[start..].rotate_right(held.first % per_sequence);
+            slots.push(slot);
+            lengths.push(length);
+        }
+        Listing { table: PageTable::listed(ids, slots, self.holders.len()), lengths }
+    }
+}

@@ -1,0 +1,320 @@
+//! The bookkeeping of a pool that many sequences share. It has no tensors: each call changes the
+//! books, and returns the [`Edits`] that make the memory agree with them.
+//!
+//! Layers that page their tokens alike form a group, and share its page ids. A sequence also has one
+//! slot, the place of its exact tokens in every layer.
+
+mod error;
+mod group;
+mod prefix;
+mod step;
+
+pub use error::PoolError;
+pub use group::Paging;
+pub use prefix::Resumed;
+
+use crate::{Format, PageTable};
+use group::{Group, Held, Holder};
+use prefix::Entry;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// A sequence of a pool. No two are ever the same, in any pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SequenceId(u64);
+
+/// How far a sequence has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Progress {
+    /// Its tokens.
+    pub length: usize,
+    /// How many of them its exact tokens let it take back without loss.
+    pub spare: usize,
+    /// Whether it is just what a cold run of its tokens gives.
+    pub is_exact: bool,
+}
+
+impl Progress {
+    const START: Self = Self { length: 0, spare: Format::SPARE_TOKENS, is_exact: true };
+}
+
+#[derive(Clone, Debug)]
+struct State {
+    progress: Progress,
+    slot: u32,
+    /// By group.
+    held: Vec<Held>,
+}
+
+/// Some sequences, as one group's layers see them.
+#[derive(Clone, Debug)]
+pub struct Listing {
+    /// Their pages and slots.
+    pub table: PageTable,
+    /// Their lengths.
+    pub lengths: Vec<usize>,
+}
+
+/// Rows to copy as if all at once.
+#[derive(Clone, Debug, Default)]
+pub struct Copies {
+    /// The sources.
+    pub from: Vec<u32>,
+    /// Their targets.
+    pub to: Vec<u32>,
+}
+
+impl Copies {
+    fn push(&mut self, from: u32, to: u32) {
+        if from != to {
+            self.from.push(from);
+            self.to.push(to);
+        }
+    }
+}
+
+/// Exact tokens of one sequence that must be made from their codes.
+#[derive(Clone, Debug)]
+pub struct Refill {
+    /// The group whose layers it is for.
+    pub group: usize,
+    /// The sequence, at a length where they are coded.
+    pub listing: Listing,
+    /// Their positions.
+    pub positions: Range<usize>,
+}
+
+/// What to do to the memory, in this order and before the next call.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Edits {
+    /// By group, or none.
+    pub pages: Vec<Copies>,
+    /// In every layer.
+    pub slots: Copies,
+    /// Last.
+    pub refills: Vec<Refill>,
+}
+
+/// A group's pages, by who holds them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PageCounts {
+    /// Some sequence.
+    pub live: usize,
+    /// Only the prefix cache.
+    pub cached: usize,
+    /// Nobody.
+    pub free: usize,
+}
+
+/// The books. A call that returns an error changes nothing.
+#[derive(Debug)]
+pub struct Ledger {
+    groups: Vec<Group>,
+    sequences: HashMap<SequenceId, State>,
+    slots: usize,
+    free_slots: Vec<u32>,
+    /// The prefix cache, the least recently used first.
+    entries: Vec<Entry>,
+}
+
+impl Ledger {
+    /// For groups of so many pages, and so many slots.
+    pub fn new(groups: impl IntoIterator<Item = (Paging, u32)>, slots: u32) -> Self {
+        Self {
+            groups: groups.into_iter().map(|(paging, pages)| Group::new(paging, pages)).collect(),
+            sequences: HashMap::new(),
+            slots: slots as usize,
+            free_slots: (0..slots).rev().collect(),
+            entries: Vec::new(),
+        }
+    }
+
+    /// A sequence with no tokens.
+    pub fn open(&mut self) -> Result<SequenceId, PoolError> {
+        self.open_at(Progress::START, vec![0..0; self.groups.len()])
+    }
+
+    /// A sequence that has new pages of these numbers in each group, which the caller fills.
+    pub fn open_at(
+        &mut self,
+        progress: Progress,
+        pages: Vec<Range<usize>>,
+    ) -> Result<SequenceId, PoolError> {
+        self.check_slot()?;
+        self.groups
+            .iter()
+            .zip(&pages)
+            .try_for_each(|(group, pages)| group.check_room(pages.len()))?;
+        while self.groups.iter().zip(&pages).any(|(group, pages)| group.counts().free < pages.len())
+        {
+            self.evict(0);
+        }
+        let held =
+            self.groups.iter_mut().zip(pages).map(|(group, pages)| group.take(pages)).collect();
+        let slot = self.take_slot();
+        Ok(self.admit(State { progress, slot, held }))
+    }
+
+    /// Ends a sequence.
+    pub fn close(&mut self, id: SequenceId) -> Result<(), PoolError> {
+        let state = self.sequences.remove(&id).ok_or(PoolError::UnknownSequence { id })?;
+        self.count(&state, Holder::Sequence, -1);
+        self.free_slots.push(state.slot);
+        Ok(())
+    }
+
+    /// A copy of a sequence, which shares its pages.
+    pub fn fork(&mut self, id: SequenceId) -> Result<(SequenceId, Edits), PoolError> {
+        let state = self.state(id)?.clone();
+        self.check_slot()?;
+        let (copy, edits) = self.copy(state, Holder::Sequence);
+        Ok((self.admit(copy), edits))
+    }
+
+    /// Makes each of `ids` a copy of what `ids[sources[i]]` was.
+    pub fn reorder(&mut self, ids: &[SequenceId], sources: &[usize]) -> Result<Edits, PoolError> {
+        let old = self.distinct(ids.iter().copied())?.into_iter().cloned().collect::<Vec<_>>();
+        if sources.len() != ids.len() || sources.iter().any(|&source| source >= ids.len()) {
+            return Err(PoolError::Sources { sequences: ids.len(), given: sources.to_vec() });
+        }
+        let mut edits = Edits::default();
+        for ((id, own), &source) in ids.iter().zip(&old).zip(sources) {
+            let state = State { slot: own.slot, ..old[source].clone() };
+            edits.slots.push(old[source].slot, own.slot);
+            self.count(&state, Holder::Sequence, 1);
+            self.sequences.insert(*id, state);
+        }
+        old.iter().for_each(|state| self.count(state, Holder::Sequence, -1));
+        Ok(edits)
+    }
+
+    /// Takes back the last `tokens` of a sequence.
+    pub fn roll_back(&mut self, id: SequenceId, tokens: usize) -> Result<Edits, PoolError> {
+        let state = self.state(id)?;
+        let (now, most) = (state.progress, state.progress.length - self.shortest(state));
+        if tokens > most {
+            return Err(PoolError::RollBack { given: tokens, most });
+        }
+        let length = now.length - tokens;
+        let refills = self.refills(state, now.length, now.spare, length);
+        let is_exact = now.is_exact && refills.is_empty();
+        let progress = Progress { length, spare: now.spare.saturating_sub(tokens), is_exact };
+        self.set_progress(id, if length == 0 { Progress::START } else { progress });
+        Ok(Edits { refills, ..Edits::default() })
+    }
+
+    /// How far a sequence has come.
+    pub fn progress(&self, id: SequenceId) -> Result<Progress, PoolError> {
+        Ok(self.state(id)?.progress)
+    }
+
+    /// A sequence's slot.
+    pub fn slot(&self, id: SequenceId) -> Result<u32, PoolError> {
+        Ok(self.state(id)?.slot)
+    }
+
+    /// The number of a sequence's first page in a group, and the ids of that one and the rest.
+    pub fn pages(&self, id: SequenceId, group: usize) -> Result<(usize, &[u32]), PoolError> {
+        let held = &self.state(id)?.held[group];
+        Ok((held.first, &held.ids))
+    }
+
+    /// Some sequences, with room in the table for `added` more tokens each.
+    pub fn listing(
+        &self,
+        ids: &[SequenceId],
+        group: usize,
+        added: usize,
+    ) -> Result<Listing, PoolError> {
+        Ok(self.groups[group].listing(
+            self.distinct(ids.iter().copied())?
+                .iter()
+                .map(|state| (&state.held[group], state.slot, state.progress.length)),
+            added,
+        ))
+    }
+
+    /// A group's pages.
+    pub fn page_counts(&self, group: usize) -> PageCounts {
+        self.groups[group].counts()
+    }
+
+    /// How many sequences there are, and how many prefixes are remembered.
+    pub fn population(&self) -> [usize; 2] {
+        [self.sequences.len(), self.entries.len()]
+    }
+
+    fn state(&self, id: SequenceId) -> Result<&State, PoolError> {
+        self.sequences.get(&id).ok_or(PoolError::UnknownSequence { id })
+    }
+
+    fn distinct(&self, ids: impl Iterator<Item = SequenceId>) -> Result<Vec<&State>, PoolError> {
+        let mut seen = std::collections::HashSet::new();
+        ids.map(|id| if seen.insert(id) { self.state(id) } else { Err(PoolError::Repeated { id }) })
+            .collect()
+    }
+
+    fn admit(&mut self, state: State) -> SequenceId {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let id = SequenceId(NEXT.fetch_add(1, Ordering::Relaxed));
+        self.sequences.insert(id, state);
+        id
+    }
+
+    fn count(&mut self, state: &State, holder: Holder, change: i32) {
+        for (group, held) in self.groups.iter_mut().zip(&state.held) {
+            held.ids.iter().for_each(|&page| group.count(page, holder, change));
+        }
+    }
+
+    /// The pages are held first, since taking a slot may evict the very entry that is copied.
+    fn copy(&mut self, source: State, holder: Holder) -> (State, Edits) {
+        self.count(&source, holder, 1);
+        let (slot, mut edits) = (self.take_slot(), Edits::default());
+        edits.slots.push(source.slot, slot);
+        (State { slot, ..source }, edits)
+    }
+
+    fn check_slot(&self) -> Result<(), PoolError> {
+        if self.sequences.len() < self.slots {
+            Ok(())
+        } else {
+            Err(PoolError::Sequences { most: self.slots })
+        }
+    }
+
+    fn take_slot(&mut self) -> u32 {
+        if self.free_slots.is_empty() {
+            self.evict(self.least_needed());
+        }
+        self.free_slots.pop().expect("an entry has just given up its slot")
+    }
+
+    /// The length that a sequence can go back to. Sliding windows have freed what a shorter one reads.
+    fn shortest(&self, state: &State) -> usize {
+        let of_group = |(group, held): (&Group, &Held)| group.shortest(held);
+        self.groups.iter().zip(&state.held).map(of_group).max().unwrap_or(0)
+    }
+
+    /// The exact tokens that `length` needs, and that were overwritten on the way to `reached`.
+    fn refills(&self, state: &State, reached: usize, spare: usize, length: usize) -> Vec<Refill> {
+        let refill = |(index, (group, held)): (usize, (&Group, &Held))| {
+            let positions = group.lost_positions(reached.saturating_sub(spare), length);
+            let listing = || group.listing([(held, state.slot, reached)].into_iter(), 0);
+            (!positions.is_empty()).then(|| Refill { group: index, listing: listing(), positions })
+        };
+        self.groups.iter().zip(&state.held).enumerate().filter_map(refill).collect()
+    }
+
+    /// Gives back the pages that the sequence does not need there.
+    fn set_progress(&mut self, id: SequenceId, progress: Progress) {
+        let state = self.sequences.get_mut(&id).expect("the id was checked");
+        state.progress = progress;
+        for (group, held) in self.groups.iter_mut().zip(&mut state.held) {
+            group.trim(held, progress.length);
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! The session file, which `docs/format.md` describes.
+
+use super::{Layer, Session, SessionError};
+use crate::file::write_whole;
+use crate::pool::{Paging, Progress};
+use crate::{Format, HeadShape, Layout, MAX_TOKENS, Precision};
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use serde::{Deserialize, Serialize};
+use std::error::Error;
+use std::path::Path;
+
+const VERSION: u64 = 1;
+const HEADER: &str = "turboquant.session";
+/// The only tensor of bytes, and so the file's last.
+const CHECKSUM: &str = "crc32";
+const DTYPES: [(Precision, Dtype); 3] =
+    [(Precision::F32, Dtype::F32), (Precision::F16, Dtype::F16), (Precision::Bf16, Dtype::BF16)];
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Header {
+    version: u64,
+    progress: Progress,
+    layers: Vec<LayerHeader>,
+    note: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct LayerHeader {
+    format: Format,
+    kv_heads: usize,
+    key_dim: usize,
+    value_dim: usize,
+    sliding_window: Option<usize>,
+    first_page: usize,
+}
+
+fn shapes(layout: &Layout, pages: usize) -> [Vec<usize>; 2] {
+    [
+        vec![pages, layout.kv_heads(), layout.block_words()],
+        vec![layout.kv_heads(), layout.format().exact_slots(), layout.slot_elements()],
+    ]
+}
+
+fn names(layer: usize) -> [String; 2] {
+    ["pages", "exact"].map(|part| format!("layers.{layer}.{part}"))
+}
+
+impl Session {
+    /// Writes it as a safetensors file, whole or not at all.
+    ///
+    /// # Errors
+    /// If the file cannot be written.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<(), SessionError> {
+        let path = path.as_ref();
+        let write = || Ok(write_whole(path, self.to_bytes()?)?);
+        write().map_err(|error: Box<dyn Error>| SessionError::Write {
+            path: path.to_owned(),
+            reason: error.to_string(),
+        })
+    }
+
+    /// Reads and checks a file.
+    ///
+    /// # Errors
+    /// If it is missing, damaged, or of a later version.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, SessionError> {
+        let path = path.as_ref();
+        let read = || Self::from_bytes(&std::fs::read(path)?);
+        read().map_err(|error| SessionError::Read {
+            path: path.to_owned(),
+            reason: error.to_string(),
+        })
+    }
+
+    fn to_bytes(&self) -> Result<Vec<u8>, Box<dyn Error>> {
+        let exact_dtype = DTYPES[self.precision as usize].1;
+        let mut tensors = vec![
+            (
+                "tokens".to_owned(),
+                TensorView::new(
+                    Dtype::U32,
+                    vec![self.tokens.len()],
+                    bytemuck::cast_slice(&self.tokens),
+                )?,
+            ),
+            (CHECKSUM.to_owned(), TensorView::new(Dtype::U8, vec![4], &[0; 4])?),
+        ];
+        let mut header = Header {
+            version: VERSION,
+            progress: self.progress,
+            layers: Vec::new(),
+            note: self.note.clone(),
+        };
+        for (index, Layer { layout, pages, words, exact }) in self.layers.iter().enumerate() {
+            let [page_shape, exact_shape] = shapes(layout, pages.len());
+            let views = [
+                TensorView::new(Dtype::U32, page_shape, bytemuck::cast_slice(words))?,
+                TensorView::new(exact_dtype, exact_shape, exact)?,
+            ];
+            tensors.extend(names(index).into_iter().zip(views));
+            let HeadShape { kv_heads, key_dim, value_dim } = layout.shape();
+            let (format, sliding_window) = (layout.format(), layout.sliding_window());
+            header.layers.push(LayerHeader {
+                format,
+                kv_heads,
+                key_dim,
+                value_dim,
+                sliding_window,
+                first_page: pages.start,
+            });
+        }
+        let metadata = [(HEADER.to_owned(), serde_json::to_string(&header)?)];
+        let mut bytes = safetensors::serialize(tensors, Some(metadata.into()))?;
+        let (content, checksum) = bytes.split_last_chunk_mut().expect("the checksum is there");
+        *checksum = crc32fast::hash(content).to_le_bytes();
+        Ok(bytes)
+    }
+
+    fn from_bytes(bytes: &[u8]) -> Result<Self, Box<dyn Error>> {
+        let (_, metadata) = SafeTensors::read_metadata(bytes).map_err(|error| {
+            format!("it is cut short or damaged, or is not safetensors ({error})")
+        })?;
+        let header = metadata.metadata().as_ref().and_then(|all| all.get(HEADER));
+        let header = header.ok_or("it is safetensors, but not a session")?;
+        let version = serde_json::from_str::<serde_json::Value>(header)
+            .ok()
+            .and_then(|header| header["version"].as_u64());
+        if let Some(version) = version.filter(|&version| version != VERSION) {
+            return Err(format!(
+                "it is of version {version}, and this release reads version {VERSION}"
+            )
+            .into());
+        }
+        if bytes
+            .split_last_chunk()
+            .is_none_or(|(content, checksum)| crc32fast::hash(content).to_le_bytes() != *checksum)
+        {
+            return Err("it is damaged: its checksum does not match".into());
+        }
+
+        let (Header { progress, layers, note, .. }, file) =
+            (serde_json::from_str(header)?, SafeTensors::deserialize(bytes)?);
+        if progress.length > MAX_TOKENS || progress.spare > Format::SPARE_TOKENS {
+            return Err(format!("no sequence can be at {progress:?}").into());
+        }
+        let tensor = |name: &str, dtype: Dtype, shape: Option<&[usize]>| {
+            let view = file.tensor(name).map_err(|_| format!("it has no `{name}`"))?;
+            let fits = view.dtype() == dtype && shape.is_none_or(|shape| view.shape() == shape);
+            fits.then(|| view.data())
+                .ok_or(format!("`{name}` is not of the type or shape that its header calls for"))
+        };
+        let exact_dtype = file.tensor(&names(0)[1]).map(|view| view.dtype()).ok();
+        let (precision, exact_dtype) = DTYPES
+            .into_iter()
+            .find(|&(_, dtype)| Some(dtype) == exact_dtype)
+            .ok_or("it has no exact tokens")?;
+        let tokens = bytemuck::pod_collect_to_vec(tensor("tokens", Dtype::U32, None)?);
+        let mut session = Self { tokens, note, progress, precision, layers: Vec::new() };
+        for (index, layer) in layers.into_iter().enumerate() {
+            let LayerHeader { format, kv_heads, key_dim, value_dim, sliding_window, first_page } =
+                layer;
+            let layout = Layout::new(format, HeadShape { kv_heads, key_dim, value_dim })?
+                .with_sliding_window(sliding_window)?;
+            let pages = first_page..layout.kept_pages(progress.length).end;
+            let first_read =
+                layout.reach().map_or(0, |reach| progress.length.saturating_sub(reach));
+            let differs =
+                |other: &Layer| Paging(other.layout) == Paging(layout) && other.pages != pages;
+            if first_page > pages.end.min(first_read / layout.page_tokens())
+                || session.layers.iter().any(differs)
+            {
+                return Err(format!("layer {index} lacks pages that it needs").into());
+            }
+            let (names, shapes) = (names(index), shapes(&layout, pages.len()));
+            let words =
+                bytemuck::pod_collect_to_vec(tensor(&names[0], Dtype::U32, Some(&shapes[0]))?);
+            let exact = tensor(&names[1], exact_dtype, Some(&shapes[1]))?.to_vec();
+            session.layers.push(Layer { layout, pages, words, exact });
+        }
+        Ok(session)
+    }
+}

@@ -1,0 +1,152 @@
+//! One sequence on the host: to save, to restore, or to move to another pool.
+
+mod file;
+
+use crate::pool::Progress;
+use crate::{Format, Layout, ModelFormat, Precision};
+use std::ops::Range;
+use std::path::PathBuf;
+
+/// Why a session could not be saved, loaded or restored.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message documents its variant and fields")]
+pub enum SessionError {
+    #[error("cannot read {}: {reason}", path.display())]
+    Read { path: PathBuf, reason: String },
+    #[error("cannot write {}: {reason}", path.display())]
+    Write { path: PathBuf, reason: String },
+    #[error("the session has {given} layers, and the pool {expected}")]
+    Layers { expected: usize, given: usize },
+    #[error("layer {layer} of the session is {given}, and the pool's is {expected}")]
+    Layer { layer: usize, expected: String, given: String },
+}
+
+/// One layer of a [`Session`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Layer {
+    layout: Layout,
+    /// The numbers of its pages.
+    pages: Range<usize>,
+    /// `[pages, kv_heads, block_words]`.
+    words: Vec<u32>,
+    /// `[kv_heads, exact_slots, slot_elements]`.
+    exact: Vec<u8>,
+}
+
+/// All layers of one sequence, with their formats.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Session {
+    /// Any token ids that the caller wants kept with it.
+    pub tokens: Vec<u32>,
+    /// Any text that the caller wants kept with it.
+    pub note: String,
+    progress: Progress,
+    precision: Precision,
+    layers: Vec<Layer>,
+}
+
+impl Session {
+    /// Tokens in the sequence.
+    pub fn len(&self) -> usize {
+        self.progress.length
+    }
+
+    /// Whether it has none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The formats that a pool must have to take it.
+    pub fn format(&self) -> ModelFormat {
+        let formats: Vec<Format> = self.layers.iter().map(|layer| layer.layout.format()).collect();
+        match formats[..] {
+            [first, ..] if formats.iter().all(|format| *format == first) => first.into(),
+            _ => ModelFormat::per_layer(formats),
+        }
+    }
+}
+
+/// What a pool needs of it.
+#[doc(hidden)]
+impl Session {
+    pub fn new(progress: Progress, precision: Precision) -> Self {
+        Self { tokens: Vec::new(), note: String::new(), progress, precision, layers: Vec::new() }
+    }
+
+    /// Keeps only what is the sequence's own. The rest of its memory may hold another's tokens.
+    pub fn push_layer(&mut self, layout: Layout, first_page: usize, words: &[u32], exact: &[u8]) {
+        let (Progress { length, spare, .. }, format) = (self.progress, layout.format());
+        let (coded, page_tokens) = (format.coded_positions(length), layout.page_tokens());
+        let pages = first_page..first_page + words.len() / layout.page_words();
+        let mut layer =
+            Layer { layout, pages, words: vec![0; words.len()], exact: vec![0; exact.len()] };
+
+        let blocks = words
+            .chunks_exact(layout.block_words())
+            .zip(layer.words.chunks_exact_mut(layout.block_words()));
+        for (index, (from, to)) in blocks.enumerate() {
+            let start = (first_page + index / layout.kv_heads()) * page_tokens;
+            layout.copy_rows(
+                from,
+                to,
+                coded.start.saturating_sub(start)..(coded.end - start).min(page_tokens),
+            );
+        }
+        let bytes = layout.slot_elements() * self.precision.bytes();
+        let ring = format.coded_positions(length.saturating_sub(spare)).end..length;
+        for position in (0..format.sink_tokens().min(length)).chain(ring) {
+            for head in 0..layout.kv_heads() {
+                let start = (head * format.exact_slots() + format.exact_slot(position)) * bytes;
+                layer.exact[start..][..bytes].copy_from_slice(&exact[start..][..bytes]);
+            }
+        }
+        self.layers.push(layer);
+    }
+
+    /// Its progress in a pool of these layouts and precision, if such a pool can take it.
+    pub fn progress_in(
+        &self,
+        layouts: &[Layout],
+        precision: Precision,
+    ) -> Result<Progress, SessionError> {
+        if layouts.len() != self.layers.len() {
+            return Err(SessionError::Layers { expected: layouts.len(), given: self.layers.len() });
+        }
+        let describe = |layout: &Layout| {
+            let (shape, window) = (layout.shape(), layout.sliding_window());
+            let window =
+                window.map_or(String::new(), |tokens| format!(" and a window of {tokens}"));
+            format!(
+                "`{}` with {} heads of {}/{}{window}",
+                layout.format(),
+                shape.kv_heads,
+                shape.key_dim,
+                shape.value_dim
+            )
+        };
+        match layouts.iter().zip(&self.layers).position(|(layout, layer)| *layout != layer.layout) {
+            Some(layer) => Err(SessionError::Layer {
+                layer,
+                expected: describe(&layouts[layer]),
+                given: describe(&self.layers[layer].layout),
+            }),
+            None => Ok(Progress {
+                is_exact: self.progress.is_exact && precision == self.precision,
+                ..self.progress
+            }),
+        }
+    }
+
+    /// The numbers of a layer's pages, and their words.
+    pub fn pages(&self, layer: usize) -> (Range<usize>, &[u32]) {
+        (self.layers[layer].pages.clone(), &self.layers[layer].words)
+    }
+
+    /// A layer's exact tokens, rounded to `precision`, as words.
+    pub fn exact(&self, layer: usize, precision: Precision) -> Vec<u32> {
+        bytemuck::pod_collect_to_vec(
+            &precision.to_bytes(&self.precision.from_bytes(&self.layers[layer].exact)),
+        )
+    }
+}
