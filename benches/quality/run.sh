@@ -19,7 +19,7 @@ evaluate() {
         --model "HuggingFaceTB/$1" "${@:2}" >"$run.json"
 }
 
-[ $# -gt 0 ] || set -- 135m-1024 135m-4096 360m-1024 360m-4096 3b-1024 fitted needle
+[ $# -gt 0 ] || set -- 135m-1024 135m-4096 360m-1024 360m-4096 3b-1024 fitted chase-1024 chase-4096 needle
 for run; do
     case $run in
     135m-1024) evaluate SmolLM2-135M-Instruct --context 1024 --windows 4 "${all[@]/#/--format=}" ;;
@@ -28,6 +28,10 @@ for run; do
     360m-4096) evaluate SmolLM2-360M-Instruct --context 4096 --windows 1 "${main[@]/#/--format=}" ;;
     3b-1024) evaluate SmolLM3-3B --context 1024 --windows 1 --format={k4v4,k2.5v2,k2.5v2+window=128,vllm-4bit} ;;
     fitted) evaluate SmolLM2-135M-Instruct --context 1024 --windows 4 --fit-bits 3.1 --out fitted.toml ;;
+    chase-*)
+        sed -E 's/"(k[^"]+)"/"\1+window=128"/' fitted.toml >fitted-window-128.toml
+        evaluate SmolLM2-135M-Instruct --context "${run#*-}" --windows $((4096 / ${run#*-})) --format=fitted{,-window-128}.toml
+        ;;
     needle) evaluate SmolLM2-135M-Instruct --needle --lengths 512,2K --depths 0,25,50,75 --format={k4v4,k2.5v2,vllm-4bit,turbo2} ;;
     *) echo "unknown run $run" >&2 && exit 2 ;;
     esac

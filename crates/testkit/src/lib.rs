@@ -6,15 +6,20 @@
 use libtest_mimic::{Arguments, Trial};
 use std::env;
 use std::process::ExitCode;
+use std::sync::{PoisonError, RwLock};
 use turboquant_kernels::Gpu;
 
 /// What a test returns. It may also panic.
 pub type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 
+/// While CUDA records a graph, any other thread's wait for the device fails and spoils the recording.
+static DEVICES: RwLock<()> = RwLock::new(());
+
 /// The tests of one binary.
 pub struct Suite {
     gpus: Vec<Gpu>,
     wants_gpus: bool,
+    is_exclusive: bool,
     trials: Vec<Trial>,
 }
 
@@ -27,14 +32,14 @@ impl Default for Suite {
             ],
             Err(_) => Gpu::all().collect(),
         };
-        Self { gpus, wants_gpus: true, trials: Vec::new() }
+        Self { gpus, wants_gpus: true, is_exclusive: false, trials: Vec::new() }
     }
 }
 
 impl Suite {
     /// One whose tests need no device.
     pub fn without_gpus() -> Self {
-        Self { gpus: Vec::new(), wants_gpus: false, trials: Vec::new() }
+        Self { gpus: Vec::new(), wants_gpus: false, is_exclusive: false, trials: Vec::new() }
     }
 
     /// The GPUs under test.
@@ -48,7 +53,26 @@ impl Suite {
         name: impl Into<String>,
         test: impl FnOnce() -> Outcome + Send + 'static,
     ) {
-        self.trials.push(Trial::test(name, || Ok(test()?)));
+        let is_exclusive = self.is_exclusive;
+        self.trials.push(Trial::test(name, move || {
+            let _shared =
+                (!is_exclusive).then(|| DEVICES.read().unwrap_or_else(PoisonError::into_inner));
+            let _alone =
+                is_exclusive.then(|| DEVICES.write().unwrap_or_else(PoisonError::into_inner));
+            Ok(test()?)
+        }));
+    }
+
+    /// Adds a test for each GPU that runs with no other, as one that captures a graph must.
+    pub fn alone_on_each_gpu(
+        &mut self,
+        name: &str,
+        test: impl Fn(&Gpu) -> Outcome + Clone + Send + 'static,
+    ) {
+        // A software adapter records no CUDA graph, and its tests are the slow ones.
+        self.is_exclusive = self.gpus.iter().any(|gpu| !gpu.capabilities.is_software);
+        self.on_each_gpu(name, test);
+        self.is_exclusive = false;
     }
 
     /// Adds a test that this machine cannot run. It fails if it is run all the same.

@@ -11,6 +11,7 @@ use turboquant_kernels::{
 use turboquant_testkit::{Outcome, Suite, register};
 
 pub fn register(suite: &mut Suite) {
+    register!(suite.alone_on_each_gpu: a_captured_step_replays_as_the_sequence_grows);
     register!(suite.on_each_gpu:
         a_chunk_that_does_not_fit_is_dropped,
         a_pool_past_the_largest_buffer_is_refused,
@@ -20,7 +21,6 @@ pub fn register(suite: &mut Suite) {
         bad_arguments_are_refused,
         a_long_append_codes_its_last_vectors,
         more_rows_than_a_grid_axis_are_all_attended,
-        a_captured_step_replays_as_the_sequence_grows,
         a_ragged_batch_gives_each_sequence_its_own_result,
         every_store_plan_writes_the_same_bytes,
         narrower_loads_give_the_same_bits,

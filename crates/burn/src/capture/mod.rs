@@ -77,6 +77,7 @@ where
 {
     /// Reserves `max_tokens` per sequence in each cache, and records `step` on inputs like
     /// `example`. That runs it a few times, but leaves the caches with the tokens that they had.
+    /// No other thread may use the device meanwhile: on CUDA its call would fail.
     ///
     /// # Errors
     /// If a cache is empty or cannot hold `max_tokens`, if the caches are on several devices, or if

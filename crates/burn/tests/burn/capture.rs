@@ -5,7 +5,7 @@ use burn_turboquant::{CapturedStep, Error, QuantizedKv, Routine};
 use turboquant_testkit::{Outcome, register};
 
 pub fn register(devices: &mut Devices) {
-    register!(devices.everywhere:
+    register!(devices.alone:
         replays_give_what_plain_steps_give,
         a_step_captured_at_200_replays_up_to_4097,
         a_replay_that_is_refused_changes_nothing,

@@ -29,6 +29,15 @@ impl Devices {
         self.0.test(format!("cpu::{name}"), move || test(&Device::flex()));
     }
 
+    fn alone(&mut self, name: &str, test: fn(&Device) -> Outcome) {
+        self.on_cpu(name, test);
+        self.alone_on_each_gpu(name, test);
+    }
+
+    fn alone_on_each_gpu(&mut self, name: &str, test: fn(&Device) -> Outcome) {
+        self.0.alone_on_each_gpu(name, move |gpu| test(&Device::new(gpu.device.clone())));
+    }
+
     fn everywhere(&mut self, name: &str, test: fn(&Device) -> Outcome) {
         self.on_cpu(name, test);
         self.on_each_gpu(name, test);

@@ -9,7 +9,7 @@ use turboquant_testkit::{Outcome, register};
 
 pub fn register(devices: &mut Devices) {
     register!(devices.everywhere: a_cache_says_how_it_last_attended);
-    register!(devices.on_each_gpu: tuning_leaves_a_live_cache_alone_and_serves_the_next);
+    register!(devices.alone_on_each_gpu: tuning_leaves_a_live_cache_alone_and_serves_the_next);
 }
 
 fn a_cache_says_how_it_last_attended(device: &Device) -> Outcome {

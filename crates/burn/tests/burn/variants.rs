@@ -10,12 +10,12 @@ use turboquant_testkit::{Outcome, register};
 pub fn register(devices: &mut Devices) {
     register!(devices.everywhere:
         a_window_averages_its_values_and_frees_its_pages,
-        a_captured_step_goes_round_a_windows_pages,
         a_learned_sink_takes_its_share,
         a_soft_cap_bounds_the_logits,
         pre_dequant_has_every_variant,
     );
     register!(devices.on_each_gpu: a_cache_splits_by_heads_across_devices, a_cache_splits_by_tokens_across_devices);
+    register!(devices.alone: a_captured_step_goes_round_a_windows_pages);
     register!(devices.on_cpu: bad_variants_are_refused);
 }
 

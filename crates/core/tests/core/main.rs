@@ -3,6 +3,7 @@
 mod codec;
 mod conformance;
 mod format;
+mod fuzz;
 mod index;
 mod layout;
 mod recipes;

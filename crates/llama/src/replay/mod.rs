@@ -54,7 +54,7 @@ struct Running {
 struct Server<'a> {
     model: &'a Llama,
     workload: &'a Workload,
-    pool: KvPool,
+    pool: &'a mut KvPool,
     /// What a sequence may take beyond its tokens: a last page, and the copy of a shared one.
     slack: usize,
     histories: Vec<Vec<u32>>,
@@ -77,11 +77,11 @@ impl Workload {
         model: &Llama,
         format: &ModelFormat,
         bytes: usize,
-        mut progress: impl FnMut(),
+        progress: impl FnMut(),
     ) -> Result<Served, Error> {
         self.check().map_err(|reason| Error::file("the workload".as_ref(), reason))?;
         model.config().check_context(self.longest())?;
-        let pool = KvPoolConfig::of_bytes(model.cache_configs(format)?, bytes)
+        let mut pool = KvPoolConfig::of_bytes(model.cache_configs(format)?, bytes)
             .with_dtype(model.dtype())
             .with_max_sequences(self.conversations + self.concurrent + 1)
             .with_step_tokens(self.step_tokens)
@@ -95,27 +95,20 @@ impl Workload {
         if needed > pool_tokens {
             return Err(Error::Conversation { needed, available: pool_tokens });
         }
-        let (histories, turns) = self.script(model.config().vocab_size);
-        let mut server = Server {
-            model,
-            workload: self,
-            pool,
-            slack,
-            histories,
-            turns,
-            waiting: VecDeque::new(),
-            running: Vec::new(),
-            prompt_tokens: 0,
-            hits: 0,
-            best_hits: 0,
-            first_token_seconds: Vec::new(),
+        // A short run first, so that kernels are compiled and tuned before the clock starts.
+        let rehearsal = Self {
+            conversations: self.concurrent.min(self.conversations),
+            rounds: self.rounds.min(2),
+            ..self.clone()
         };
-        server.warm_up()?;
+        let mut server = Server::new(model, &rehearsal, &mut pool, slack);
+        server.run_each_size()?;
+        server.run(|| ())?;
+        pool.forget(NAMESPACE);
 
+        let mut server = Server::new(model, self, &mut pool, slack);
         let start = Instant::now();
-        while server.take_requests() {
-            (0..server.step()?).for_each(|_| progress());
-        }
+        server.run(progress)?;
         let (seconds, mut waits) = (start.elapsed().as_secs_f64(), server.first_token_seconds);
         waits.sort_by(f64::total_cmp);
         Ok(Served {
@@ -130,9 +123,35 @@ impl Workload {
     }
 }
 
-impl Server<'_> {
-    /// Runs a step of each size, so that most kernels are compiled and tuned before the clock starts.
-    fn warm_up(&mut self) -> Result<(), Error> {
+impl<'a> Server<'a> {
+    fn new(model: &'a Llama, workload: &'a Workload, pool: &'a mut KvPool, slack: usize) -> Self {
+        let (histories, turns) = workload.script(model.config().vocab_size);
+        let (waiting, running, first_token_seconds) = Default::default();
+        Self {
+            model,
+            workload,
+            pool,
+            slack,
+            histories,
+            turns,
+            waiting,
+            running,
+            prompt_tokens: 0,
+            hits: 0,
+            best_hits: 0,
+            first_token_seconds,
+        }
+    }
+
+    fn run(&mut self, mut progress: impl FnMut()) -> Result<(), Error> {
+        while self.take_requests() {
+            (0..self.step()?).for_each(|_| progress());
+        }
+        Ok(())
+    }
+
+    /// A step of each size that the model pads to.
+    fn run_each_size(&mut self) -> Result<(), Error> {
         let tokens = vec![0; self.workload.step_tokens.min(self.workload.longest() - 1)];
         for count in [1, 2, 17, 33, 257, tokens.len()] {
             let first = self.pool.open()?;
@@ -242,7 +261,7 @@ impl Server<'_> {
 
     /// The likeliest token after each part. It waits for the device.
     fn choose(&mut self, parts: &[(SequenceId, &[u32])]) -> Result<Vec<u32>, Error> {
-        let best = self.model.step(&mut self.pool, parts)?.argmax(1).try_into_data();
+        let best = self.model.step(self.pool, parts)?.argmax(1).try_into_data();
         let best = best.map_err(|error| Error::Device { reason: error.to_string() })?;
         // Logits that are not finite may give any index.
         Ok(best

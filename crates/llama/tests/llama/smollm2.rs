@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use burn::tensor::{Device, FloatDType};
+use burn_turboquant::{KvPoolConfig, ModelFormat};
 use serde::Deserialize;
 use std::sync::LazyLock;
 use turboquant_llama::{Checkpoint, Generator, Llama, Message, Sampling, Tokenizer};
@@ -12,6 +13,7 @@ pub fn register(suite: &mut Suite) {
         smollm2_unquantized_gives_the_logits_of_transformers,
         smollm2_unquantized_gives_the_reply_of_transformers,
         smollm2_at_k4v4_is_within_a_kl_of_one_hundredth,
+        smollm2_after_a_hit_in_mid_turn_is_close_to_a_cold_run,
     );
 }
 
@@ -65,6 +67,42 @@ fn log_softmax(logits: &[f32]) -> Vec<f64> {
     logits.iter().map(|&logit| f64::from(logit) - total.ln()).collect()
 }
 
+fn kl(from: &[f32], to: &[f32]) -> f64 {
+    log_softmax(from).iter().zip(log_softmax(to)).map(|(p, q)| p.exp() * (p - q)).sum()
+}
+
+/// Such a hit reads its last 16 tokens through their codes, where a cold run reads them exactly.
+fn smollm2_after_a_hit_in_mid_turn_is_close_to_a_cold_run() -> Outcome {
+    const HITS: [usize; 4] = [100, 160, 220, 280];
+    let tokens = Tokenizer::load(&CHECKPOINT)?.encode(include_str!("../reference/story.txt"))?;
+    let cold = logits(&MODEL, "k4v4", &tokens[..320], &[320]);
+    let layers = MODEL.cache_configs(&ModelFormat::default())?;
+    let mut pool =
+        KvPoolConfig::of_tokens(layers, 2048).with_max_sequences(5).init(MODEL.device())?;
+    let whole = pool.open()?;
+    MODEL.step(&mut pool, &[(whole, &tokens[..320])])?;
+    pool.retire(whole, "", &tokens[..320])?;
+
+    let hits = HITS.map(|hit| pool.resume("", &tokens[..=hit]).unwrap());
+    assert!(hits.iter().zip(HITS).all(|(resumed, hit)| resumed.tokens == hit && !resumed.is_exact));
+    let mut means = Vec::new();
+    for later in 0..24 {
+        let parts = hits.map(|hit| (hit.sequence, &tokens[hit.tokens + later..][..1]));
+        let given = MODEL.step(&mut pool, &parts)?.into_data().try_to_vec::<f32>()?;
+        let rows = given.chunks(MODEL.config().vocab_size).zip(HITS);
+        means.push(
+            rows.map(|(given, hit)| kl(&cold[hit + later], given)).sum::<f64>() / HITS.len() as f64,
+        );
+    }
+    let [soon, later] =
+        [&means[..16], &means[16..]].map(|some| some.iter().sum::<f64>() / some.len() as f64);
+    println!(
+        "KL from a cold run: {soon:.4} over the next 16 tokens, and {later:.4} over the 8 after"
+    );
+    assert!(soon < 0.01 && later < 0.01, "{soon}, {later}");
+    Ok(())
+}
+
 /// Each position of a chunk reads the cache just as it would while decoding.
 fn smollm2_at_k4v4_is_within_a_kl_of_one_hundredth() -> Outcome {
     const SCORED: usize = 192;
@@ -72,17 +110,11 @@ fn smollm2_at_k4v4_is_within_a_kl_of_one_hundredth() -> Outcome {
     let tokens = &tokens[..512 + SCORED];
     let scored = |format| logits(&MODEL, format, tokens, &[512, SCORED]).split_off(512);
     let exact = scored("k16v16");
-    let kl = |format| {
-        let of_position = |(exact, other): (&Vec<f32>, Vec<f32>)| {
-            log_softmax(exact)
-                .iter()
-                .zip(log_softmax(&other))
-                .map(|(p, q)| p.exp() * (p - q))
-                .sum::<f64>()
-        };
-        exact.iter().zip(scored(format)).map(of_position).sum::<f64>() / SCORED as f64
+    let mean_kl = |format| {
+        exact.iter().zip(scored(format)).map(|(exact, other)| kl(exact, &other)).sum::<f64>()
+            / SCORED as f64
     };
-    let (default, smallest) = (kl("k4v4"), kl("k2.5v2"));
+    let (default, smallest) = (mean_kl("k4v4"), mean_kl("k2.5v2"));
     println!("KL at positions 512 to 703: k4v4 {default:.4}, k2.5v2 {smallest:.4}");
     assert!(default < 0.01, "k4v4 has a KL of {default}");
     assert!(smallest > 3.0 * default, "fewer bits must show: {smallest} against {default}");

@@ -39,10 +39,12 @@ pub(super) fn load<E: Float>(
                 comptime!(blueprint.spec.layout),
             ) * call.scale;
         }
-        sync_cube();
-        rotator.start_forward(&mut channels, &mut exchange);
-        sync_cube();
-        rotator.finish_forward(&mut channels, &exchange);
+        if comptime!(side.part.codec.is_rotated()) {
+            sync_cube();
+            rotator.start_forward(&mut channels, &mut exchange);
+            sync_cube();
+            rotator.finish_forward(&mut channels, &exchange);
+        }
         sync_cube();
         if fragment_column() < comptime!(side.part.segments()) {
             let first = scratch_row * comptime!(side.quads()) + fragment_column() * SEGMENT_QUADS;

@@ -1,0 +1,117 @@
+//! Seeded mutations of good input, for each parser here. None may panic, and what is accepted must
+//! hold together. `TURBOQUANT_FUZZ_ROUNDS` makes the run longer.
+
+use crate::index::npy;
+use std::path::Path;
+use turboquant_core::index::Vectors;
+use turboquant_core::{ModelFormat, Session, SplitMix64};
+
+const PIECES: [&str; 16] = [
+    "0",
+    "1",
+    "-1",
+    "33",
+    "4096",
+    "4294967296",
+    "18446744073709551615",
+    "1e40",
+    "nan",
+    "+",
+    "/",
+    "=",
+    ",",
+    "\"",
+    "\n",
+    "é",
+];
+
+fn mutations(good: &[u8], seed: u64) -> impl Iterator<Item = Vec<u8>> {
+    let rounds =
+        std::env::var("TURBOQUANT_FUZZ_ROUNDS").map_or(2000, |rounds| rounds.parse().unwrap());
+    let mut random = SplitMix64::new(seed);
+    (0..rounds).map(move |_| {
+        let (mut bytes, mut below) =
+            (good.to_vec(), |bound: usize| random.next_u64() as usize % bound);
+        for _ in 0..=below(3) {
+            let start = below(bytes.len() + 1);
+            let (place, piece) =
+                (start..bytes.len().min(start + below(4)), PIECES[below(PIECES.len())]);
+            match below(8) {
+                0 => bytes.truncate(start),
+                1 => bytes[place].fill(below(256) as u8),
+                2 => _ = bytes.drain(place),
+                _ => _ = bytes.splice(place, piece.bytes()),
+            }
+        }
+        bytes
+    })
+}
+
+/// Calls `read` on a file of each input, and returns how many it accepted.
+fn accepted(
+    name: &str,
+    inputs: impl Iterator<Item = Vec<u8>>,
+    read: impl Fn(&Path) -> bool,
+) -> usize {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join(name);
+    inputs.filter(|bytes| std::fs::write(&path, bytes).is_ok() && read(&path)).count()
+}
+
+#[test]
+fn a_name_that_parses_prints_as_one_of_the_same_format() {
+    let names = mutations(b"qjl3/uniform4+page=64+window=20+seed=5+boundary=k8v4", 1);
+    let formats: Vec<ModelFormat> =
+        names.flat_map(|name| String::from_utf8_lossy(&name).parse()).collect();
+    assert!(
+        !formats.is_empty()
+            && formats.iter().all(|format| format.to_string().parse().as_ref() == Ok(format))
+    );
+}
+
+#[test]
+fn format_files_never_panic() {
+    let files = mutations(include_bytes!("../files/format-1.toml"), 2);
+    assert!(
+        accepted("a.toml", files, |path| ModelFormat::load(path)
+            .is_ok_and(|format| format.layers(3).is_ok()))
+            > 0
+    );
+}
+
+#[test]
+fn vector_files_give_whole_vectors_or_an_error() {
+    let files = [
+        ("a.npy", npy("<f4", "True", "(2, 3)", &[1; 24])),
+        ("a.fvecs", [2, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1].repeat(3)),
+        ("a.txt", b"2 3\none 1 2 3\ntwo 4 5 6\n".to_vec()),
+    ];
+    for (name, good) in files {
+        let read = |path: &Path| {
+            let check = |Vectors { dim, values, words, .. }: &Vectors| {
+                assert!(
+                    values.len().is_multiple_of(*dim)
+                        && words.as_ref().is_none_or(|words| words.len() * dim == values.len())
+                );
+            };
+            Vectors::read(path).inspect(check).is_ok()
+        };
+        assert!(accepted(name, mutations(&good, 3), read) > 0, "{name}");
+    }
+}
+
+/// Each has a right checksum, so that it gets past that to the checks behind.
+#[test]
+fn session_headers_never_panic() {
+    let good = std::fs::read("../burn/tests/files/session-1-own.safetensors").unwrap();
+    let (header, data) =
+        good[8..].split_at(u64::from_le_bytes(*good.first_chunk().unwrap()) as usize);
+    let file = |header: Vec<u8>| {
+        let content =
+            [&(header.len() as u64).to_le_bytes()[..], &header, &data[..data.len() - 4]].concat();
+        [&content[..], &crc32fast::hash(&content).to_le_bytes()].concat()
+    };
+    let read =
+        |path: &Path| Session::load(path).is_ok_and(|session| session.format().layers(4).is_ok());
+    assert!(accepted("session", mutations(header, 4).map(file), read) > 0);
+}
