@@ -4,6 +4,7 @@
 //! searches for the best plans and writes a profile, and a [`Checker`] times one again.
 //! `docs/tuning.md` has the method.
 
+mod grid;
 mod heuristic;
 mod key;
 mod occupancy;
@@ -15,6 +16,8 @@ pub mod text;
 pub mod trial;
 mod tuner;
 
+#[doc(hidden)]
+pub use grid::vary;
 pub use heuristic::{default_plan, default_plan_of, for_lengths};
 pub use key::{Call, Key};
 pub use plan::Plan;

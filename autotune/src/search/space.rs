@@ -3,6 +3,7 @@
 use crate::heuristic::STAGED_ROWS;
 use crate::occupancy::Occupancy;
 use crate::trial::{Cell, Work};
+use crate::vary;
 use crate::{Plan, default_plan, default_plan_of};
 use turboquant_core::Workload;
 use turboquant_kernels::{AttentionPlan, KernelError, Kernels, Routine, StorePlan};
@@ -114,15 +115,4 @@ fn variations(
     let narrower = kernels.check_plan(start)?.vector_words / 2;
     vary(&mut plans, &[start.vector_words, narrower], |plan, words| plan.vector_words = words);
     Ok(plans)
-}
-
-/// Each of `plans` with each of `choices`.
-fn vary<P: Copy, C: Copy>(plans: &mut Vec<P>, choices: &[C], set: impl Fn(&mut P, C)) {
-    for plan in std::mem::take(plans) {
-        plans.extend(choices.iter().map(|&choice| {
-            let mut plan = plan;
-            set(&mut plan, choice);
-            plan
-        }));
-    }
 }

@@ -109,13 +109,7 @@ fn vary<T: Clone>(
     if !(1..=MAX_CELLS).contains(&(entries.len() * choices.len())) {
         return Err(format!("expected lists that make 1 to {MAX_CELLS} cells"));
     }
-    for entry in std::mem::take(entries) {
-        entries.extend(choices.iter().map(|choice| {
-            let mut entry = entry.clone();
-            set(&mut entry, choice.clone());
-            entry
-        }));
-    }
+    turboquant_autotune::vary(entries, &choices, set);
     Ok(())
 }
 

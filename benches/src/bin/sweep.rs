@@ -2,9 +2,9 @@
 
 use clap::Parser;
 use turboquant_autotune::trial::{Batch, Cell, Data, GpuFixture, Heads, TrialError, Work};
-use turboquant_autotune::{Plan, Planner, text};
+use turboquant_autotune::{Plan, Planner, text, vary};
 use turboquant_core::Format;
-use turboquant_kernels::{AttentionPlan, Gpu, Routine};
+use turboquant_kernels::{Gpu, Routine};
 
 /// Checks and times one call. Each plan option takes a list, and defaults to the library's choice.
 #[derive(Parser)]
@@ -52,21 +52,6 @@ struct Arguments {
     unchecked: bool,
 }
 
-/// Each of `plans` with each of `choices`, or as it is if there are none.
-fn vary<P: Copy>(plans: Vec<P>, choices: &[usize], field: fn(&mut P) -> &mut usize) -> Vec<P> {
-    if choices.is_empty() {
-        return plans;
-    }
-    let with = |mut plan, choice| {
-        *field(&mut plan) = choice;
-        plan
-    };
-    plans
-        .into_iter()
-        .flat_map(|plan| choices.iter().map(move |&choice| with(plan, choice)))
-        .collect()
-}
-
 impl Arguments {
     fn cell(&self) -> Cell {
         let mut cell = Cell::new(self.work, self.batch.clone());
@@ -78,19 +63,20 @@ impl Arguments {
     fn plans(&self, default: Plan) -> Vec<Plan> {
         match default {
             Plan::Store(plan) => {
-                let plans = vary(vec![plan], &self.units, |plan| &mut plan.units);
-                let plans = vary(plans, &self.vector, |plan| &mut plan.vector_words);
-                let plans = vary(plans, &self.splits, |plan| &mut plan.cubes_per_compute_unit);
+                let mut plans = vec![plan];
+                vary(&mut plans, &self.units, |plan, units| plan.units = units);
+                vary(&mut plans, &self.vector, |plan, words| plan.vector_words = words);
+                vary(&mut plans, &self.splits, |plan, cubes| plan.cubes_per_compute_unit = cubes);
                 plans.into_iter().map(Plan::Store).collect()
             }
             Plan::Attention(plan) => {
-                let mut plans: Vec<AttentionPlan> =
-                    vary(vec![plan], &self.rows, |plan| &mut plan.rows);
-                plans = vary(plans, &self.units, |plan| &mut plan.units);
-                plans = vary(plans, &self.tile, |plan| &mut plan.tile_tokens);
-                plans = vary(plans, &self.copies, |plan| &mut plan.table_copies);
-                plans = vary(plans, &self.vector, |plan| &mut plan.vector_words);
-                plans = vary(plans, &self.splits, |plan| &mut plan.splits);
+                let mut plans = vec![plan];
+                vary(&mut plans, &self.rows, |plan, rows| plan.rows = rows);
+                vary(&mut plans, &self.units, |plan, units| plan.units = units);
+                vary(&mut plans, &self.tile, |plan, tokens| plan.tile_tokens = tokens);
+                vary(&mut plans, &self.copies, |plan, copies| plan.table_copies = copies);
+                vary(&mut plans, &self.vector, |plan, words| plan.vector_words = words);
+                vary(&mut plans, &self.splits, |plan, splits| plan.splits = splits);
                 plans.into_iter().map(Plan::Attention).collect()
             }
             other => vec![other],

@@ -9,7 +9,7 @@ use crate::tensors::Guarded;
 use crate::{Error, Mode, QuantizedKvConfig};
 use burn::tensor::{DType, Device};
 use std::sync::Arc;
-use turboquant_core::pool::{Ledger, Paging};
+use turboquant_core::pool::{Ledger, Paging, most_that_fit};
 use turboquant_core::{Format, Layout, MAX_TOKENS};
 
 const MAX_SEQUENCES: usize = 1 << 16;
@@ -164,10 +164,7 @@ impl KvPoolConfig {
             }
             Budget::Bytes(given) => {
                 let fits = |tokens| self.bytes(layouts, batch, tokens) <= given;
-                let with_bit = |most: usize, bit: u32| {
-                    if fits(most | 1 << bit) { most | 1 << bit } else { most }
-                };
-                match (0..MAX_TOKENS.ilog2()).rev().fold(0, with_bit) {
+                match most_that_fit(MAX_TOKENS.ilog2(), fits) {
                     0 => Err(Error::PoolBudget { needed: self.bytes(layouts, batch, 1), given }),
                     tokens => Ok(tokens),
                 }

@@ -1,8 +1,8 @@
 //! `turboquant tune --check`.
 
 use super::Arguments;
+use super::comparison::{Comparison, Row};
 use super::progress::Progress;
-use super::table::{Row, Table};
 use crate::output::{Output, note};
 use std::path::Path;
 use std::time::Instant;
@@ -43,7 +43,7 @@ pub fn run(
         };
         progress.finish(key, &said);
     }
-    progress.conclude(Table(rows), output)?;
+    progress.conclude(Comparison(rows), output)?;
     anyhow::ensure!(refused == 0, "{refused} of the plans could not run");
     Ok(())
 }

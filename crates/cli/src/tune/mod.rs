@@ -1,17 +1,17 @@
 //! `turboquant tune`.
 
 mod check;
+mod comparison;
 mod progress;
-mod table;
 
 use crate::device::DeviceArgument;
 use crate::failure::BadInput;
 use crate::output::{Output, note};
 use crate::seconds::seconds;
+use comparison::{Comparison, Row};
 use progress::Progress;
 use std::path::PathBuf;
 use std::time::Duration;
-use table::{Row, Table};
 use turboquant_autotune::trial::{Heads, Tokens};
 use turboquant_autotune::{Call, Key, Outcome, Search, Tuned, Tuner, Tuning};
 use turboquant_core::Format;
@@ -146,5 +146,5 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     if unfinished > 0 {
         progress.say(format!("the budget cut {unfinished} of the searches short; a larger --budget takes them further"));
     }
-    progress.conclude(Table(rows), output)
+    progress.conclude(Comparison(rows), output)
 }

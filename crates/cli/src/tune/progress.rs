@@ -1,6 +1,6 @@
 //! What `tune` says while it works.
 
-use super::table::Table;
+use super::comparison::Comparison;
 use crate::output::{Output, note};
 use anyhow::ensure;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -50,17 +50,17 @@ impl Progress {
         self.say(format!("WRONG RESULT in {key}: {fault}"));
     }
 
-    pub fn conclude(self, table: Table, output: Output) -> anyhow::Result<()> {
+    pub fn conclude(self, comparison: Comparison, output: Output) -> anyhow::Result<()> {
         self.bar.finish_and_clear();
-        if !table.0.is_empty() {
-            output.result(&table)?;
+        if !comparison.0.is_empty() {
+            output.result(&comparison)?;
         }
         ensure!(
             self.wrong == 0,
             "{} plans gave a wrong result; please report the lines above",
             self.wrong
         );
-        ensure!(!table.0.is_empty(), "nothing could be timed");
+        ensure!(!comparison.0.is_empty(), "nothing could be timed");
         Ok(())
     }
 }

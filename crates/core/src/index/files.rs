@@ -149,6 +149,10 @@ fn text(text: &str) -> Result<Vectors, String> {
     let is_number = |field: &str| field.parse::<f32>().is_ok_and(f32::is_finite);
     let has_words = lines.iter().any(|(_, fields)| !is_number(fields[0]));
     let (_, first) = lines.first().ok_or("it has no vectors")?;
+    let is_csv = first[0].strip_suffix([',', ';']).is_some_and(is_number);
+    if has_words && (first.len() == 1 || is_csv) {
+        return Err("expected numbers with spaces or tabs between them, not commas".into());
+    }
     let dim = checked_dim(first.len() - usize::from(has_words))?;
 
     let (mut values, mut words) = (Vec::new(), Vec::new());

@@ -20,6 +20,13 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+/// The largest count below `2^bits` that `fits`, where every smaller one does too; or else 0.
+#[doc(hidden)]
+pub fn most_that_fit(bits: u32, fits: impl Fn(usize) -> bool) -> usize {
+    let with_bit = |most, bit: u32| if fits(most | 1 << bit) { most | 1 << bit } else { most };
+    (0..bits).rev().fold(0, with_bit)
+}
+
 /// A sequence of a pool. No two are ever the same, in any pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SequenceId(u64);

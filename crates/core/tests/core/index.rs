@@ -85,6 +85,8 @@ fn a_bad_file_is_refused_with_its_cause() {
         ("a.txt", "a 1 2\nb 1\n".into(), "line 2 has 1 values"),
         ("a.txt", "a 1 2\nb 1 2 3\n".into(), "line 2 has 3 values"),
         ("a.txt", "a 1 2\nb 1 nan\n".into(), "vector 1 has NaN"),
+        ("a.csv", "1,2,3\n4,5,6\n".into(), "not commas"),
+        ("a.csv", "1, 2\n4, 5\n".into(), "not commas"),
         ("a.txt", Vec::new(), "no vectors"),
     ];
     for (name, bytes, cause) in files {

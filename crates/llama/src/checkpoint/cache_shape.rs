@@ -6,6 +6,7 @@ use burn_turboquant::ModelFormat;
 use serde::Deserialize;
 use serde_json::Value;
 use std::path::Path;
+use turboquant_core::pool::most_that_fit;
 use turboquant_core::{HeadShape, Layout, Precision};
 
 const MAX_LAYERS: usize = 4096;
@@ -153,9 +154,7 @@ impl CacheShape {
             };
             self.windows.iter().enumerate().map(of_layer).sum::<u128>() <= bytes as u128
         };
-        let with_bit =
-            |most: usize, bit: u32| if fits(most | 1 << bit) { most | 1 << bit } else { most };
-        Some((0..usize::BITS - 1).rev().fold(0, with_bit)).filter(|&most| most < usize::MAX / 2)
+        Some(most_that_fit(usize::BITS - 1, fits)).filter(|&most| most < usize::MAX / 2)
     }
 }
 

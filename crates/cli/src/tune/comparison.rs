@@ -5,7 +5,7 @@ use std::fmt;
 use turboquant_autotune::{Checked, Entry, Key};
 
 #[derive(Serialize)]
-pub struct Table(pub Vec<Row>);
+pub struct Comparison(pub Vec<Row>);
 
 #[derive(Serialize)]
 pub struct Row {
@@ -75,14 +75,14 @@ fn number(value: Option<f64>, decimals: usize) -> String {
     value.map_or("-".into(), |value| format!("{value:.decimals$}"))
 }
 
-impl Table {
+impl Comparison {
     fn geometric_mean(&self, ratio: impl Fn(&Row) -> Option<f64>) -> Option<f64> {
         let logs: Vec<f64> = self.0.iter().filter_map(ratio).map(f64::ln).collect();
         (!logs.is_empty()).then(|| (logs.iter().sum::<f64>() / logs.len() as f64).exp())
     }
 }
 
-impl fmt::Display for Table {
+impl fmt::Display for Comparison {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let width = self.0.iter().map(|row| row.key.len()).fold(3, usize::max);
         let excess = |time: fn(&Row) -> Option<f64>| {
