@@ -56,13 +56,15 @@ impl SinkLogits {
             work.stored as usize,
             comptime!(layout.sliding_window().map_or(layout.format().sink_tokens(), |_| 0)),
         );
+        // WGSL refuses a division by a constant zero, even in a loop that never runs.
+        let per_row = max(sinks, 1);
         for index in range_stepped(
             UNIT_POS as usize,
             comptime!(blueprint.rows * pieces) * sinks,
             comptime!(blueprint.units),
         ) {
-            let key = exact_start(work.home, index / pieces % sinks, part, layout);
-            let query = index / pieces / sinks * comptime!(blueprint.spec.keys.quads());
+            let key = exact_start(work.home, index / pieces % per_row, part, layout);
+            let query = index / pieces / per_row * comptime!(blueprint.spec.keys.quads());
             let mut dot = f32::new(0.0f32);
             #[unroll]
             for step in 0..PIECE_QUADS {

@@ -10,17 +10,19 @@ pub(super) fn keep_exact<E: Float, N: Size>(
     keys: &Strided<E, N>,
     values: &Strided<E, N>,
     exact: &mut [Vector<E, N>],
+    home: usize,
     growth: &Growth,
     #[comptime] blueprint: StoreBlueprint,
 ) {
-    keep_side(keys, exact, growth, comptime!(blueprint.spec.keys.part), blueprint);
-    keep_side(values, exact, growth, comptime!(blueprint.spec.values.part), blueprint);
+    keep_side(keys, exact, home, growth, comptime!(blueprint.spec.keys.part), blueprint);
+    keep_side(values, exact, home, growth, comptime!(blueprint.spec.values.part), blueprint);
 }
 
 #[cube]
 fn keep_side<E: Float, N: Size>(
     chunk: &Strided<E, N>,
     exact: &mut [Vector<E, N>],
+    home: usize,
     growth: &Growth,
     #[comptime] part: SideLayout,
     #[comptime] blueprint: StoreBlueprint,
@@ -40,7 +42,7 @@ fn keep_side<E: Float, N: Size>(
         let position = growth.stored + token;
         if position < sinks || position + ring >= growth.length {
             let column = index % columns;
-            exact[exact_start(growth.home, position, part, layout) / width + column] =
+            exact[exact_start(home, position, part, layout) / width + column] =
                 chunk.read_stream(growth.stream, token, column, layout);
         }
     }

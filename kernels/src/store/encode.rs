@@ -16,6 +16,7 @@ pub(super) fn encode_pages<E: Float, N: Size>(
     keys: &Strided<E, N>,
     values: &Strided<E, N>,
     exact: &[Vector<E, N>],
+    lengths: &[u32],
     constants: &[u32],
     pages: &Pages,
     pool: &mut [u32],
@@ -46,7 +47,17 @@ pub(super) fn encode_pages<E: Float, N: Size>(
         let stop = min((page + 1) * page_tokens, end);
         let block = block_start(pages.id(growth.stream, start, layout), growth.stream, layout);
         if comptime!(layout.format().has_key_offsets()) {
-            prepare_offset(keys, exact, pool, &mut offset, growth, block, start, blueprint);
+            prepare_offset(
+                keys,
+                exact,
+                lengths,
+                pool,
+                &mut offset,
+                growth,
+                block,
+                start,
+                blueprint,
+            );
             sync_cube();
         }
 
@@ -62,9 +73,19 @@ pub(super) fn encode_pages<E: Float, N: Size>(
             let value_seat = Seat { active: has_value, segment, block, row };
 
             // Both loads are in flight before either is needed.
-            let key = load_segment(keys, exact, growth, &key_seat, position, key_part, blueprint);
-            let value =
-                load_segment(values, exact, growth, &value_seat, position, value_part, blueprint);
+            let key = load_segment(
+                keys, exact, lengths, growth, &key_seat, position, key_part, blueprint,
+            );
+            let value = load_segment(
+                values,
+                exact,
+                lengths,
+                growth,
+                &value_seat,
+                position,
+                value_part,
+                blueprint,
+            );
 
             let mut channels = widen(&key);
             if comptime!(layout.format().has_key_offsets()) {
@@ -116,6 +137,7 @@ pub(super) fn encode_pages<E: Float, N: Size>(
 fn prepare_offset<E: Float, N: Size>(
     keys: &Strided<E, N>,
     exact: &[Vector<E, N>],
+    lengths: &[u32],
     pool: &mut [u32],
     offset: &mut Shared<[Quad]>,
     growth: &Growth,
@@ -151,7 +173,7 @@ fn prepare_offset<E: Float, N: Size>(
                             exact,
                             keys,
                             growth.stream,
-                            growth.home,
+                            growth.home(lengths),
                             growth.stored,
                             start + token,
                             column,
@@ -191,6 +213,7 @@ fn prepare_offset<E: Float, N: Size>(
 fn load_segment<E: Float, N: Size>(
     chunk: &Strided<E, N>,
     exact: &[Vector<E, N>],
+    lengths: &[u32],
     growth: &Growth,
     seat: &Seat,
     position: usize,
@@ -209,7 +232,7 @@ fn load_segment<E: Float, N: Size>(
     }
     // One branch for all loads: `read_original` would take one for each.
     if seat.active && position < growth.stored {
-        let start = exact_start(growth.home, position, part, layout) / width;
+        let start = exact_start(growth.home(lengths), position, part, layout) / width;
         #[unroll]
         for load in 0..loads {
             if is_within(first + load, columns, loads) {

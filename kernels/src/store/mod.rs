@@ -63,9 +63,17 @@ impl StoreBlueprint {
 #[derive(CubeType, Clone, Copy)]
 pub(crate) struct Growth {
     stream: usize,
-    home: usize,
+    homes: usize,
     stored: usize,
     length: usize,
+}
+
+#[cube]
+impl Growth {
+    /// Read where it is used: held in a register through the encoder's loop, it causes a spill.
+    fn home(&self, lengths: &[u32]) -> usize {
+        home_of(lengths, self.homes, self.stream)
+    }
 }
 
 // No fast math, and every sum in a fixed order: one backend always writes the same bytes.
@@ -93,7 +101,7 @@ fn store<E: Float, N: Size>(
     }
     let stored = lengths[stream] as usize;
     let length = length_after(stored as u32, tokens as u32, capacity as u32) as usize;
-    let growth = Growth { stream, home: home_of(&*lengths, homes, stream), stored, length };
+    let growth = Growth { stream, homes, stored, length };
 
     if comptime!(blueprint.phase != Phase::Commit) {
         let cube = cube_index() % cubes_per_stream;
@@ -101,6 +109,7 @@ fn store<E: Float, N: Size>(
             keys,
             values,
             &*exact,
+            &*lengths,
             constants,
             pages,
             pool,
@@ -112,7 +121,7 @@ fn store<E: Float, N: Size>(
     }
     if comptime!(blueprint.phase != Phase::Encode) {
         // With both phases the chunk is short: it only overwrites the ring's spare slots.
-        commit::keep_exact(keys, values, exact, &growth, blueprint);
+        commit::keep_exact(keys, values, exact, growth.home(&*lengths), &growth, blueprint);
         // Every unit has read the old length.
         sync_cube();
         if UNIT_POS == 0 && homes == 0 {
