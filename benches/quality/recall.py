@@ -5,7 +5,6 @@ It needs numpy and faiss-cpu.
 """
 
 import json
-import struct
 import subprocess
 import sys
 import tempfile
@@ -14,17 +13,10 @@ import time
 import faiss
 import numpy as np
 
+from tensors import read_bf16
+
 QUERIES = 1000
 DEPTHS = [1, 4, 16]
-
-
-def embeddings(path):
-    with open(path, "rb") as file:
-        (length,) = struct.unpack("<Q", file.read(8))
-        entry = json.loads(file.read(length))["model.embed_tokens.weight"]
-    assert entry["dtype"] == "BF16", entry["dtype"]
-    halves = np.fromfile(path, "<u2", np.prod(entry["shape"]), offset=8 + length + entry["data_offsets"][0])
-    return (halves.astype("<u4") << 16).view("<f4").reshape(entry["shape"])
 
 
 def ours(program, base, queries, bits):
@@ -47,7 +39,7 @@ def product_quantizer(base, queries, bits):
 
 
 def main(program, model):
-    table = embeddings(model)
+    table = read_bf16(model, "model.embed_tokens.weight")
     table = table[np.random.default_rng(0).permutation(len(table))]
     rows = []
     for data, vectors in [("as they are", table), ("less their mean", table - table[QUERIES:].mean(0))]:
