@@ -64,7 +64,7 @@ def chart(run, names):
     kinds = [("ours", "#0b63c5"), ("published, with our window", "#d98200"), ("published", "#666")]
     kind = lambda name: 0 if name.startswith("k") else 1 if EXACT in name else 2
     taken = []
-    for name in sorted(names, key=kind):
+    for name in sorted(names, key=lambda name: (kind(name), -run[name]["page_bits_per_value"])):
         row, colour = run[name], kinds[kind(name)][1]
         at = (x(row["page_bits_per_value"]), y(max(row["kl"], 1e-5)))
         parts.append(f'<circle cx="{at[0]:.0f}" cy="{at[1]:.0f}" r="4" fill="{colour}"><title>{name}</title></circle>')
@@ -73,7 +73,7 @@ def chart(run, names):
             taken.append(at)
             parts.append(text(at[0] + 7, at[1] + 4, name, f'fill="{colour}"'))
     for index, (name, colour) in enumerate(kinds):
-        parts.append(text(width - 30, top + 16 + 16 * index, f"● {name}", f'fill="{colour}" text-anchor="end"'))
+        parts.append(text(left + 10, height - 96 + 16 * index, name, f'fill="{colour}" font-weight="bold"'))
     head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="11">'
     return "\n".join([head, *parts, "</svg>\n"])
 
