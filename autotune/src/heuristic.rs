@@ -88,8 +88,7 @@ fn tilings(kernels: &Kernels, routine: Routine, workload: Workload) -> Vec<Atten
     } else if routine == Routine::RegisterMma {
         // A lane's registers hold its share of two tiles and of each row's sums. Up to 128 of them,
         // two cubes fit on a compute unit; 16 rows need more whatever the tile.
-        let is_wide = layout.values().padded_dim > 128;
-        let is_wide = is_wide || layout.token_bytes() > 384;
+        let is_wide = layout.values().padded_dim > 128 || layout.token_bytes() > 384;
         let rows = rows.next_power_of_two().clamp(4, if is_wide { 8 } else { 16 });
         let is_small = layout.token_bytes() <= if rows == 16 { 160 } else { 80 };
         let tile_tokens = if is_small { 32 } else { 16 };

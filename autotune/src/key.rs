@@ -52,12 +52,14 @@ pub struct Key {
 
 impl Key {
     /// The bucket of an append of `tokens` to each sequence.
+    #[doc(hidden)]
     pub fn store(format: Format, heads: Heads, batch: usize, tokens: usize) -> Self {
         let heads = Heads { query: heads.kv, ..heads };
         Self { call: Call::Store, ..Self::attention(format, heads, batch, tokens, 1) }
     }
 
     /// The bucket of a decode or a prefill.
+    #[doc(hidden)]
     pub fn attention(
         format: Format,
         heads: Heads,
@@ -94,6 +96,7 @@ impl Key {
     }
 
     /// The call that stands for the bucket.
+    #[doc(hidden)]
     pub fn cell(&self) -> Result<Cell, InvalidInput> {
         let work = match self.call {
             Call::Store => Work::Store,

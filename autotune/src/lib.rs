@@ -1,8 +1,7 @@
-//! Chooses how to launch the TurboQuant kernels on a device.
+//! Chooses how to launch the TurboQuant kernels on a device. `docs/tuning.md` has the method.
 //!
-//! A [`Planner`] answers at once, from a profile or else from the device's properties. A [`Tuner`]
-//! searches for the best plans and writes a profile, and a [`Checker`] times one again.
-//! `docs/tuning.md` has the method.
+//! Programs tune through `burn-turboquant`, whose `tune` module has the types that are listed here. The
+//! planner, the tuner and the profiles are hidden from these docs, and may change in any release.
 
 mod grid;
 mod heuristic;
@@ -12,16 +11,24 @@ mod plan;
 mod planner;
 mod profile;
 mod search;
+#[doc(hidden)]
 pub mod text;
+#[doc(hidden)]
 pub mod trial;
 mod tuner;
 
-#[doc(hidden)]
-pub use grid::vary;
-pub use heuristic::{default_plan, default_plan_of, for_lengths};
 pub use key::{Call, Key};
 pub use plan::Plan;
-pub use planner::{Choice, Planner};
-pub use profile::{Entry, Identity, Profile, ProfileError, ProfileFault};
+pub use profile::Entry;
 pub use search::{Fault, Search};
-pub use tuner::{Checked, Checker, Outcome, TuneError, Tuned, Tuner, Tuning};
+pub use trial::{Heads, InvalidInput, TrialError};
+pub use tuner::{Outcome, Tuned, Tuning};
+
+#[doc(hidden)]
+pub use {
+    grid::vary,
+    heuristic::{default_plan, default_plan_of, for_lengths},
+    planner::{Choice, Planner},
+    profile::{Identity, Profile, ProfileError, ProfileFault},
+    tuner::{Checked, Checker, TuneError, Tuner},
+};

@@ -15,6 +15,7 @@ pub enum Plan {
 
 impl Plan {
     /// Whether the device can run it.
+    #[doc(hidden)]
     pub fn check(self, kernels: &Kernels) -> Result<(), KernelError> {
         match self {
             Self::Store(plan) => kernels.check_store_plan(plan),

@@ -87,9 +87,8 @@ impl Planner {
         workload: Workload,
     ) -> Result<Choice<AttentionPlan>, KernelError> {
         let key = Key::of_workload(self.layout, workload);
-        let Some((shelf, entry @ Entry { plan: Plan::Attention(tuned), .. })) =
-            self.nearest(key).filter(|_| !needs_f32(self.layout, workload))
-        else {
+        let nearest = if needs_f32(self.layout, workload) { None } else { self.nearest(key) };
+        let Some((shelf, entry @ Entry { plan: Plan::Attention(tuned), .. })) = nearest else {
             return default_plan(kernels, workload).map(Choice::heuristic);
         };
         let is_exact = (key.batch, key.queries) == (workload.sequences, workload.queries.tokens);

@@ -53,7 +53,7 @@ impl Kernels {
                 self.buffer_bytes("the rows", &[count, rows.words], 4)? as u64,
                 buffer.size_in_used(),
             );
-            if needed > available {
+            if needed > available || !buffer.offset_start.unwrap_or(0).is_multiple_of(4) {
                 return Err(KernelError::Rows { needed, available });
             }
         }

@@ -104,10 +104,12 @@ fn search<N: Size>(
 /// Why a search on a device failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each message documents its variant and fields")]
+#[allow(missing_docs, reason = "the variants say what their fields are")]
 pub enum SearchError {
+    /// The queries were refused.
     #[error(transparent)]
     Queries(#[from] IndexError),
+    /// The driver reported a fault.
     #[error("the device failed: {0}")]
     Device(#[from] ServerError),
 }
@@ -130,6 +132,8 @@ pub struct DeviceIndex<'a> {
 }
 
 impl<'a> DeviceIndex<'a> {
+    /// Copies the codes of `index` to the device.
+    ///
     /// # Errors
     /// If the device's cubes are too small.
     pub fn new(client: &Client, index: &'a VectorIndex) -> Result<Self, KernelError> {

@@ -38,6 +38,7 @@ pub struct Fault {
     /// The plan.
     pub plan: Plan,
     /// What differed.
+    #[doc(hidden)]
     pub mismatch: Mismatch,
 }
 

@@ -44,11 +44,12 @@ pub enum TrialError {
 
 impl TrialError {
     /// A failure of the driver.
+    #[doc(hidden)]
     pub fn device(reason: impl Display) -> Self {
         Self::Device(reason.to_string())
     }
 
-    /// Running out of device memory reaches us as a panic, and should cost only its own trial.
+    /// A driver's failure may reach us as a panic, and should cost only its own trial.
     pub(crate) fn catch<T>(trial: impl FnOnce() -> Result<T, Self>) -> Result<T, Self> {
         panic::catch_unwind(AssertUnwindSafe(trial))
             .unwrap_or_else(|_| Err(Self::device("it panicked")))

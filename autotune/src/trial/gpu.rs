@@ -172,7 +172,7 @@ impl GpuFixture {
 
     /// Every plan writes the same bytes, so the oracle, which is slow, is asked only about new ones.
     fn check_store(&mut self, plan: Plan) -> Result<(), TrialError> {
-        let pool = &self.caches[0].handles().pool;
+        let pool = self.caches[0].pool();
         let poison = vec![0xff; pool.size_in_used() as usize];
         self.kernels.client().write(pool, Bytes::from_bytes_vec(poison));
         self.rewind(1);
@@ -215,8 +215,8 @@ impl GpuFixture {
 
     fn set_lengths(&self, copy: usize, lengths: Vec<u32>) {
         self.kernels
-            .client()
-            .write(&self.caches[copy].handles().lengths, Bytes::from_elems(lengths));
+            .set_lengths(&self.caches[copy], lengths)
+            .expect("the cache was made for the cell");
     }
 
     /// Makes room for the calls on the first copies to append again.
@@ -288,7 +288,7 @@ impl GpuFixture {
     }
 
     fn blocks(&self, sequence: usize, head: usize) -> Result<Vec<u32>, TrialError> {
-        let (layout, pool) = (self.kernels.layout(), &self.caches[0].handles().pool);
+        let (layout, pool) = (self.kernels.layout(), self.caches[0].pool());
         let bytes = 4 * layout.block_words() as u64;
         let block = |&page: &u32| {
             let start = (u64::from(page) * layout.kv_heads() as u64 + head as u64) * bytes;

@@ -25,6 +25,7 @@ impl Heads {
     ///
     /// # Errors
     /// If the query heads do not divide among the KV heads, or the format has no such shape.
+    #[doc(hidden)]
     pub fn layout(self, format: Format) -> Result<Layout, InvalidInput> {
         require!(
             (1..=MAX_HEADS).contains(&self.query) && self.query.is_multiple_of(self.kv),

@@ -17,10 +17,6 @@ use std::collections::VecDeque;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-/// The first key of a family compiles the kernels that its kin then find ready, and so gets this many
-/// times their share of the budget.
-const FIRST_SHARES: u32 = 8;
-
 /// Why tuning could not start or go on. The profile has all that was finished.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -70,7 +66,27 @@ pub enum Outcome {
 struct Task {
     key: Key,
     known: Option<Entry>,
-    shares: u32,
+    need: Need,
+}
+
+/// What a key asks of the budget.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Need {
+    /// The profile has it.
+    Nothing,
+    /// An earlier key of its family compiles the kernels.
+    Search,
+    CompileAndSearch,
+}
+
+impl Need {
+    fn shares(self) -> u32 {
+        match self {
+            Self::Nothing => 0,
+            Self::Search => 1,
+            Self::CompileAndSearch => 8,
+        }
+    }
 }
 
 /// Tunes one key for each item, on caches of its own, and saves it before the next.
@@ -96,13 +112,14 @@ impl Tuner {
         let mut tasks = VecDeque::<Task>::new();
         for &key in keys {
             let known = profile.entries().iter().find(|entry| entry.key == key).copied();
-            let has_kin = tasks.iter().any(|task| task.shares > 0 && task.key.is_kin_of(&key));
-            let shares = match known {
-                Some(entry) if entry.complete && !tuning.force => 0,
-                _ if has_kin => 1,
-                _ => FIRST_SHARES,
+            let has_kin =
+                tasks.iter().any(|task| task.need != Need::Nothing && task.key.is_kin_of(&key));
+            let need = match known {
+                Some(entry) if entry.complete && !tuning.force => Need::Nothing,
+                _ if has_kin => Need::Search,
+                _ => Need::CompileAndSearch,
             };
-            tasks.push_back(Task { key, known, shares });
+            tasks.push_back(Task { key, known, need });
         }
         let deadline = Instant::now().checked_add(tuning.budget);
         Ok(Self {
@@ -126,19 +143,19 @@ impl Tuner {
     }
 
     fn tune(&mut self, task: &Task, faults: &mut Vec<Fault>) -> Result<Outcome, TuneError> {
-        if let (0, Some(entry)) = (task.shares, task.known) {
+        if let (Need::Nothing, Some(entry)) = (task.need, task.known) {
             return Ok(Outcome::Kept(entry));
         }
         // A key with kin finds its default compiled.
         let (now, check) = (Instant::now(), self.longest_compile.unwrap_or_default());
-        let needed = if task.shares == FIRST_SHARES { check } else { Duration::ZERO };
+        let needed = if task.need == Need::CompileAndSearch { check } else { Duration::ZERO };
         if self.longest_compile.is_some() && self.deadline.is_some_and(|end| now + needed >= end) {
             return Ok(Outcome::OutOfTime);
         }
         // What a key leaves of its share goes to the rest. It may overrun by a check.
-        let shares = task.shares + self.tasks.iter().map(|task| task.shares).sum::<u32>();
-        let share =
-            |end: Instant| now + end.saturating_duration_since(now + check) / shares * task.shares;
+        let own = task.need.shares();
+        let shares = own + self.tasks.iter().map(|task| task.need.shares()).sum::<u32>();
+        let share = |end: Instant| now + end.saturating_duration_since(now + check) / shares * own;
         let deadlines = Deadlines { key: self.deadline.map(share), whole: self.deadline };
 
         let (key, known) = (task.key, task.known.map(|entry| entry.plan));

@@ -71,6 +71,7 @@ impl Tuning {
     ///
     /// # Errors
     /// If a size makes no call, or the lists make none or far too many.
+    #[doc(hidden)]
     pub fn keys(
         &self,
         format: Format,

@@ -2,6 +2,10 @@
 //!
 //! A [`Matrix`] lists the cells, a [`Run`] measures them beside their peers into [`Results`], and a
 //! [`Report`] renders the results of several devices.
+//!
+//! It is a part of the `turboquant` command, and no API: any release may change it.
+
+#![doc(hidden)]
 
 mod burn_peer;
 mod input;

@@ -137,6 +137,19 @@ impl Engine {
         }
     }
 
+    /// Whether there is the memory now for all of these buffers, of so many bytes each.
+    pub fn check_memory(&self, device: &Device, buffers: &[usize]) -> Result<(), Error> {
+        // Fusion may be holding back allocations, and releases too.
+        device.flush().map_err(Error::device_failed)?;
+        let needed = buffers.iter().copied().fold(0, usize::saturating_add);
+        let is_there = match self {
+            Self::Cpu(_) => turboquant_core::can_allocate(needed),
+            #[cfg(feature = "cube")]
+            Self::Gpu(gpu) => gpu.kernels.has_memory_for(buffers),
+        };
+        if is_there { Ok(()) } else { Err(Error::OutOfMemory { needed }) }
+    }
+
     pub fn check_tensor(
         &self,
         what: &'static str,

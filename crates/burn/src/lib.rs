@@ -55,9 +55,8 @@ pub use memory::Memory;
 pub use partial::Partial;
 pub use plan_report::PlanReport;
 pub use pool::{KvPool, KvPoolConfig, Step, Usage};
-pub use turboquant_core::pool::{PoolError, Resumed, SequenceId};
 pub use turboquant_core::{
-    Codec, Format, FormatBuilder, FormatError, ModelFormat, PairWidth, PlanSource, Preset,
-    RotationKind, ScalarWidth, Session, SessionError, ShapeError, Side, SparseValues,
-    ThresholdError,
+    Codec, Format, FormatBuilder, FormatError, ModelFormat, PairWidth, PlanSource, PoolError,
+    Preset, Resumed, RotationKind, ScalarWidth, SequenceId, Session, SessionError, ShapeError,
+    Side, SparseValues, ThresholdError,
 };

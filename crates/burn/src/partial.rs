@@ -1,7 +1,8 @@
 //! Attention over some of a sequence's tokens, and joining such parts.
 
 use crate::Error;
-use burn::tensor::{DType, Device, Tensor};
+use crate::tensors::moved;
+use burn::tensor::{DType, Tensor};
 
 /// The attention of some queries over the tokens of one cache. Parts over different tokens, on any
 /// devices, [merge](Self::merge) into attention over all of them.
@@ -34,7 +35,7 @@ impl Partial {
     /// Attention over the tokens of both, on this one's device and in its dtype.
     ///
     /// # Errors
-    /// If they are not of the same queries' shape.
+    /// If they are not of the same queries' shape, or the other's device has failed.
     pub fn merge(self, other: Self) -> Result<Self, Error> {
         let (first, device, dtype) =
             (self.output.dims(), self.output.device(), self.output.dtype());
@@ -49,6 +50,7 @@ impl Partial {
         let [own, own_sum, others, others_sum] =
             [self.output, self.log_sum_exp, other.output, other.log_sum_exp]
                 .map(|tensor| moved(tensor.cast(DType::F32), &device));
+        let [own, own_sum, others, others_sum] = [own?, own_sum?, others?, others_sum?];
         let largest = own_sum.clone().max_pair(others_sum.clone());
         let [own_weight, others_weight] =
             [own_sum, others_sum].map(|sum| (sum - largest.clone()).exp());
@@ -56,13 +58,4 @@ impl Partial {
         let output = (own * own_weight + others * others_weight) / total.clone();
         Ok(Self { output: output.cast(dtype), log_sum_exp: largest + total.log() })
     }
-}
-
-/// A copy by way of the host, which works between any two backends.
-pub(crate) fn moved(tensor: Tensor<4>, device: &Device) -> Tensor<4> {
-    if tensor.device() == *device {
-        return tensor;
-    }
-    let dtype = tensor.dtype();
-    Tensor::from_data(tensor.into_data(), (device, dtype))
 }

@@ -1,9 +1,10 @@
 //! A cache's own memory, and how it grows.
 
+use crate::Error;
 use crate::capture::tensors::Fixed;
 use crate::inputs::Batch;
-use crate::tensors::{Guarded, Tensors, upload_words, zero_words};
-use burn::tensor::{DType, Device, Int, StreamId, Tensor};
+use crate::tensors::{Guarded, Tensors, copied, upload_words, zero_words};
+use burn::tensor::{Device, Int, StreamId, Tensor};
 use std::sync::Arc;
 use turboquant_core::{Layout, PageTable};
 
@@ -50,17 +51,17 @@ impl Storage {
     }
 
     /// A copy by way of the host, which shares nothing with this one even on the same device.
-    pub fn copy_to(&self, device: &Device) -> Self {
-        let words =
-            |tensor: &Tensor<1, Int>| Tensor::from_data(tensor.to_data(), (device, DType::U32));
-        let tensors = self.tensors.read(|own| Tensors {
-            pool: words(&own.pool),
-            exact: Tensor::from_data(own.exact.to_data(), (device, own.exact.dtype())),
-            lengths: words(&own.lengths),
-            table: upload_words(self.table.ids().to_vec(), device),
-            stream: StreamId::current(),
-        });
-        Self { batch: self.batch, table: self.table.clone(), tensors: tensors.into() }
+    pub fn copy_to(&self, device: &Device) -> Result<Self, Error> {
+        let tensors = self.tensors.read(|own| {
+            Ok::<_, Error>(Tensors {
+                pool: copied(own.pool.clone(), device)?,
+                exact: copied(own.exact.clone(), device)?,
+                lengths: copied(own.lengths.clone(), device)?,
+                table: upload_words(self.table.ids().to_vec(), device),
+                stream: StreamId::current(),
+            })
+        })?;
+        Ok(Self { batch: self.batch, table: self.table.clone(), tensors: tensors.into() })
     }
 
     pub fn snapshot(&self) -> Snapshot {

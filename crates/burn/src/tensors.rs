@@ -1,8 +1,10 @@
 //! One layer's tensors, which operations borrow and write in place.
 
+use crate::Error;
 use crate::inputs::{Batch, dtype_of};
 use crate::ops::Buffers;
 use burn::backend::Dispatch;
+use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Device, Int, StreamId, Tensor, TensorData};
 use std::sync::{Mutex, MutexGuard};
 use turboquant_core::Layout;
@@ -43,6 +45,12 @@ impl Guarded {
             table: upload_words(table.to_vec(), device),
             stream: StreamId::current(),
         })
+    }
+
+    /// Bytes of the pool and of the exact tokens that [`new`](Self::new) makes.
+    pub fn large_buffers(layout: Layout, batch: Batch, pages: usize) -> [usize; 2] {
+        let exact = batch.sequences * layout.kv_heads() * layout.exact_elements_per_head();
+        [4 * pages * layout.page_words(), exact * batch.precision.bytes()]
     }
 
     pub fn read<T>(&self, read: impl FnOnce(&Tensors) -> T) -> T {
@@ -95,6 +103,19 @@ pub(crate) fn zero_words(words: usize, device: &Device) -> Tensor<1, Int> {
         return upload_words(vec![0; words], device);
     }
     Tensor::zeros([words], (device, DType::U32))
+}
+
+/// A copy by way of the host, which works between any two backends.
+pub(crate) fn copied<const D: usize, K: Basic>(
+    tensor: Tensor<D, K>,
+    device: &Device,
+) -> Result<Tensor<D, K>, Error> {
+    let dtype = tensor.dtype();
+    Ok(Tensor::from_data(tensor.try_into_data().map_err(Error::device_failed)?, (device, dtype)))
+}
+
+pub(crate) fn moved(tensor: Tensor<4>, device: &Device) -> Result<Tensor<4>, Error> {
+    if tensor.device() == *device { Ok(tensor) } else { copied(tensor, device) }
 }
 
 pub(crate) fn upload_words(words: Vec<u32>, device: &Device) -> Tensor<1, Int> {

@@ -4,10 +4,11 @@ use crate::engine::Engine;
 use crate::{Error, QuantizedKvConfig};
 use burn::tensor::Device;
 use turboquant_autotune::Tuner;
-use turboquant_autotune::trial::Heads;
 
-pub use turboquant_autotune::{Call, Entry, Fault, Key, Outcome, Plan, Search, Tuned, Tuning};
-pub use turboquant_kernels::{AttentionPlan, StorePlan};
+pub use turboquant_autotune::{
+    Call, Entry, Fault, Heads, Key, Outcome, Plan, Search, TrialError, Tuned, Tuning,
+};
+pub use turboquant_kernels::{AttentionPlan, Routine, StorePlan};
 
 impl QuantizedKvConfig {
     /// Finds the fastest plans of such a cache under `query_heads`, for caches that are made

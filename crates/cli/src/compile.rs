@@ -49,10 +49,9 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
 
     let (mut written, mut lacks) = (Vec::new(), Vec::new());
     for kernel in kernels {
+        let (name, source) = (kernel.name(), kernel.plan_source());
         note(
-            kernel
-                .plan()
-                .map_or(kernel.name().to_owned(), |plan| format!("{}: {plan}", kernel.name())),
+            kernel.plan().map_or(name.to_owned(), |plan| format!("{name}: {plan}, from {source}")),
         );
         written.push(kernel.write_source(&out)?);
         match kernel.write_binary(&out) {

@@ -37,7 +37,9 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
                     | CompileError::Unavailable { .. }
             )
         )
-        || error.is::<burn_turboquant::Error>()
+        || error.downcast_ref().is_some_and(|error: &burn_turboquant::Error| {
+            !matches!(error, burn_turboquant::Error::DeviceFailed { .. })
+        })
         || error.downcast_ref().is_some_and(turboquant_llama::Error::is_bad_input);
     ExitCode::from(if is_bad_input { 2 } else { 1 })
 }

@@ -30,9 +30,7 @@ pub struct Arguments {
 }
 
 fn width(text: &str) -> Result<PairWidth, &'static str> {
-    let is_meant = |width: &PairWidth| {
-        text.trim().replace(',', ".").parse() == Ok(width.code_bits() as f64 / 2.0)
-    };
+    let is_meant = |width: &PairWidth| text.trim().replace(',', ".").parse() == Ok(width.bits());
     PairWidth::ALL.into_iter().find(is_meant).ok_or("expected 2, 2.5, 3, 3.5 or 4")
 }
 

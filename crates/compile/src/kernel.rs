@@ -10,8 +10,10 @@ use serde::Serialize;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use turboquant_autotune::trial::{GpuFixture, Heads};
-use turboquant_autotune::{Planner, default_plan_of};
-use turboquant_core::{Format, Masking, PageTable, Precision, QueryShape, Side, Workload};
+use turboquant_autotune::{Choice, Planner, default_plan_of};
+use turboquant_core::{
+    Format, Masking, PageTable, PlanSource, Precision, QueryShape, Side, Workload,
+};
 use turboquant_kernels::{
     AttentionPlan, Chunk, DeviceCache, DeviceTensor, Kernels, Queries, Routine,
 };
@@ -24,6 +26,7 @@ const PREFILL_QUERIES: usize = 512;
 pub struct Kernel {
     name: String,
     plan: Option<AttentionPlan>,
+    source: PlanSource,
     is_default: bool,
     pub(crate) target: Target,
     pub(crate) code: Box<dyn CubeKernel>,
@@ -63,9 +66,9 @@ pub fn kernels(
         precision.unwrap_or(GpuFixture::precision_on(kernels.capabilities())),
     );
     let mut found: Vec<Kernel> = Vec::new();
-    let mut add = |name: String, code: Box<dyn CubeKernel>, plan, is_default| {
+    let mut add = |name: String, code: Box<dyn CubeKernel>, plan, source, is_default| {
         if !found.iter().any(|kernel| kernel.code.id() == code.id() && kernel.plan == plan) {
-            found.push(Kernel { name, plan, is_default, target, code });
+            found.push(Kernel { name, plan, source, is_default, target, code });
         }
     };
 
@@ -85,7 +88,7 @@ pub fn kernels(
         let shape = QueryShape { group: heads.query / heads.kv, tokens, masking: Masking::Causal };
         let workload = Workload { sequences, context: CONTEXT, queries: shape, precision };
 
-        let default = planner.attention(&kernels, workload)?.plan;
+        let Choice { plan: default, source, .. } = planner.attention(&kernels, workload)?;
         let others = Routine::ALL.iter().filter(|&&routine| {
             routine != default.routine && (routine != Routine::StagedMma || tokens > 1)
         });
@@ -98,16 +101,20 @@ pub fn kernels(
                 format!("{call}-{}", plan.routine),
                 launched.remove(1),
                 Some(plan),
+                if plan == default { source.clone() } else { PlanSource::Heuristic },
                 plan == default,
             );
             if plan == default {
                 for (role, code) in ["store", "merge", "commit"].into_iter().zip(launched) {
-                    add(format!("{call}-{role}"), code, None, true);
+                    add(format!("{call}-{role}"), code, None, PlanSource::Heuristic, true);
                 }
             }
         }
         kernels.dequantize(&cache, Side::Keys, 0..1)?;
-        device.launched().into_iter().for_each(|code| add("dequantize".into(), code, None, true));
+        device
+            .launched()
+            .into_iter()
+            .for_each(|code| add("dequantize".into(), code, None, PlanSource::Heuristic, true));
     }
     Ok(found)
 }
@@ -121,6 +128,11 @@ impl Kernel {
     /// Its plan, if it is one of attention's routines.
     pub fn plan(&self) -> Option<AttentionPlan> {
         self.plan
+    }
+
+    /// Where that plan is from.
+    pub fn plan_source(&self) -> &PlanSource {
+        &self.source
     }
 
     /// Whether the target runs it without being tuned.
@@ -175,7 +187,7 @@ impl Kernel {
         shared_bytes: usize,
     ) -> Result<Output, CompileError> {
         let file = folder.join(&self.name).with_added_extension(extension);
-        match std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&file, bytes)) {
+        match turboquant_core::file::write_whole(&file, bytes) {
             Ok(()) => Ok(Output { kernel: self.name.clone(), file, shared_bytes, resources: None }),
             Err(reason) => Err(CompileError::Write { path: file, reason }),
         }

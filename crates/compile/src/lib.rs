@@ -3,6 +3,10 @@
 //! The library's own launch code runs against a stand-in for the device, which has the target's limits
 //! and features and only notes what it is asked to launch. So a [`Kernel`] is just what such a GPU
 //! would be given. It can then be written as source, or built into a binary.
+//!
+//! It is a part of the `turboquant` command, and no API: any release may change it.
+
+#![doc(hidden)]
 
 mod binary;
 mod kernel;

@@ -27,6 +27,7 @@ impl Precision {
     }
 
     /// The nearest value that this type can hold.
+    #[doc(hidden)]
     pub fn round(self, value: f32) -> f32 {
         match self {
             Self::F32 => value,
@@ -36,6 +37,7 @@ impl Precision {
     }
 
     /// `values` as this type's bytes.
+    #[doc(hidden)]
     pub fn to_bytes(self, values: &[f32]) -> Vec<u8> {
         fn narrow<E: Element>(values: &[f32]) -> Vec<u8> {
             let elements: Vec<E> = values.iter().map(|&value| E::narrow(value)).collect();
@@ -49,6 +51,7 @@ impl Precision {
     }
 
     /// The values that `bytes` of this type hold. The bytes need no alignment.
+    #[doc(hidden)]
     pub fn from_bytes(self, bytes: &[u8]) -> Vec<f32> {
         fn widen<E: Element>(bytes: &[u8]) -> Vec<f32> {
             let elements = bytes.chunks_exact(size_of::<E>());

@@ -57,12 +57,15 @@ impl HeadShape {
 /// Why a head shape was refused.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each message documents its variant and fields")]
+#[allow(missing_docs, reason = "the variants say what their fields are")]
 pub enum ShapeError {
+    /// The `given` head dim is zero, odd or above `max`.
     #[error("expected an even head dim from 2 to {max}, got {given}")]
     HeadDim { given: usize, max: usize },
+    /// The `given` number of KV heads is zero or above `max`.
     #[error("expected 1 to {max} KV heads, got {given}")]
     KvHeads { given: usize, max: usize },
+    /// The `given` window is zero or longer than any sequence.
     #[error("expected a sliding window of 1 to {MAX_TOKENS} tokens, got {given}")]
     SlidingWindow { given: usize },
 }
@@ -137,6 +140,8 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// Where `format` puts the bytes of such heads.
+    ///
     /// # Errors
     /// If a head dim is odd, zero or above [`MAX_HEAD_DIM`], or the head count is out of range.
     pub fn new(format: Format, shape: HeadShape) -> Result<Self, ShapeError> {

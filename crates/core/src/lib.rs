@@ -1,42 +1,55 @@
-//! The TurboQuant KV cache format, with no GPU code and no burn.
+//! The TurboQuant KV cache's formats and sessions, and an [`index`] of coded vectors, with no GPU code
+//! and no burn.
 //!
-//! A [`Format`] says how vectors are coded, a [`Layout`] says where their bytes go, and a
-//! [`PageTable`] says which pages a sequence owns. [`cpu`] stores and attends over those bytes on
-//! the host, and [`verify`] checks any implementation against an f64 oracle.
+//! Model code wants the `burn-turboquant` crate, which has the same formats and sessions.
 //!
-//! Model code wants the `burn-turboquant` crate instead.
+//! The page layout, the CPU path, the pool's books and the oracle are here too. They are hidden from
+//! these docs: they serve the other turboquant crates, and may change in any release.
 
-pub mod codebook;
-pub mod cpu;
 mod element;
-pub mod file;
 mod format;
 pub mod index;
 mod layout;
 mod matrix;
+mod memory;
 mod pages;
 mod plan_source;
-pub mod pool;
 mod random;
 mod rotation;
 mod session;
 mod sparse;
 mod step;
-pub mod verify;
 
-pub use element::{Element, Precision};
+pub use element::Precision;
 pub use format::{
     Codec, Format, FormatBuilder, FormatError, ModelFormat, PairWidth, Preset, RotationKind,
     ScalarWidth,
 };
-pub use layout::{
-    Field, HeadShape, Layout, MAX_HEAD_DIM, MAX_TOKENS, ShapeError, Side, SideLayout,
-};
-pub use matrix::Matrix;
-pub use pages::{PageError, PageTable};
+pub use layout::{MAX_HEAD_DIM, MAX_TOKENS, ShapeError, Side};
 pub use plan_source::PlanSource;
-pub use random::SplitMix64;
-pub use rotation::{Rotation, SEGMENT};
+pub use pool::{PoolError, Resumed, SequenceId};
 pub use session::{Session, SessionError};
 pub use sparse::{SparseValues, ThresholdError};
-pub use step::{Masking, NO_LOGIT, QueryShape, Workload};
+
+#[doc(hidden)]
+pub mod codebook;
+#[doc(hidden)]
+pub mod cpu;
+#[doc(hidden)]
+pub mod file;
+#[doc(hidden)]
+pub mod pool;
+#[doc(hidden)]
+pub mod verify;
+
+#[doc(hidden)]
+pub use {
+    element::Element,
+    layout::{Field, HeadShape, Layout, SideLayout},
+    matrix::Matrix,
+    memory::can_allocate,
+    pages::{PageError, PageTable},
+    random::SplitMix64,
+    rotation::{Rotation, SEGMENT},
+    step::{Masking, NO_LOGIT, QueryShape, Workload},
+};

@@ -17,6 +17,8 @@ pub struct ThresholdError {
 }
 
 impl SparseValues {
+    /// One with another threshold than the default.
+    ///
     /// # Errors
     /// If `threshold` is not between 0 and 1.
     pub fn new(threshold: f32) -> Result<Self, ThresholdError> {

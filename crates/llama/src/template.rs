@@ -6,6 +6,10 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde::{Deserialize, Serialize};
 
+/// A template is a program from the model's folder, which may never end. Real ones take some hundreds
+/// for each message.
+const MOST_INSTRUCTIONS: u64 = 20_000_000;
+
 /// One turn of a chat.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Message {
@@ -68,6 +72,7 @@ impl ChatTemplate {
             let mut environment = Environment::new();
             environment
                 .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+            environment.set_fuel(Some(MOST_INSTRUCTIONS));
             // Templates are written for Python, and call its string methods.
             environment
                 .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);

@@ -59,6 +59,8 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
+    /// Reads a checkpoint's.
+    ///
     /// # Errors
     /// If `tokenizer.json` is missing, or it or a file beside it is malformed.
     pub fn load(checkpoint: &Checkpoint) -> Result<Self, Error> {
@@ -110,10 +112,7 @@ impl Tokenizer {
     }
 
     /// The same with no such token, for text that goes on from other text.
-    ///
-    /// # Errors
-    /// The same.
-    pub fn encode_piece(&self, text: &str) -> Result<Vec<u32>, Error> {
+    pub(crate) fn encode_piece(&self, text: &str) -> Result<Vec<u32>, Error> {
         Ok(self.inner.encode(text, false).map_err(failed)?.get_ids().to_vec())
     }
 

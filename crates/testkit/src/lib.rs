@@ -63,6 +63,13 @@ impl Suite {
         }));
     }
 
+    /// Adds a test that runs with no other.
+    pub fn alone(&mut self, name: &str, test: impl FnOnce() -> Outcome + Send + 'static) {
+        self.is_exclusive = true;
+        self.test(name, test);
+        self.is_exclusive = false;
+    }
+
     /// Adds a test for each GPU that runs with no other, as one that captures a graph must.
     pub fn alone_on_each_gpu(
         &mut self,

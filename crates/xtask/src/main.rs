@@ -3,6 +3,7 @@
 mod adapter;
 mod compilers;
 mod gfx950;
+mod install;
 mod llvm;
 mod system;
 
@@ -17,8 +18,9 @@ usage: cargo xtask <task> [cargo's arguments]
   test        run every test; installs a software Vulkan driver if there is no adapter
   build       build in release mode
   run         the same, and run the turboquant command
-  lint        check the formatting, and run clippy on every target and set of features
+  lint        check the formatting and the docs, and run clippy on every target and set of features
   compile     build the kernels for NVIDIA and AMD GPUs that are not here, and check their resources
+  installs    install the last commit from outside, and try it: git, packages, library or all three
   gfx950 DIR  put a CubeCL crate that knows the MI355 in DIR, for a workspace of your own
 
 With `--features cuda` or `--features hip`, each sets up LLVM without downloading it from GitHub.
@@ -31,6 +33,7 @@ fn main() -> anyhow::Result<()> {
         Some((task @ ("build" | "run"), rest)) => run(&mut cargo(task, rest)?),
         Some(("lint", [])) => lint(),
         Some(("compile", rest)) => compile(rest),
+        Some(("installs", routes)) => install::check(routes),
         Some(("gfx950", [folder])) => {
             let copy = serde_json::to_string(&gfx950::patched_copy(folder.as_ref())?)?;
             println!(
@@ -104,7 +107,7 @@ fn lint() -> anyhow::Result<()> {
     {
         run(cargo("clippy", selection)?.args(["--", "--deny", "warnings"]))?;
     }
-    Ok(())
+    run(cargo("doc", &["--no-deps", "--lib"])?.env("RUSTDOCFLAGS", "--deny warnings"))
 }
 
 #[cfg(test)]

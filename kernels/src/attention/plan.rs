@@ -55,7 +55,7 @@ impl fmt::Display for Routine {
     }
 }
 
-/// How to launch attention. Every plan that `Kernels::check_plan` accepts is right at every length;
+/// How to launch attention. Every plan that a device can run is right at every length;
 /// they differ in speed, and in rounding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -82,8 +82,13 @@ impl DeviceCache {
         }
     }
 
-    /// Its buffers.
-    pub fn handles(&self) -> &CacheHandles {
+    /// Its pages. Any bytes are safe there.
+    pub fn pool(&self) -> &Handle {
+        &self.handles.pool
+    }
+
+    /// Kernels trust the page ids and the lengths, so no caller may reach those buffers.
+    pub(crate) fn handles(&self) -> &CacheHandles {
         &self.handles
     }
 

@@ -30,6 +30,7 @@ pub struct Capabilities {
     /// Whether it has 16-bit `m16n8k16` products with the layout that the register routine assumes.
     pub register_mma: bool,
     /// Those of the cooperative routine, if it has any.
+    #[doc(hidden)]
     pub matrix_cores: Option<MatrixCores>,
     /// Whether it is a driver that runs kernels on the processor.
     pub is_software: bool,
@@ -51,7 +52,8 @@ impl Capabilities {
                 .num_streaming_multiprocessors
                 .map_or(unknown, |count| count as usize),
             plane_width: hardware.plane_size_max as usize,
-            max_units: hardware.max_units_per_cube as usize,
+            // Most cubes are a single row, and Vulkan may allow fewer units there than in all.
+            max_units: hardware.max_units_per_cube.min(hardware.max_cube_dim.0) as usize,
             shared_bytes: hardware.max_shared_memory_size,
             buffer_bytes: properties.memory.max_page_size,
             precisions: Precision::ALL.into_iter().filter(is_supported).collect(),

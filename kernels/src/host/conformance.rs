@@ -51,6 +51,7 @@ impl KernelSubject {
 
 impl Routine {
     /// What its results are held to when tensors are f32.
+    #[doc(hidden)]
     pub fn tolerance(self) -> Tolerance {
         match self {
             Self::Portable => Tolerance::Single,

@@ -1,18 +1,19 @@
 //! The operations on a cache: each checks its arguments, and then launches.
 
+use super::arguments::check_causal;
+use super::limits::{BINDINGS, check_bindings};
 use crate::common::spec::Spec;
 use crate::store::Phase;
 use crate::{
-    AttentionPlan, Capabilities, Chunk, DeviceCache, DeviceTensor, Footprint, KernelError,
-    MatrixCores, Queries, StorePlan,
+    AttentionPlan, Capabilities, Chunk, DeviceCache, DeviceTensor, KernelError, MatrixCores,
+    Queries,
 };
+use cubecl::bytes::Bytes;
 use cubecl::prelude::*;
-use cubecl::server::Handle;
+use cubecl::server::{Handle, ServerError};
 use std::ops::Range;
-use turboquant_core::{Format, Layout, Masking, Precision, QueryShape, Side};
+use turboquant_core::{Format, Layout, Precision, Side};
 
-/// Buffers of the kernels that have the most. Each optional argument takes one more.
-const BINDINGS: usize = 8;
 /// The grid's limit on every axis under wgpu.
 const MAX_CUBES_PER_AXIS: usize = 65_535;
 
@@ -157,6 +158,23 @@ impl Kernels {
         Ok(output)
     }
 
+    /// Sets each stream's length. Tokens that were never stored then read as noise.
+    pub fn set_lengths(&self, cache: &DeviceCache, lengths: Vec<u32>) -> Result<(), KernelError> {
+        let (streams, capacity) = (cache.streams(), cache.capacity());
+        let fit = lengths.iter().all(|&length| length as usize <= capacity);
+        if !fit || lengths.len() != streams || cache.homes() > 0 {
+            return Err(KernelError::Lengths { streams, capacity });
+        }
+        self.client.write(&cache.handles().lengths, Bytes::from_elems(lengths));
+        Ok(())
+    }
+
+    /// Each stream's length. It waits for the device.
+    pub fn lengths(&self, cache: &DeviceCache) -> Result<Vec<u32>, ServerError> {
+        let bytes = self.client.read_one(cache.handles().lengths.clone())?;
+        Ok(bytemuck::pod_collect_to_vec(&bytes[..4 * cache.streams()]))
+    }
+
     /// Puts what some coded positions decode to in their exact slots. They are at most a ring's.
     pub fn refill(
         &self,
@@ -172,67 +190,6 @@ impl Kernels {
             self.launch_dequantize(cache, side, positions.clone(), None);
         }
         Ok(())
-    }
-
-    /// Whether the device can hold a cache of this size and precision.
-    pub fn check_cache(
-        &self,
-        sequences: usize,
-        pages_per_sequence: usize,
-        precision: Precision,
-    ) -> Result<(), KernelError> {
-        if !self.capabilities.precisions.contains(&precision) {
-            return Err(KernelError::UnsupportedPrecision { precision });
-        }
-        let layout = self.layout();
-        let exact = [sequences, layout.kv_heads(), layout.exact_elements_per_head()];
-        self.buffer_bytes(
-            "the page pool",
-            &[sequences, pages_per_sequence, layout.page_words()],
-            4,
-        )?;
-        self.buffer_bytes("the exact tokens", &exact, precision.bytes()).map(drop)
-    }
-
-    /// The most pages that a pool on this device can have.
-    pub fn max_pool_pages(&self) -> usize {
-        self.largest_buffer(4) as usize / (4 * self.layout().page_words())
-    }
-
-    /// Whether the device can run `plan`.
-    pub fn check_store_plan(&self, plan: StorePlan) -> Result<(), KernelError> {
-        plan.check(&self.capabilities)
-    }
-
-    /// What `plan` takes of the device, if it can run on this layout.
-    pub fn check_plan(&self, plan: AttentionPlan) -> Result<Footprint, KernelError> {
-        Ok(plan.routine.footprint(plan.blueprint(self.spec, &self.capabilities)?))
-    }
-
-    /// Whether the device can run `plan`, and hold the scratch and output of such a call.
-    pub fn check_attention(
-        &self,
-        sequences: usize,
-        shape: QueryShape,
-        plan: AttentionPlan,
-    ) -> Result<(), KernelError> {
-        // The output is smaller than the scratch.
-        self.prepare_attention(sequences, shape, plan).map(drop)
-    }
-
-    /// Whether the device has the bindings for every optional part of [`Queries`] at once.
-    pub fn check_options(&self) -> Result<(), KernelError> {
-        check_bindings(&self.client, BINDINGS + 3)
-    }
-
-    /// Whether the device can hold a contiguous tensor.
-    pub fn check_tensor(
-        &self,
-        what: &'static str,
-        dims: [usize; 4],
-        precision: Precision,
-    ) -> Result<(), KernelError> {
-        self.buffer_bytes(what, &dims, precision.bytes()).map(drop)
     }
 
     /// Stores `chunk`, and runs `attend` at the point where it has all that it needs.
@@ -253,56 +210,6 @@ impl Kernels {
         }
     }
 
-    fn check_layout(&self, cache: &DeviceCache) -> Result<(), KernelError> {
-        if cache.layout() == self.layout() { Ok(()) } else { Err(KernelError::ForeignCache) }
-    }
-
-    fn check_chunk(
-        &self,
-        cache: &DeviceCache,
-        chunk: &Chunk,
-        sequences: usize,
-    ) -> Result<(), KernelError> {
-        self.check_layout(cache)?;
-        self.check_store_plan(chunk.plan)?;
-        let shape = self.layout().shape();
-        let dims = |dim| [sequences, shape.kv_heads, chunk.tokens(), dim];
-        check_argument("keys", &chunk.keys, dims(shape.key_dim), cache.precision())?;
-        check_argument("values", &chunk.values, dims(shape.value_dim), cache.precision())
-    }
-
-    fn check_queries(
-        &self,
-        cache: &DeviceCache,
-        queries: &Queries,
-        plan: AttentionPlan,
-    ) -> Result<QueryShape, KernelError> {
-        self.check_layout(cache)?;
-        if let Some(table) = &queries.split_table {
-            table.check(cache.sequences(), plan)?;
-        }
-        let count = |extras: [bool; 2]| extras.into_iter().filter(|&is_there| is_there).count();
-        let in_merge = count([queries.sink_logits.is_some(), queries.log_sum_exp.is_some()]);
-        let extras = usize::from(queries.split_table.is_some())
-            + in_merge.max(queries.sparse_values.is_some().into());
-        check_bindings(&self.client, BINDINGS + extras)?;
-        let shape = self.layout().shape();
-        let [_, heads, tokens, _] = queries.tensor.dims();
-        let group = heads.div_ceil(shape.kv_heads);
-        let expected = [cache.sequences(), group * shape.kv_heads, tokens, shape.key_dim];
-        check_argument("queries", &queries.tensor, expected, cache.precision())?;
-        let sinks = ("sink logits", &queries.sink_logits, [1, heads, 1, 1]);
-        let sums = ("the log-sum-exp", &queries.log_sum_exp, [cache.sequences(), heads, tokens, 1]);
-        for (what, tensor, dims) in [sinks, sums] {
-            if let Some(tensor) = tensor {
-                check_argument(what, tensor, dims, Precision::F32)?;
-                // The merge takes no strides of these.
-                DeviceTensor::contiguous(tensor.handle().clone(), dims, Precision::F32)?;
-            }
-        }
-        Ok(QueryShape { group, tokens, masking: queries.masking })
-    }
-
     fn attention_output(&self, queries: &Queries) -> Result<DeviceTensor, KernelError> {
         let [sequences, heads, tokens, _] = queries.tensor.dims();
         let dims = [sequences, heads, tokens, self.layout().values().dim];
@@ -317,28 +224,6 @@ impl Kernels {
     ) -> Result<DeviceTensor, KernelError> {
         let bytes = self.buffer_bytes(what, &dims, precision.bytes())?;
         DeviceTensor::contiguous(self.client.empty(bytes), dims, precision)
-    }
-
-    /// Kernels index with 32 bits, which is faster.
-    fn largest_buffer(&self, element_bytes: usize) -> u64 {
-        self.capabilities.buffer_bytes.min(u64::from(u32::MAX) * element_bytes as u64)
-    }
-
-    /// The size of a buffer with these dimensions, if the device can hold it.
-    pub(crate) fn buffer_bytes(
-        &self,
-        what: &'static str,
-        dims: &[usize],
-        element_bytes: usize,
-    ) -> Result<usize, KernelError> {
-        let needed =
-            dims.iter().fold(element_bytes as u64, |bytes, &dim| bytes.saturating_mul(dim as u64));
-        let available = self.largest_buffer(element_bytes);
-        if needed <= available {
-            Ok(needed as usize)
-        } else {
-            Err(KernelError::TooLarge { what, needed, available })
-        }
     }
 
     /// A grid of at least `cubes`, for kernels that use `cube_index`.
@@ -359,35 +244,5 @@ impl Kernels {
                 && tensors.iter().all(|tensor| tensor.is_vectorized_by(width))
         };
         [8, 4, 2].into_iter().find(suits).unwrap_or(1)
-    }
-}
-
-fn check_bindings(client: &Client, needed: usize) -> Result<(), KernelError> {
-    let available = client.properties().hardware.max_bindings as usize;
-    if needed <= available { Ok(()) } else { Err(KernelError::Bindings { needed, available }) }
-}
-
-/// The ring has the windows of the tokens just added, or else of the last few.
-fn check_causal(queries: &Queries, added: usize) -> Result<(), KernelError> {
-    let (given, most) = (queries.tensor.dims()[2], added.max(Format::SPARE_TOKENS + 1));
-    if queries.masking == Masking::Causal && given > most {
-        Err(KernelError::CausalQueries { given, most })
-    } else {
-        Ok(())
-    }
-}
-
-fn check_argument(
-    what: &'static str,
-    tensor: &DeviceTensor,
-    dims: [usize; 4],
-    precision: Precision,
-) -> Result<(), KernelError> {
-    if tensor.dims() != dims {
-        Err(KernelError::Shape { what, expected: dims, given: tensor.dims() })
-    } else if tensor.precision() != precision {
-        Err(KernelError::Precision { what, expected: precision, given: tensor.precision() })
-    } else {
-        Ok(())
     }
 }

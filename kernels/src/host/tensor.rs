@@ -21,7 +21,7 @@ impl DeviceTensor {
     /// `strides` count elements.
     ///
     /// # Errors
-    /// If the view is empty, reaches past the buffer, or past what 32 bits can index.
+    /// If the view is empty or misaligned, reaches past the buffer, or past what 32 bits can index.
     pub fn new(
         handle: Handle,
         dims: [usize; 4],
@@ -33,7 +33,8 @@ impl DeviceTensor {
         let last = dims.iter().zip(strides).try_fold(0usize, |last, (dim, stride)| {
             last.checked_add(dim.checked_sub(1)?.checked_mul(stride)?)
         });
-        if last.is_some_and(|last| (last as u64) < elements) {
+        let is_aligned = handle.offset_start.unwrap_or(0).is_multiple_of(precision.bytes() as u64);
+        if is_aligned && last.is_some_and(|last| (last as u64) < elements) {
             Ok(Self { handle, dims, strides, precision })
         } else {
             Err(KernelError::Strides { dims, strides, bytes })

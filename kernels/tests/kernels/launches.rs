@@ -80,8 +80,7 @@ impl Fixture {
     }
 
     fn length(&self) -> u32 {
-        let lengths = self.kernels.client().read_one(self.cache.handles().lengths.clone()).unwrap();
-        bytemuck::pod_read_unaligned(&lengths[..4])
+        self.kernels.lengths(&self.cache).unwrap()[0]
     }
 }
 
@@ -194,6 +193,16 @@ fn bad_arguments_are_refused(gpu: &Gpu) -> Outcome {
     let overreach =
         DeviceTensor::contiguous(chunk.keys.handle().clone(), [1, 2, 2, DIM], Precision::F32);
     assert!(matches!(overreach, Err(KernelError::Strides { .. })));
+    let misaligned = chunk.keys.handle().clone().offset_start(2);
+    let misaligned = DeviceTensor::contiguous(misaligned, [1, 1, 1, DIM], Precision::F32);
+    assert!(matches!(misaligned, Err(KernelError::Strides { .. })));
+
+    for lengths in [vec![128, 129], vec![0], vec![0; 3]] {
+        let refusal = fixture.kernels.set_lengths(&fixture.cache, lengths);
+        assert_eq!(refusal, Err(KernelError::Lengths { streams: 2, capacity: 128 }));
+    }
+    fixture.kernels.set_lengths(&fixture.cache, vec![128, 7])?;
+    assert_eq!(fixture.kernels.lengths(&fixture.cache)?, [128, 7]);
     Ok(())
 }
 

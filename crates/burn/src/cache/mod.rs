@@ -9,8 +9,8 @@ use crate::engine::Engine;
 use crate::inputs::{Batch, Expected, dtype_of};
 use crate::layer::Layer;
 use crate::ops::{Attention, Context, KvOps};
-use crate::partial::moved;
 use crate::storage::Storage;
+use crate::tensors::{Guarded, moved};
 use crate::{Error, Memory, Mode, Partial, PlanReport, Routine};
 use burn::backend::Dispatch;
 use burn::tensor::{DType, Device, Int, Tensor};
@@ -125,10 +125,11 @@ impl QuantizedKv {
     pub fn append(&mut self, keys: Tensor<4>, values: Tensor<4>) -> Result<(), Error> {
         let expected = self.expected(&keys)?;
         let (batch, tokens) = (expected.batch, expected.chunk(&keys, &values)?);
+        let [keys, values] =
+            [moved(keys, &self.home)?, moved(values, &self.home)?].map(Tensor::into_dispatch);
         self.make_room(batch, self.len + tokens)?;
 
         let (storage, context) = self.context()?;
-        let [keys, values] = [keys, values].map(|side| moved(side, &self.home).into_dispatch());
         storage.tensors.run(|buffers| (Dispatch::kv_append(buffers, keys, values, context), ()));
         self.len += tokens;
         Ok(())
@@ -208,14 +209,18 @@ impl QuantizedKv {
     /// A copy on `device`, with the same bytes. That can be the same device: the two then go on apart.
     ///
     /// # Errors
-    /// If `device` cannot hold it.
+    /// If `device` cannot hold it, or its own has failed.
     pub fn to_device(&self, device: &Device) -> Result<Self, Error> {
         let mut copy = Self::new(self.layer.settings.clone(), device)?;
         (copy.reserved, copy.len) = (self.reserved, self.len);
         if let Some(storage) = self.storage.as_ref().filter(|_| self.len > 0) {
             copy.layer.engine.precision(dtype_of(storage.batch.precision))?;
             copy.layer.engine.check_storage(storage.batch, storage.table.pages_per_sequence())?;
-            copy.storage = Some(storage.copy_to(&copy.home));
+            let (layout, pages) = (self.layer.settings.layout, storage.table.pool_pages());
+            copy.layer
+                .engine
+                .check_memory(&copy.home, &Guarded::large_buffers(layout, storage.batch, pages))?;
+            copy.storage = Some(storage.copy_to(&copy.home)?);
         }
         Ok(copy)
     }
@@ -291,10 +296,10 @@ impl QuantizedKv {
 
     fn decoded(&self, side: Side, positions: Range<usize>) -> Result<Tensor<4>, Error> {
         let (storage, context) = self.filled_context()?;
-        Ok(moved(
+        moved(
             self.layer.decode(&storage.tensors, context, storage.batch, side, positions)?,
             &self.device,
-        ))
+        )
     }
 
     fn dense_copy(&self) -> MutexGuard<'_, Option<Dense>> {

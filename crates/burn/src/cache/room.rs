@@ -5,6 +5,7 @@ use crate::Error;
 use crate::config::Budget;
 use crate::inputs::Batch;
 use crate::storage::Storage;
+use crate::tensors::Guarded;
 use turboquant_core::{Format, MAX_TOKENS, PageTable};
 
 impl QuantizedKv {
@@ -40,6 +41,11 @@ impl QuantizedKv {
             None => held(wanted).clamp(held(needed), most),
         });
         self.layer.engine.check_storage(batch, pages)?;
+        let buffers = Guarded::large_buffers(layout, batch, batch.sequences * pages);
+        // A cache that grows keeps its exact tokens.
+        self.layer
+            .engine
+            .check_memory(&self.home, &buffers[..if current.is_some() { 1 } else { 2 }])?;
         const IN_RANGE: &str = "the limits keep page ids in range";
         match current {
             Some(storage) => {

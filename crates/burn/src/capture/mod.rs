@@ -127,7 +127,7 @@ where
         // the pinned caches, and its own inputs and outputs. Only the last three are written, and
         // only this thread can reach them.
         unsafe { Dispatch::graph_replay(self.device.as_dispatch(), graph) }
-            .map_err(|error| Error::Replay { reason: error.to_string() })?;
+            .map_err(Error::device_failed)?;
         caches
             .iter_mut()
             .zip(&self.growth)
@@ -169,7 +169,7 @@ where
         let finished = self.device.sync();
         self.undo(marks);
         outputs?;
-        Ok(finished.map_err(|error| Error::Replay { reason: error.to_string() })?)
+        Ok(finished.map_err(Error::device_failed)?)
     }
 
     fn run(&mut self, marks: &[Mark]) -> Result<O, E> {

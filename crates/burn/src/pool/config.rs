@@ -63,8 +63,8 @@ impl KvPoolConfig {
     /// Allocates all of it on `device`.
     ///
     /// # Errors
-    /// Those of each layer's [`init`](QuantizedKvConfig::init), or if the budget holds no page, or a
-    /// layer's share is more than the device's largest buffer.
+    /// Those of each layer's [`init`](QuantizedKvConfig::init), or if the budget holds no page or is
+    /// more than the free memory, or a layer's share is more than the device's largest buffer.
     pub fn init(&self, device: &Device) -> Result<KvPool, Error> {
         let settings: Vec<Settings> =
             self.layers.iter().map(QuantizedKvConfig::settings).collect::<Result<_, _>>()?;
@@ -110,6 +110,10 @@ impl KvPoolConfig {
             }
             engine.check_storage(batch, 0)?;
         }
+        let buffers = |layout: &Layout| {
+            Guarded::large_buffers(*layout, batch, self.pages(&layouts, layout, tokens))
+        };
+        kinds[0].1.check_memory(device, &layouts.iter().flat_map(buffers).collect::<Vec<_>>())?;
 
         let layer = |(own, (kind, group)): (&Settings, (usize, usize))| {
             let pages = self.pages(&layouts, &own.layout, tokens);

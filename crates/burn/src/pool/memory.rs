@@ -1,18 +1,31 @@
 //! Moving a pool's pages and exact tokens: within it, out to a session, and back.
 
 use super::{KvPool, PoolLayer};
+use crate::engine::Listed;
 use crate::ops::{Context, KvOps, Part, Rows};
 use crate::tensors::upload_words;
 use crate::{Error, SequenceId, Session};
 use burn::backend::Dispatch;
 use burn::tensor::{Int, Tensor};
+use std::collections::HashMap;
 use std::sync::Arc;
+use turboquant_core::PageTable;
 use turboquant_core::pool::{Edits, Listing};
 
+/// A listing that is ready for the engine. All layers of one kind can share it.
+pub(super) struct Uploaded {
+    table: Arc<PageTable>,
+    listed: Arc<Listed>,
+}
+
 impl PoolLayer {
-    pub(super) fn context(&self, listing: Listing) -> Context {
+    pub(super) fn upload(&self, listing: Listing) -> Uploaded {
         let listed = self.layer.engine.list(&listing, self.layer.settings.layout.kv_heads());
-        self.layer.context(Arc::new(listing.table), Some(Arc::new(listed)))
+        Uploaded { table: Arc::new(listing.table), listed: Arc::new(listed) }
+    }
+
+    pub(super) fn context(&self, uploaded: &Uploaded) -> Context {
+        self.layer.context(uploaded.table.clone(), Some(uploaded.listed.clone()))
     }
 }
 
@@ -28,9 +41,7 @@ impl KvPool {
         for own in &self.layers {
             let read = |part, ids: &[u32]| -> Result<Vec<u32>, Error> {
                 let Some(words) = self.gather(own, part, ids) else { return Ok(Vec::new()) };
-                let data = words
-                    .try_into_data()
-                    .map_err(|error| Error::Read { reason: error.to_string() })?;
+                let data = words.try_into_data().map_err(Error::device_failed)?;
                 Ok(bytemuck::pod_collect_to_vec(data.as_bytes()))
             };
             let (first, pages) = self.ledger.pages(sequence, own.group)?;
@@ -73,6 +84,7 @@ impl KvPool {
     }
 
     pub(super) fn apply(&self, edits: &Edits, is_meant: impl Fn(usize) -> bool) {
+        let mut uploads = HashMap::new();
         for (_, own) in self.layers.iter().enumerate().filter(|&(layer, _)| is_meant(layer)) {
             let pages = edits.pages.get(own.group).map(|copies| (Part::Pages, copies));
             for (part, copies) in pages.into_iter().chain([(Part::Slots, &edits.slots)]) {
@@ -80,9 +92,12 @@ impl KvPool {
                     self.scatter(own, part, &copies.to, words);
                 }
             }
-            for refill in edits.refills.iter().filter(|refill| refill.group == own.group) {
-                let (context, positions) =
-                    (own.context(refill.listing.clone()), refill.positions.clone());
+            let refills = edits.refills.iter().enumerate();
+            for (index, refill) in refills.filter(|(_, refill)| refill.group == own.group) {
+                let uploaded = uploads
+                    .entry([own.kind, index])
+                    .or_insert_with(|| own.upload(refill.listing.clone()));
+                let (context, positions) = (own.context(uploaded), refill.positions.clone());
                 own.tensors.run(|buffers| (Dispatch::kv_refill(buffers, context, positions), ()));
             }
         }

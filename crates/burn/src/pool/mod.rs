@@ -10,7 +10,7 @@ pub use step::Step;
 use crate::inputs::Batch;
 use crate::layer::Layer;
 use crate::tensors::Guarded;
-use crate::{Error, Memory, Resumed, SequenceId};
+use crate::{Error, Memory, Resumed, Routine, SequenceId};
 use burn::tensor::{Device, Tensor};
 use std::fmt;
 use turboquant_core::pool::Ledger;
@@ -218,7 +218,7 @@ impl KvPool {
         if seen.is_empty() {
             return Err(Error::Empty);
         }
-        let context = own.context(self.ledger.listing(&[sequence], own.group, 0)?);
+        let context = own.context(&own.upload(self.ledger.listing(&[sequence], own.group, 0)?));
         let decode = |side| {
             own.layer.decode(&own.tensors, context.clone(), self.batch(1), side, seen.clone())
         };
@@ -263,6 +263,14 @@ impl KvPool {
             available_tokens: available.into_iter().min().map_or(0, |(_, tokens)| tokens),
             ..usage
         }
+    }
+
+    /// The way that a step of one token reads a layer.
+    ///
+    /// # Errors
+    /// If there is no such layer.
+    pub fn routine(&self, layer: usize) -> Result<Routine, Error> {
+        Ok(self.layer(layer)?.layer.engine.routine())
     }
 
     /// Its number of layers.

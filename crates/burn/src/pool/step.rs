@@ -1,7 +1,8 @@
 //! One step of a ragged batch: planned once, and run for each layer.
 
 use super::KvPool;
-use crate::engine::{Listed, Plan};
+use super::memory::Uploaded;
+use crate::engine::Plan;
 use crate::inputs::Expected;
 use crate::ops::{Attention, Context, KvOps};
 use crate::{Error, SequenceId};
@@ -9,8 +10,7 @@ use burn::backend::Dispatch;
 use burn::tensor::Tensor;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::Arc;
-use turboquant_core::{PageTable, QueryShape};
+use turboquant_core::QueryShape;
 
 /// Neighbouring sequences that get as many tokens. They are one batch to the kernels.
 struct Run {
@@ -24,8 +24,7 @@ struct Run {
 }
 
 struct Planned {
-    table: Arc<PageTable>,
-    listed: Arc<Listed>,
+    uploaded: Uploaded,
     plan: Plan,
 }
 
@@ -177,12 +176,10 @@ impl<'a> Step<'a> {
                         .engine
                         .plan(longest, &contexts.collect::<Result<Vec<_>, Error>>()?)?;
                     let listing = pool.ledger.listing(&run.sequences, own.group, run.tokens)?;
-                    let listed = Arc::new(own.layer.engine.list(&listing, layout.kv_heads()));
-                    place.insert(Planned { table: Arc::new(listing.table), listed, plan })
+                    place.insert(Planned { uploaded: own.upload(listing), plan })
                 }
             };
-            let context = own.layer.context(planned.table.clone(), Some(planned.listed.clone()));
-            Ok((context, own.layer.attention(longest, planned.plan.clone())))
+            Ok((own.context(&planned.uploaded), own.layer.attention(longest, planned.plan.clone())))
         };
         self.runs.iter_mut().map(call).collect()
     }

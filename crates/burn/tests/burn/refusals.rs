@@ -3,12 +3,20 @@
 use crate::Devices;
 use crate::support::*;
 use burn::tensor::{DType, Device, DeviceKind, Tensor};
-use burn_turboquant::{Error, QuantizedKvConfig};
+use burn_turboquant::{Error, KvPool, KvPoolConfig, QuantizedKvConfig};
+use turboquant_kernels::Runtime;
 use turboquant_testkit::{Outcome, register};
 
 pub fn register(devices: &mut Devices) {
     register!(devices.everywhere: bad_tensors_leave_the_cache_unchanged, bad_settings_are_refused);
     let Devices(suite) = devices;
+    register!(suite.test: a_pool_larger_than_any_memory_is_refused);
+    // A wgpu device may share the host's memory, which is not safe to use up.
+    let name = "gpu::a_full_device_costs_no_token";
+    match suite.gpus().into_iter().find(|gpu| gpu.runtime != Runtime::Wgpu) {
+        Some(gpu) => suite.alone(name, || a_full_device_costs_no_token(&Device::new(gpu.device))),
+        None => suite.ignore(name, "it needs CUDA or HIP"),
+    }
     register!(suite.test: a_refused_first_append_fixes_nothing, an_absent_device_is_refused);
 }
 
@@ -79,5 +87,38 @@ fn an_absent_device_is_refused() -> Outcome {
         matches!(&refusal, Error::UnsupportedDevice { reason, .. } if reason.contains("no such device")),
         "{refusal}"
     );
+    Ok(())
+}
+
+/// Each layer takes `mebibytes` or a little more.
+fn pool_of(layers: usize, mebibytes: usize, device: &Device) -> Result<KvPool, Error> {
+    let layers = vec![QuantizedKvConfig::new(8, 128); layers];
+    KvPoolConfig::of_tokens(layers, mebibytes << 10).with_max_sequences(1).init(device)
+}
+
+fn a_pool_larger_than_any_memory_is_refused() -> Outcome {
+    let refusal = pool_of(1 << 15, 8 << 10, &Device::flex()).unwrap_err();
+    assert!(matches!(refusal, Error::OutOfMemory { needed } if needed > 1 << 48), "{refusal}");
+    Ok(())
+}
+
+fn a_full_device_costs_no_token(device: &Device) -> Outcome {
+    let mut kv = config().init(device)?;
+    Tokens::new(50, device).append(&mut kv)?;
+    let before = contents(&kv);
+    assert!(matches!(pool_of(1024, 1024, device), Err(Error::OutOfMemory { .. })));
+
+    let pools: Vec<KvPool> = (0..1024).map_while(|_| pool_of(1, 1024, device).ok()).collect();
+    assert!((1..1024).contains(&pools.len()), "{} GiB fit", pools.len());
+    // About 2 GiB.
+    let refusal = kv.reserve(1 << 23).unwrap_err();
+    assert!(matches!(refusal, Error::OutOfMemory { .. }), "{refusal}");
+
+    drop(pools);
+    kv.reserve(1 << 23)?;
+    assert_eq!(contents(&kv), before);
+    drop(kv);
+    device.sync()?;
+    device.memory_cleanup();
     Ok(())
 }

@@ -7,7 +7,6 @@ use crate::model::{ModelArguments, NamedFormat};
 use crate::output::{Output, note};
 use anyhow::Context;
 use burn::tensor::DType;
-use burn_turboquant::Memory;
 use chat::Chat;
 use indicatif::{HumanBytes, ProgressBar};
 use serde::Serialize;
@@ -124,41 +123,33 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         ProgressBar::new_spinner().with_message("loading the model and reading the prompt");
     spinner.enable_steady_tick(Duration::from_millis(100));
     let model = Llama::load(&checkpoint, dtype, &chosen.device)?;
-    let mut cache =
-        model.new_cache_with(&format, arguments.model.mode.of(format.is_fused(), &chosen))?;
-    let routine = cache.layers()[cache.layers().len() / 2].routine().to_string();
     let max_tokens = arguments.max_tokens as usize;
     let stream = |generator: Generator| stream(generator, &tokenizer, max_tokens, &spinner, output);
 
-    let (reply, memory, cached_tokens): (Reply, Memory, usize) = match chat {
+    let middle = model.config().layers / 2;
+    let (reply, memory, cached_tokens, routine) = match chat {
         Some(chat) => {
             let mut opened = chat.restore(&model, &format, &prompt, max_tokens)?;
-            let rest = prompt[opened.known..].to_vec();
-            let reply = stream(Generator::in_pool(
-                &model,
-                &mut opened.pool,
-                opened.sequence,
-                rest,
-                sampling,
-            ))?;
+            let (sequence, rest) = (opened.sequence, prompt[opened.known..].to_vec());
+            let reply =
+                stream(Generator::in_pool(&model, &mut opened.pool, sequence, rest, sampling))?;
             messages.push(Message::assistant(tokenizer.decode(&reply.token_ids)?));
             chat.save(&opened, [&prompt[..], &reply.token_ids].concat(), messages)?;
-            (reply, opened.pool.memory(opened.sequence)?, opened.known)
+            (reply, opened.pool.memory(sequence)?, opened.known, opened.pool.routine(middle)?)
         }
         None => {
+            let mode = arguments.model.mode.of(format.is_fused(), &chosen);
+            let mut cache = model.new_cache_with(&format, mode)?;
             if arguments.dump_qkv.is_some() {
                 cache.record();
             }
-            (
-                stream(Generator::new(&model, &mut cache, prompt.clone(), sampling))?,
-                cache.memory(),
-                0,
-            )
+            let reply = stream(Generator::new(&model, &mut cache, prompt.clone(), sampling))?;
+            if let Some(folder) = &arguments.dump_qkv {
+                dump(&cache, folder)?;
+            }
+            (reply, cache.memory(), 0, cache.layers()[middle].routine())
         }
     };
-    if let Some(folder) = &arguments.dump_qkv {
-        dump(&cache, folder)?;
-    }
     let Reply { token_ids, finish, seconds_to_first_token, tokens_per_second } = reply;
     let report = Report {
         text: tokenizer.decode(&token_ids)?,
@@ -175,7 +166,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         format: format_name,
         dtype: DType::from(dtype).name(),
         device: chosen.label.clone(),
-        routine,
+        routine: routine.to_string(),
     };
     if output.json {
         return output.result(&report);

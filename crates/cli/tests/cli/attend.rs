@@ -140,7 +140,7 @@ fn attend_refuses_bad_files() -> Outcome {
     }
 
     let file = save(&folder, &good());
-    let unwritable = folder.path().join("absent/out.safetensors");
+    let unwritable = file.join("out.safetensors");
     assert!(
         refusal(turboquant(["attend", "--device", "cpu", "--out"]).args([&unwritable, &file]), 1)
             .contains("cannot write")

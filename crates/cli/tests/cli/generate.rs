@@ -3,7 +3,6 @@
 use crate::support::*;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::sync::Once;
 use tempfile::TempDir;
 use turboquant_core::verify::{compare_vectors, tensor_file};
 use turboquant_kernels::Gpu;
@@ -24,19 +23,6 @@ fn ask(device: &str) -> Command {
 }
 
 fn generate(prompt: &str, device: &str) -> Command {
-    // One download, before tests that run side by side can start several.
-    static DOWNLOAD: Once = Once::new();
-    DOWNLOAD.call_once(|| {
-        drop(json(&mut turboquant([
-            "generate",
-            "--prompt",
-            "Hi",
-            "--max-tokens",
-            "1",
-            "--device",
-            "cpu",
-        ])))
-    });
     turboquant(["generate", "--prompt", prompt, "--max-tokens", "12", "--device", device])
 }
 

@@ -72,7 +72,7 @@ fn selftest_writes_a_report(gpu: &Gpu) -> Outcome {
     };
     let saved = || serde_json::from_slice::<Value>(&fs::read(&out).unwrap()).unwrap();
     // Only the portable routine has this format.
-    let report = json(&mut selftest("width/k16v16"));
+    let report = json(&mut selftest("recipe/paper-qjl3"));
     assert_eq!(
         ["passed", "failed", "skipped"].map(|count| number(&report[count])),
         [1.0, 0.0, 3.0]

@@ -1,100 +1,127 @@
-//! Downloading, from a stand-in for the Hub on this machine.
+//! Downloading, from a stand-in for the Hub.
 
+use crate::mock_hub::{EARLY_BYTES, MockHub, SHARD};
 use crate::support::*;
-use serde_json::json;
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
-use std::path::Path;
-use std::process::Command;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 use tempfile::TempDir;
 use turboquant_testkit::{Outcome, Suite, register};
 
 pub fn register(suite: &mut Suite) {
-    register!(suite.test: a_sharded_model_downloads_once, a_failed_download_says_why);
+    register!(suite.test:
+        a_sharded_model_downloads_once,
+        a_download_outlives_faults_of_the_network,
+        a_download_that_was_killed_is_finished_by_those_that_wait,
+        a_failed_download_says_why,
+    );
 }
 
-/// Serves a tiny sharded checkpoint to those who have the token: as `owner/tiny`, and as
-/// `mirror/tiny` with its revision only in answer to `HEAD`.
-fn serve() -> String {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let endpoint = format!("http://{}", listener.local_addr().unwrap());
-    std::thread::spawn(move || listener.incoming().flatten().for_each(answer));
-    endpoint
+/// A user with an empty cache, who wants one owner's model.
+struct User {
+    hub: MockHub,
+    home: TempDir,
+    owner: &'static str,
 }
 
-fn answer(mut stream: TcpStream) {
-    let lines: Vec<String> = BufReader::new(&stream)
-        .lines()
-        .map_while(Result::ok)
-        .take_while(|line| !line.is_empty())
-        .collect();
-    let file = lines[0].split(' ').nth(1).and_then(|path| path.split("/tiny/resolve/main/").nth(1));
-    let tokenizer = json!({"model": {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}});
-    let (status, body) = match file {
-        _ if lines[0].contains("/owner/broken/") => (500, None),
-        _ if !lines.iter().any(|line| line.ends_with("Bearer secret")) => (401, None),
-        Some("tokenizer.json") => (200, Some(tokenizer.to_string().into_bytes())),
-        file => match file
-            .and_then(|file| fs::read(Path::new("../llama/tests/reference/llama").join(file)).ok())
-        {
-            Some(body) => (200, Some(body)),
-            None => (404, None),
-        },
-    };
-    let body = body.unwrap_or_default();
-    let (length, etag) = (body.len(), file.unwrap_or_default());
-    let mut headers = format!("content-range: bytes 0-0/{length}\r\ncontent-length: {length}");
-    if !lines[0].starts_with("GET /mirror/") {
-        headers += &format!("\r\netag: {etag}\r\nx-repo-commit: abc");
+impl User {
+    fn of(owner: &'static str) -> Self {
+        Self { hub: MockHub::start(), home: TempDir::new().unwrap(), owner }
     }
-    // The client hangs up early when it wants only the headers.
-    let _ = write!(stream, "HTTP/1.1 {status} -\r\n{headers}\r\nconnection: close\r\n\r\n")
-        .and_then(|()| stream.write_all(&body));
-}
 
-fn generate(model: &str, endpoint: &str, home: &TempDir) -> Command {
-    let mut command = turboquant([
-        "generate",
-        "--prompt",
-        "Hi",
-        "--max-tokens",
-        "3",
-        "--device",
-        "cpu",
-        "--model",
-        model,
-    ]);
-    command.env_clear().env("HF_HOME", home.path()).env("HF_ENDPOINT", endpoint);
-    command
+    fn generate(&self) -> Command {
+        let model = format!("{}/tiny", self.owner);
+        let mut command = turboquant(["generate", "--prompt", "Hi", "--max-tokens", "3"]);
+        command.args(["--device", "cpu", "--model", &model]).env_clear();
+        command.env("HF_HOME", self.home.path()).env("HF_ENDPOINT", &self.hub.endpoint);
+        command.env("HF_TOKEN", "secret").env("HF_HUB_DOWNLOAD_TIMEOUT", "3");
+        command
+    }
+
+    fn cached(&self, file: &str) -> PathBuf {
+        self.home.path().join(format!("hub/models--{}--tiny/snapshots/abc/{file}", self.owner))
+    }
+
+    fn has_the_shard(&self) -> bool {
+        fs::read(self.cached(SHARD)).is_ok_and(|bytes| Some(bytes) == tiny_model_file(SHARD))
+    }
 }
 
 fn a_sharded_model_downloads_once() -> Outcome {
-    let (endpoint, home) = (serve(), TempDir::new()?);
-    for owner in ["owner", "mirror"] {
-        let model = format!("{owner}/tiny");
-        let first = json(generate(&model, &endpoint, &home).env("HF_TOKEN", "secret"));
-        let snapshot = home.path().join(format!("hub/models--{owner}--tiny/snapshots/abc"));
-        assert!(snapshot.join("model-00003-of-00003.safetensors").is_file());
-        // Without the token, any request would be refused.
-        assert_eq!(json(&mut generate(&model, &endpoint, &home))["token_ids"], first["token_ids"]);
+    for user in ["owner", "renamed"].map(User::of) {
+        fs::write(user.home.path().join("token"), "\u{feff}secret\r\n")?;
+        let first = json(user.generate().env_remove("HF_TOKEN"));
+        assert!(user.has_the_shard());
+        // With this token, any request would be refused.
+        assert_eq!(json(user.generate().env("HF_TOKEN", "wrong"))["token_ids"], first["token_ids"]);
     }
     Ok(())
 }
 
+fn a_download_outlives_faults_of_the_network() -> Outcome {
+    let faults = [
+        ("busy", 0),
+        ("cut", EARLY_BYTES),
+        ("cut-without-ranges", EARLY_BYTES),
+        ("stalled", EARLY_BYTES),
+    ];
+    for (owner, resumed_at) in faults {
+        let user = User::of(owner);
+        json(&mut user.generate());
+        assert!(user.has_the_shard(), "{owner}");
+        assert_eq!(user.hub.starts(), [0, resumed_at], "{owner}");
+    }
+    Ok(())
+}
+
+fn a_download_that_was_killed_is_finished_by_those_that_wait() -> Outcome {
+    let user = User::of("stalled");
+    let spawn = || {
+        let mut command = user.generate();
+        command
+            .env("HF_HUB_DOWNLOAD_TIMEOUT", "600")
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+    };
+    let (mut first, start) = (spawn()?, Instant::now());
+    let partial = user.cached(&format!(".{SHARD}.part"));
+    while fs::read(&partial).unwrap_or_default().len() < EARLY_BYTES {
+        assert!(start.elapsed() < Duration::from_secs(60), "the download never began");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    let others = [spawn()?, spawn()?];
+    std::thread::sleep(Duration::from_millis(500));
+    assert!(!user.cached(SHARD).exists());
+    first.kill().and_then(|()| first.wait())?;
+    for mut other in others {
+        assert!(other.wait()?.success());
+    }
+    assert!(user.has_the_shard() && !partial.exists());
+    assert_eq!(user.hub.starts(), [0, EARLY_BYTES]);
+    Ok(())
+}
+
 fn a_failed_download_says_why() -> Outcome {
-    let (endpoint, home) = (serve(), TempDir::new()?);
-    assert!(
-        refusal(&mut generate("owner/tiny", &endpoint, &home), 2)
-            .contains("HF_TOKEN does not give access")
-    );
-    assert!(
-        refusal(&mut generate("owner/broken", &endpoint, &home), 1)
-            .contains("cannot download config.json of owner/broken")
-    );
-    assert!(
-        refusal(generate("owner/tiny", &endpoint, &home).env("HF_HUB_OFFLINE", "1"), 1)
-            .contains("HF_HUB_OFFLINE is set")
-    );
+    let cases = [
+        ("owner", ["HF_TOKEN", "wrong"], 2, "HF_TOKEN does not give access"),
+        ("owner", ["HF_TOKEN", "secret\nsecret"], 1, "is the token whole?"),
+        ("owner", ["HF_HUB_OFFLINE", "1"], 1, "HF_HUB_OFFLINE is set"),
+        (
+            "broken",
+            ["HF_TOKEN", ""],
+            1,
+            "config.json of broken/tiny: the server answered with status 500",
+        ),
+        ("website", ["HF_TOKEN", ""], 1, "the server names no revision"),
+        ("unreachable", ["HF_TOKEN", ""], 1, "cannot download config.json"),
+        ("silent", ["HF_HUB_DOWNLOAD_TIMEOUT", "1"], 1, "timed out"),
+    ];
+    for (owner, [variable, value], code, cause) in cases {
+        let user = User::of(owner);
+        let message = refusal(user.generate().env(variable, value), code);
+        assert!(message.contains(cause) && !message.contains("secret"), "{message}");
+    }
     Ok(())
 }

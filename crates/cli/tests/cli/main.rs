@@ -5,9 +5,12 @@ mod bench;
 mod generate;
 mod hardware;
 mod hub;
+mod mock_hub;
 mod quality;
 mod serving;
 mod support;
+#[cfg(target_os = "linux")]
+mod surroundings;
 mod tune;
 
 use std::process::ExitCode;
@@ -24,6 +27,8 @@ fn main() -> ExitCode {
     bench::register(&mut suite);
     quality::register(&mut suite);
     serving::register(&mut suite);
+    #[cfg(target_os = "linux")]
+    surroundings::register(&mut suite);
     tune::register(&mut suite);
     register!(suite.test: devices_ends_with_the_cpu, bad_usage_exits_with_2);
     register!(suite.on_each_gpu: devices_lists_the_gpu);

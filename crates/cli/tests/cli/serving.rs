@@ -56,13 +56,17 @@ fn a_smaller_cache_hits_more_often() -> Outcome {
 }
 
 fn replay_refuses_what_cannot_run() -> Outcome {
+    const HUGE_MODEL: &str = "model = { vocab_size = 16000000, hidden_size = 16000000, \
+        intermediate_size = 8, layers = 1, heads = 1, kv_heads = 1, head_dim = 64 }";
     let folder = TempDir::new()?;
     let cases = [
         ("rounds = 0", "35%", "at least 1 of"),
         ("round = 2", "35%", "unknown field `round`"),
         ("own_prefix = 9000000000000000000", "35%", "2^28 tokens in all"),
-        ("", "8%", "a conversation needs room for"),
-        ("", "1KB", "the pool needs at least"),
+        ("# rounds = 2", "35%", "it sets nothing"),
+        (HUGE_MODEL, "35%", "more than this machine's memory"),
+        ("seed = 0", "8%", "a conversation needs room for"),
+        ("seed = 0", "1KB", "the pool needs at least"),
     ];
     for (workload, memory, cause) in cases {
         fs::write(folder.path().join("workload"), workload)?;

@@ -14,6 +14,16 @@ pub fn turboquant<const N: usize>(arguments: [&str; N]) -> Command {
     command
 }
 
+/// A file of a tiny sharded checkpoint, whose tokenizer has one token.
+pub fn tiny_model_file(name: &str) -> Option<Vec<u8>> {
+    if name == "tokenizer.json" {
+        return Some(
+            br#"{"model": {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}}"#.into(),
+        );
+    }
+    std::fs::read(Path::new("../llama/tests/reference/llama").join(name)).ok()
+}
+
 /// The result of a command that succeeds.
 #[track_caller]
 pub fn json(command: &mut Command) -> Value {

@@ -26,7 +26,13 @@ impl PairWidth {
     pub const ALL: [Self; 5] =
         [Self::Two, Self::TwoAndHalf, Self::Three, Self::ThreeAndHalf, Self::Four];
 
+    /// The number.
+    pub const fn bits(self) -> f32 {
+        self.code_bits() as f32 / 2.0
+    }
+
     /// Bits in the code of one pair.
+    #[doc(hidden)]
     pub const fn code_bits(self) -> usize {
         4 + self as usize
     }
@@ -34,11 +40,14 @@ impl PairWidth {
 
 /// Bits per value of a scalar quantizer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs, reason = "the names say it all")]
 pub enum ScalarWidth {
+    /// 2 levels.
     One,
+    /// 4 levels.
     Two,
+    /// 8 levels.
     Three,
+    /// 16 levels.
     Four,
 }
 
@@ -101,6 +110,7 @@ impl Codec {
     }
 
     /// Bits in the code of two neighbouring coordinates; zero if it does not code pairs.
+    #[doc(hidden)]
     pub const fn code_bits(self) -> usize {
         match self {
             Self::Pairs(width) => width.code_bits(),
@@ -125,6 +135,7 @@ impl Codec {
     }
 
     /// Whether whole vectors are rotated before they are coded.
+    #[doc(hidden)]
     pub const fn is_rotated(self) -> bool {
         use Codec::*;
         matches!(self, Pairs(_) | Int8 | Lloyd(_) | Mse(_) | Qjl(_) | Polar)

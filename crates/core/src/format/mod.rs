@@ -56,6 +56,7 @@ pub struct Format {
 
 impl Format {
     /// A page's key offset is the mean of this many keys.
+    #[doc(hidden)]
     pub const OFFSET_TOKENS: usize = 16;
 
     /// Tokens kept exact beyond the window, so that this many can be taken back without loss.
@@ -136,27 +137,30 @@ impl Format {
 
     /// The positions that a query reads through their codes when it sees `visible` tokens. A
     /// sequence of that length has coded exactly these.
+    #[doc(hidden)]
     pub fn coded_positions(&self, visible: usize) -> Range<usize> {
         self.sink_tokens..visible.saturating_sub(self.window_tokens).max(self.sink_tokens)
     }
 
     /// The positions that a query reads exactly when it sees `visible` tokens.
+    #[doc(hidden)]
     pub fn exact_positions(&self, visible: usize) -> impl Iterator<Item = usize> + use<> {
         (0..self.sink_tokens.min(visible)).chain(self.coded_positions(visible).end..visible)
     }
 
     /// How many of the latest tokens are kept exact.
+    #[doc(hidden)]
     pub const fn ring_tokens(&self) -> usize {
         self.window_tokens + Self::SPARE_TOKENS
     }
 
     /// Exact tokens kept per sequence and head: the sinks, then the ring.
-    pub const fn exact_slots(&self) -> usize {
+    pub(crate) const fn exact_slots(&self) -> usize {
         self.sink_tokens + self.ring_tokens()
     }
 
     /// The slot in which the token at `position` is kept exact.
-    pub const fn exact_slot(&self, position: usize) -> usize {
+    pub(crate) const fn exact_slot(&self, position: usize) -> usize {
         if position < self.sink_tokens {
             position
         } else {
@@ -175,33 +179,45 @@ impl Default for Format {
 /// Why a format was refused.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each message documents its variant and fields")]
+#[allow(missing_docs, reason = "the variants say what their fields are")]
 pub enum FormatError {
+    /// No format has this `name`; `nearest` is the most alike.
     #[error(
         "unknown format `{name}`; did you mean `{nearest}`? A format is a preset, or \
          k<bits>v<bits> with 2, 2.5, 3, 3.5, 4, 8 or 16 bits"
     )]
     UnknownName { name: String, nearest: String },
+    /// No codec has this `name`; `nearest` is the most alike.
     #[error("unknown codec `{name}`; did you mean `{nearest}`?")]
     UnknownCodec { name: String, nearest: String },
+    /// No setting has this `name`; `nearest` is the most alike.
     #[error("unknown setting `{name}`; did you mean `{nearest}`?")]
     UnknownSetting { name: String, nearest: String },
+    /// The `given` value of `setting` is not as `expected`.
     #[error("expected {expected} after `{setting}=`, got `{given}`")]
     Setting { setting: String, expected: &'static str, given: String },
+    /// `codec` is only for the other side than `side`.
     #[error("`{codec}` is not a codec of {side}")]
     WrongSide { codec: Codec, side: crate::Side },
+    /// `name` is of a [`ModelFormat`] with boundary layers.
     #[error("`{name}` differs by layer, and one layer's format is needed here")]
     PerLayer { name: String },
+    /// It lists the `given` number of layers, and the model has the `expected`.
     #[error("the format is for {given} layers, and the model has {expected}")]
     Layers { expected: usize, given: usize },
+    /// The file at `path` is missing, malformed or of a later version.
     #[error("{}: {reason}", path.display())]
     File { path: PathBuf, reason: String },
+    /// The `given` page size is out of range.
     #[error("a page holds a power of two from 32 to 1024 tokens, not {given}")]
     PageTokens { given: usize },
+    /// The `given` number of first exact tokens is above `max`.
     #[error("at most {max} first tokens can stay exact, not {given}")]
     SinkTokens { given: usize, max: usize },
+    /// The `given` exact window is above `max`.
     #[error("the exact window holds at most {max} tokens, not {given}")]
     WindowTokens { given: usize, max: usize },
+    /// The `given` exact window is under `min`, which key offsets need.
     #[error(
         "key offsets need an exact window of at least {min} tokens, not {given}; widen the window \
          or turn the offsets off"

@@ -1,9 +1,8 @@
 //! Reading vectors from `.npy`, `.fvecs` and GloVe or word2vec text.
 
 use super::MAX_DIM;
-use crate::file::decode_text;
+use crate::file::{decode_text, read_bytes};
 use half::f16;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Why a file of vectors could not be read.
@@ -36,7 +35,7 @@ impl Vectors {
     pub fn read(path: impl AsRef<Path>) -> Result<Self, VectorFileError> {
         let path = path.as_ref();
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-        (fs::read(path).map_err(|error| error.to_string()))
+        (read_bytes(path).map_err(|error| error.to_string()))
             .and_then(|bytes| Self::parse(&bytes, &extension))
             .map_err(|reason| VectorFileError { path: path.to_owned(), reason })
     }

@@ -23,12 +23,15 @@ const VECTORS_PER_TASK: usize = 8192;
 /// Why vectors were refused. The index is then as it was.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each message documents its variant and fields")]
+#[allow(missing_docs, reason = "the variants say what their fields are")]
 pub enum IndexError {
+    /// The `given` width is zero or above [`MAX_DIM`].
     #[error("expected vectors of 1 to {MAX_DIM} values, got {given}")]
     Dim { given: usize },
+    /// The `given` number of values is no multiple of `dim`.
     #[error("{given} values are not whole vectors of {dim}")]
     Ragged { given: usize, dim: usize },
+    /// The one numbered `vector` has no finite norm in f32.
     #[error("vector {vector} has a value that is not finite, or a norm above 1e19")]
     NotFinite { vector: usize },
 }
@@ -43,6 +46,7 @@ pub struct Hit {
 }
 
 /// Keeps the `count` best of `hits`, in order. Of equal scores, the lower id is the better.
+#[doc(hidden)]
 pub fn keep_best(hits: &mut Vec<Hit>, count: usize) {
     let better_first = |a: &Hit, b: &Hit| b.score.total_cmp(&a.score).then(a.id.cmp(&b.id));
     if hits.len() > count {

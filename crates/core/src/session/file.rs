@@ -1,7 +1,7 @@
 //! The session file, which `docs/format.md` describes.
 
 use super::{Layer, Session, SessionError};
-use crate::file::write_whole;
+use crate::file::{read_bytes, write_whole};
 use crate::pool::{Paging, Progress};
 use crate::{Format, HeadShape, Layout, MAX_TOKENS, Precision};
 use safetensors::tensor::TensorView;
@@ -68,7 +68,7 @@ impl Session {
     /// If it is missing, damaged, or of a later version.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, SessionError> {
         let path = path.as_ref();
-        let read = || Self::from_bytes(&std::fs::read(path)?);
+        let read = || Self::from_bytes(&read_bytes(path)?);
         read().map_err(|error| SessionError::Read {
             path: path.to_owned(),
             reason: error.to_string(),

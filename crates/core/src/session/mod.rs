@@ -10,14 +10,18 @@ use std::path::PathBuf;
 /// Why a session could not be saved, loaded or restored.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each message documents its variant and fields")]
+#[allow(missing_docs, reason = "the variants say what their fields are")]
 pub enum SessionError {
+    /// The file at `path` is missing, damaged or of a later version.
     #[error("cannot read {}: {reason}", path.display())]
     Read { path: PathBuf, reason: String },
+    /// The file at `path` could not be written, and is as it was.
     #[error("cannot write {}: {reason}", path.display())]
     Write { path: PathBuf, reason: String },
+    /// The session has the `given` number of layers, and the pool the `expected`.
     #[error("the session has {given} layers, and the pool {expected}")]
     Layers { expected: usize, given: usize },
+    /// `layer` has the `given` format and heads in the session, and the `expected` in the pool.
     #[error("layer {layer} of the session is {given}, and the pool's is {expected}")]
     Layer { layer: usize, expected: String, given: String },
 }

@@ -118,6 +118,22 @@ pub struct Case {
     pub(super) values: Shaping,
     /// A sequence that is given NaN, and whose own results do not count.
     pub(super) spoiled: Option<usize>,
+    /// Times that it is run again, which must all give the bits of the first.
+    pub(super) repeats: usize,
+}
+
+/// What a case's calls gave.
+struct Played {
+    attended: Vec<Attended>,
+    dense: [HostTensor; 2],
+    pool: Vec<u32>,
+}
+
+impl Played {
+    fn bits(&self) -> impl Iterator<Item = u32> {
+        let tensors = self.attended.iter().map(|attended| &attended.output).chain(&self.dense);
+        tensors.flat_map(HostTensor::data).map(|value| value.to_bits()).chain(self.pool.clone())
+    }
 }
 
 /// An attention call's queries and result.
@@ -172,15 +188,18 @@ impl Case {
             .rounded(self.precision)
     }
 
-    /// Runs it, and returns the largest relative error of any attention output.
-    pub fn run(&self, subject: &dyn Subject) -> Result<f64, Failure> {
-        let (setup, total) = (self.setup(), self.length());
-        let HeadShape { kv_heads, key_dim, value_dim } = self.shape;
-        let keys = self.data(kv_heads, total, key_dim, self.keys, 1);
-        let values = self.data(kv_heads, total, value_dim, self.values, 2);
-        let scale = 1.0 / (key_dim as f32).sqrt();
+    fn scale(&self) -> f32 {
+        1.0 / (self.shape.key_dim as f32).sqrt()
+    }
 
-        let mut cache = subject.open(&setup)?;
+    /// Makes its calls on a new cache.
+    fn play(
+        &self,
+        subject: &dyn Subject,
+        [keys, values]: [&HostTensor; 2],
+    ) -> Result<Played, Failure> {
+        let (HeadShape { kv_heads, key_dim, .. }, scale) = (self.shape, self.scale());
+        let mut cache = subject.open(&self.setup())?;
         let (mut attended, mut length) = (Vec::new(), 0);
         for (step, &call) in self.steps.iter().enumerate() {
             let new = length..length + call.added();
@@ -215,8 +234,26 @@ impl Case {
                 }
             }
         }
-        let dense = [cache.dequantize(Side::Keys, total)?, cache.dequantize(Side::Values, total)?];
-        let pool = cache.pool()?;
+        let dense =
+            [cache.dequantize(Side::Keys, length)?, cache.dequantize(Side::Values, length)?];
+        Ok(Played { attended, dense, pool: cache.pool()? })
+    }
+
+    /// Runs it, and returns the largest relative error of any attention output.
+    pub fn run(&self, subject: &dyn Subject) -> Result<f64, Failure> {
+        let (setup, total, scale) = (self.setup(), self.length(), self.scale());
+        let HeadShape { kv_heads, key_dim, value_dim } = self.shape;
+        let keys = self.data(kv_heads, total, key_dim, self.keys, 1);
+        let values = self.data(kv_heads, total, value_dim, self.values, 2);
+        let originals = [&keys, &values];
+
+        let played = self.play(subject, originals)?;
+        for _ in 0..self.repeats {
+            if !self.play(subject, originals)?.bits().eq(played.bits()) {
+                return Err(Mismatch("the same calls gave other bits in another run".into()).into());
+            }
+        }
+        let Played { attended, dense, pool } = played;
 
         let mut whole = subject.open(&setup)?;
         whole.append(&keys, &values)?;
@@ -234,7 +271,6 @@ impl Case {
             if self.precision == Precision::F32 { Tolerance::Single } else { Tolerance::Half };
         let bound = rounding.max(subject.tolerance()).bound();
         let oracle = Oracle::new(self.format, self.shape);
-        let originals = [&keys, &values];
         let mut worst = 0f64;
         for sequence in (0..self.sequences).filter(|&sequence| Some(sequence) != self.spoiled) {
             for head in 0..kv_heads {

@@ -36,14 +36,25 @@ fn case(name: impl Into<String>) -> Case {
         keys: unchanged,
         values: unchanged,
         spoiled: None,
+        repeats: 0,
     }
 }
 
 impl Case {
     /// Every case.
     pub fn all() -> Vec<Self> {
-        [widths(), recipes(), shapes(), settings(), numbers(), lengths(), variants(), sparse()]
-            .concat()
+        [
+            widths(),
+            recipes(),
+            shapes(),
+            settings(),
+            numbers(),
+            lengths(),
+            variants(),
+            sparse(),
+            repeats(),
+        ]
+        .concat()
     }
 
     /// Every fused codec of keys with every one of values that a name can give it, and the published
@@ -279,5 +290,18 @@ fn sparse() -> Vec<Case> {
             splits: Some(1),
             ..sparse("a_few_peaks")
         },
+    ]
+}
+
+/// A sum in the order that cubes or planes happen to finish would differ from run to run.
+fn repeats() -> Vec<Case> {
+    let repeated = |name: &str| Case {
+        repeats: 4,
+        steps: vec![Append(900), Forward(40), Forward(1), Attend(2)],
+        ..case(format!("same_bits/{name}"))
+    };
+    vec![
+        Case { splits: Some(32), ..repeated("in_32_splits") },
+        Case { sparse_values: Some(SparseValues::default()), ..repeated("sparse_values") },
     ]
 }

@@ -2,10 +2,11 @@
 
 use super::HostTensor;
 use crate::Precision;
+use crate::file::{read_bytes, write_whole};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 /// Why a file could not be read.
 #[derive(Debug, thiserror::Error)]
@@ -28,7 +29,7 @@ pub struct Stored {
 /// The tensors of these names, which must be finite.
 pub fn read<const N: usize>(path: &Path, names: [&str; N]) -> Result<[Stored; N], ReadError> {
     let refuse = |reason: String| ReadError { path: path.to_owned(), reason };
-    let bytes = fs::read(path).map_err(|error| refuse(error.to_string()))?;
+    let bytes = read_bytes(path).map_err(|error| refuse(error.to_string()))?;
     let file = SafeTensors::deserialize(&bytes)
         .map_err(|error| refuse(format!("it is not a whole safetensors file ({error})")))?;
     let tensors = names
@@ -89,6 +90,8 @@ pub fn write(path: &Path, tensors: &[(&str, &HostTensor)]) -> io::Result<()> {
     });
     views
         .collect::<Result<Vec<_>, _>>()
-        .and_then(|views| safetensors::serialize_to_file(views, None, path))
+        .and_then(|views| safetensors::serialize(views, None))
+        .map_err(io::Error::other)
+        .and_then(|bytes| write_whole(path, bytes))
         .map_err(|error| io::Error::other(format!("cannot write {}: {error}", path.display())))
 }

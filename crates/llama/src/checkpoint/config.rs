@@ -57,14 +57,20 @@ enum Family {
 /// The sizes of a [`LlamaConfig`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
-#[allow(missing_docs, reason = "`LlamaConfig` documents them")]
 pub struct ModelShape {
+    /// Tokens in the vocabulary.
     pub vocab_size: usize,
+    /// Width of the residual stream.
     pub hidden_size: usize,
+    /// Width of the feed-forward layers.
     pub intermediate_size: usize,
+    /// Transformer blocks.
     pub layers: usize,
+    /// Query heads.
     pub heads: usize,
+    /// Key and value heads.
     pub kv_heads: usize,
+    /// Channels of a head.
     pub head_dim: usize,
 }
 
@@ -146,6 +152,14 @@ impl LlamaConfig {
     pub fn check_context(&self, needed: usize) -> Result<(), Error> {
         let available = self.max_context;
         if needed <= available { Ok(()) } else { Err(Error::Context { needed, available }) }
+    }
+
+    /// The numbers in its matrices.
+    pub(crate) fn weights(&self) -> usize {
+        let attention = 2 * (self.heads + self.kv_heads) * self.head_dim;
+        let tables = if self.tied_embeddings { 1 } else { 2 } * self.vocab_size;
+        (self.layers * (attention + 3 * self.intermediate_size) + tables)
+            .saturating_mul(self.hidden_size)
     }
 
     /// The shape of its cache.

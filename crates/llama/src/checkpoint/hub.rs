@@ -1,15 +1,15 @@
-//! Downloading from the Hugging Face Hub.
+//! Models from the Hugging Face Hub, in the cache that its own clients use.
 
-use super::mirror::Mirror;
+use super::download::{Failure, Remote};
 use super::weights::{SHARD_INDEX, WEIGHTS, weight_files};
 use super::{CHAT_TEMPLATE, CONFIG, Checkpoint, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG};
 use crate::Error;
-use hf_hub::Cache;
-use hf_hub::api::sync::{ApiBuilder, ApiError};
 use std::env;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+use turboquant_core::file::{read_text, write_whole};
 
-const RETRIES: usize = 3;
+const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What is wanted of a model.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,63 +25,54 @@ pub(super) fn fetch(model: &str, files: Files) -> Result<PathBuf, Error> {
             "it is not a model id such as HuggingFaceTB/SmolLM2-135M-Instruct",
         ));
     }
-    let cache =
-        Cache::new(variable("HF_HUB_CACHE").map_or_else(|| home().join("hub"), PathBuf::from));
-    let cached = cache.model(model.to_owned()).get(CONFIG).map(folder_of);
-    if let Some(folder) = cached
-        .filter(|folder| files == Files::Config || is_complete(folder) || is_on("HF_HUB_OFFLINE"))
+    let cache = variable("HF_HUB_CACHE").map_or_else(|| home().join("hub"), PathBuf::from);
+    let repository = cache.join(format!("models--{}", model.replace('/', "--")));
+    let snapshot = |commit: &str| repository.join("snapshots").join(commit.trim());
+    let (branch, is_offline) = (repository.join("refs").join("main"), is_on("HF_HUB_OFFLINE"));
+    if let Ok(folder) = read_text(&branch).map(|commit| snapshot(&commit))
+        && folder.join(CONFIG).is_file()
+        && (files == Files::Config || is_complete(&folder) || is_offline)
     {
         return Ok(folder);
     }
 
-    let failed = |file: &str, reason: String| Error::Download {
+    let failed = |file: &str, reason: &dyn ToString| Error::Download {
         model: model.to_owned(),
         file: file.to_owned(),
-        reason,
+        reason: reason.to_string(),
     };
-    if is_on("HF_HUB_OFFLINE") {
-        return Err(failed(
-            CONFIG,
-            "HF_HUB_OFFLINE is set, and the model is not in the cache".into(),
-        ));
+    if is_offline {
+        return Err(failed(CONFIG, &"HF_HUB_OFFLINE is set, and the model is not in the cache"));
     }
-    let token = variable("HF_TOKEN").or_else(|| Cache::new(home().join("hub")).token());
-    let mut builder = ApiBuilder::from_cache(cache.clone())
-        .with_token(token.clone())
-        .with_progress(!is_on("HF_HUB_DISABLE_PROGRESS_BARS"))
-        .with_retries(RETRIES);
-    if let Some(endpoint) = variable("HF_ENDPOINT") {
-        builder = builder.with_endpoint(endpoint.trim_end_matches('/').to_owned());
-    }
-    let repo =
-        builder.build().map_err(|error| failed(CONFIG, error.to_string()))?.model(model.to_owned());
-
-    let mirror = Mirror { model, repo: &repo, cache: &cache, token: token.as_deref() };
-    let or_from_mirror = |result, file: &str| match result {
-        Err(ApiError::MissingHeader(_)) => mirror.download(file),
-        result => result,
-    };
-
-    // Downloading this one again points the cache at the latest revision, so the rest join it.
-    let folder = match or_from_mirror(repo.download(CONFIG), CONFIG) {
-        Ok(config) => folder_of(config),
-        Err(error) if matches!(status(&error), Some(401 | 403 | 404)) => {
-            return Err(no_such_model(
-                "the Hub has no such model, or HF_TOKEN does not give access to it",
-            ));
+    let remote = remote(model);
+    let commit = remote.commit_of(CONFIG).map_err(|failure| match failure {
+        Failure::Status(401 | 403 | 404) => {
+            no_such_model("the Hub has no such model, or HF_TOKEN does not give access to it")
         }
-        Err(error) => return Err(failed(CONFIG, error.to_string())),
+        _ => failed(CONFIG, &failure),
+    })?;
+    let folder = snapshot(&commit);
+    let get_if_present = |file: &str| {
+        if folder.join(file).is_file() {
+            return Ok(true);
+        }
+        let fetched = remote.commit_of(file).and_then(|now| match now == commit {
+            true => remote.download(file, &folder),
+            false => Err(Failure::Protocol("the model has changed meanwhile; try again")),
+        });
+        match fetched {
+            Ok(()) => Ok(true),
+            Err(Failure::Status(404)) => Ok(false),
+            Err(failure) => Err(failed(file, &failure)),
+        }
     };
+    get_if_present(CONFIG)?;
+    write_whole(&branch, &commit).map_err(|error| failed(CONFIG, &Failure::Disk(error)))?;
     if files == Files::Config {
         return Ok(folder);
     }
     // An architecture that cannot run is refused before its weights are downloaded.
     Checkpoint::from_folder(&folder)?;
-    let get_if_present = |file: &str| match or_from_mirror(repo.get(file), file) {
-        Ok(_) => Ok(true),
-        Err(error) if status(&error) == Some(404) => Ok(false),
-        Err(error) => Err(failed(file, error.to_string())),
-    };
     // The weights come last, so a folder that has them has all else.
     for file in [GENERATION_CONFIG, CHAT_TEMPLATE, TOKENIZER_CONFIG, TOKENIZER] {
         get_if_present(file)?;
@@ -113,18 +104,19 @@ fn is_model_id(model: &str) -> bool {
     model.split('/').count() <= 2 && model.split('/').all(is_name) && !Path::new(model).exists()
 }
 
-fn folder_of(mut file: PathBuf) -> PathBuf {
-    file.pop();
-    file
-}
-
-fn status(error: &ApiError) -> Option<u16> {
-    match error {
-        ApiError::RequestError(request) => match **request {
-            ureq::Error::Status(status, _) => Some(status),
-            ureq::Error::Transport(_) => None,
-        },
-        _ => None,
+fn remote(model: &str) -> Remote<'_> {
+    let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+    let token = variable("HF_TOKEN").or_else(|| read_text(&home().join("token")).ok());
+    let seconds =
+        variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.trim().parse::<u32>().ok());
+    Remote {
+        endpoint: endpoint.trim().trim_end_matches('/').to_owned(),
+        model,
+        token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
+        timeout: seconds
+            .filter(|&seconds| seconds > 0)
+            .map_or(USUAL_TIMEOUT, |seconds| Duration::from_secs(seconds.into())),
+        shows_progress: !is_on("HF_HUB_DISABLE_PROGRESS_BARS"),
     }
 }
 

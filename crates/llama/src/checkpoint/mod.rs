@@ -2,8 +2,8 @@
 
 pub(crate) mod cache_shape;
 pub(crate) mod config;
+mod download;
 mod hub;
-mod mirror;
 pub(crate) mod rope;
 pub(crate) mod weights;
 
@@ -32,8 +32,8 @@ impl Checkpoint {
     /// Opens a folder, or else downloads the model of that id into Hugging Face's cache, with
     /// progress on stderr. A model already there needs no network.
     ///
-    /// It honours `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_TOKEN`, `HF_HUB_OFFLINE` and
-    /// `HF_HUB_DISABLE_PROGRESS_BARS`, and trusts the system's certificates.
+    /// It honours `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_TOKEN`, `HF_HUB_OFFLINE`,
+    /// `HF_HUB_DOWNLOAD_TIMEOUT` and `HF_HUB_DISABLE_PROGRESS_BARS`, and trusts the system's certificates.
     ///
     /// # Errors
     /// If there is no such model, the download fails, or its configuration is not supported. That

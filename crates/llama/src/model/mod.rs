@@ -36,7 +36,7 @@ impl Llama {
     /// Loads a checkpoint's weights as `dtype`.
     ///
     /// # Errors
-    /// If a file or tensor is missing or malformed, or the device lacks `dtype`.
+    /// If a file or tensor is missing or malformed, the device lacks `dtype`, or the CPU the memory.
     pub fn load(
         checkpoint: &Checkpoint,
         dtype: FloatDType,
@@ -53,7 +53,7 @@ impl Llama {
     /// A model of this shape with random weights, for tests and benchmarks.
     ///
     /// # Errors
-    /// If the device lacks `dtype`.
+    /// If the device lacks `dtype`, or the CPU the memory.
     pub fn seeded(
         config: &LlamaConfig,
         seed: u64,
@@ -73,6 +73,10 @@ impl Llama {
         if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) || !device.supports_dtype(dtype)
         {
             return Err(Error::Unsupported { what: format!("{} on this device", dtype.name()) });
+        }
+        let needed = config.weights().saturating_mul(dtype.size());
+        if *device == Device::flex() && !turboquant_core::can_allocate(needed) {
+            return Err(Error::OutOfMemory { needed });
         }
         let mut loader = Loader { weights, config, dtype, device };
         let (vocab_size, hidden_size) = (config.vocab_size, config.hidden_size);

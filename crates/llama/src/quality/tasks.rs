@@ -108,6 +108,8 @@ impl Question {
 }
 
 impl Evaluator<'_> {
+    /// Puts a question to the model, on a new cache of `format`.
+    ///
     /// # Errors
     /// If the question is longer than the model's context, or `format` is not for this model.
     pub fn ask(&self, question: &Question, format: &ModelFormat) -> Result<Answer, Error> {

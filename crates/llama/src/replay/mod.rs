@@ -79,7 +79,7 @@ impl Workload {
         bytes: usize,
         progress: impl FnMut(),
     ) -> Result<Served, Error> {
-        self.check().map_err(|reason| Error::file("the workload".as_ref(), reason))?;
+        self.check().map_err(|reason| Error::Workload { reason })?;
         model.config().check_context(self.longest())?;
         let mut pool = KvPoolConfig::of_bytes(model.cache_configs(format)?, bytes)
             .with_dtype(model.dtype())

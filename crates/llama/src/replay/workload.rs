@@ -72,9 +72,12 @@ impl Workload {
     /// Reads a TOML file of these fields. One that is left out has its default.
     ///
     /// # Errors
-    /// If the file is missing or malformed, or its sizes are out of range.
+    /// If the file is missing, empty or malformed, or its sizes are out of range.
     pub fn load(path: &Path) -> Result<Self, Error> {
         let text = read_text(path)?.ok_or_else(|| missing(path))?;
+        if text.parse::<toml::Table>().is_ok_and(|table| table.is_empty()) {
+            return Err(Error::file(path, "it sets nothing"));
+        }
         let workload: Self = toml::from_str(&text).map_err(|error| Error::file(path, error))?;
         workload.check().map_err(|reason| Error::file(path, reason)).map(|()| workload)
     }

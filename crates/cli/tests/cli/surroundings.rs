@@ -1,0 +1,89 @@
+//! A full disk, Ctrl-C, and input without end.
+
+use crate::support::*;
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, Stdio};
+use tempfile::TempDir;
+use turboquant_testkit::{Outcome, Suite, register};
+
+const SIGINT: i32 = 2;
+
+pub fn register(suite: &mut Suite) {
+    register!(suite.test:
+        a_full_disk_is_an_error_and_keeps_the_old_session,
+        ctrl_c_keeps_the_old_session,
+        input_without_end_is_refused,
+    );
+}
+
+fn chat(folder: &TempDir, tokens: &str) -> Command {
+    let mut command = turboquant(["generate", "--device", "cpu", "--session", "chat"]);
+    command.args(["--prompt", "Tell me a long story.", "--max-tokens", tokens]).current_dir(folder);
+    command
+}
+
+fn wrapped<const N: usize>(wrapper: [&str; N], command: &Command) -> Command {
+    let mut outer = Command::new(wrapper[0]);
+    outer.args(&wrapper[1..]).arg(command.get_program()).args(command.get_args());
+    outer.current_dir(command.get_current_dir().unwrap());
+    outer
+}
+
+/// Writes past the first 512 bytes of any file then fail, as they do on a full disk.
+fn without_room(command: &Command) -> Command {
+    wrapped(["sh", "-c", r#"trap "" XFSZ; ulimit -f 1; exec "$@""#, "sh"], command)
+}
+
+fn a_full_disk_is_an_error_and_keeps_the_old_session() -> Outcome {
+    let folder = TempDir::new()?;
+    json(&mut chat(&folder, "1"));
+    let saved = fs::read(folder.path().join("chat"))?;
+    let message = refusal(without_room(&chat(&folder, "1")).arg("--json"), 1);
+    assert!(message.contains("cannot write chat: File too large"), "{message}");
+    assert!(fs::read(folder.path().join("chat"))? == saved && fs::read_dir(&folder)?.count() == 1);
+
+    let message = refusal(chat(&folder, "1").stdout(File::create("/dev/full")?), 1);
+    assert!(message.contains("No space left on device"), "{message}");
+    Ok(())
+}
+
+fn ctrl_c_keeps_the_old_session() -> Outcome {
+    let folder = TempDir::new()?;
+    json(&mut chat(&folder, "1"));
+    let saved = fs::read(folder.path().join("chat"))?;
+    // A test in a shell's background inherits that the signal is ignored.
+    let mut command = wrapped(["env", "--default-signal=INT"], &chat(&folder, "2000"));
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+    child.stdout.as_mut().unwrap().read_exact(&mut [0])?;
+    Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status()?;
+    assert_eq!(child.wait()?.signal(), Some(SIGINT));
+    assert!(fs::read(folder.path().join("chat"))? == saved && fs::read_dir(&folder)?.count() == 1);
+    Ok(())
+}
+
+fn input_without_end_is_refused() -> Outcome {
+    let cases = [
+        (["plan", "--memory=1GB", "--format=/dev/zero"], "larger than the limit of 64 MiB"),
+        (["attend", "--device=cpu", "/dev/zero"], "larger than the limit of 1024 MiB"),
+    ];
+    for (arguments, cause) in cases {
+        let message = refusal(&mut turboquant(arguments), 2);
+        assert!(message.contains(cause), "{message}");
+    }
+
+    let folder = TempDir::new()?;
+    for file in ["config.json", "tokenizer.json"] {
+        fs::write(folder.path().join(file), tiny_model_file(file).unwrap())?;
+    }
+    let template = "{% for i in range(9999) %}".repeat(3) + &"{% endfor %}".repeat(3);
+    fs::write(folder.path().join("chat_template.jinja"), template)?;
+    let flags = ["generate", "--prompt", "Hi", "--device", "cpu", "--model"];
+    let message = refusal(turboquant(flags).arg(folder.path()), 2);
+    assert!(
+        message.contains("the model's chat template failed: engine ran out of fuel"),
+        "{message}"
+    );
+    Ok(())
+}

@@ -1,0 +1,156 @@
+//! A pair to its code, and a segment's codes to the pool.
+
+use super::{FIRST_WORD, PAIRS, Quantizer, QuantizerExpand, Seat};
+use crate::common::bits::{round_into_low_bits, to_f16_pair, to_fp8_bits};
+use crate::common::spec::{Coding, SideSpec};
+use crate::store::StoreBlueprint;
+use cubecl::prelude::*;
+use turboquant_core::Side;
+use turboquant_core::codebook::GRID_CELLS;
+
+const GRID_WORDS: usize = GRID_CELLS * GRID_CELLS / 4;
+
+#[cube]
+impl Quantizer {
+    /// The code of a pair that has its gain. Adds the squared length of its point to `energy`.
+    pub(super) fn code(
+        &self,
+        constants: &[u32],
+        x: f32,
+        y: f32,
+        energy: &mut u32,
+        #[comptime] side: Side,
+    ) -> u32 {
+        let spec = comptime!(self.blueprint.spec.side(side));
+        let coding = comptime!(spec.coding);
+        if comptime!(coding == Coding::Float16) {
+            to_f16_pair(x, y)
+        } else if comptime!(coding == Coding::Fp8) {
+            to_fp8_bits(x) | (to_fp8_bits(y) << 8)
+        } else if comptime!(spec.highest_level().is_some()) {
+            uniform_level(x, spec)
+                | (uniform_level(y, spec) << comptime!(spec.part.codec.code_bits() as u32 / 2))
+        } else if comptime!(coding == Coding::Int8) {
+            let low = round_into_low_bits(x);
+            let high = round_into_low_bits(y);
+            // The bits above the integer's own add only multiples of 2^22 to its square.
+            *energy += (low * low + high * high) & 0xffffu32;
+            (low & 0xffu32) | ((high & 0xffu32) << 8)
+        } else {
+            // The remainders drop the cells' high bits, and keep NaN inside the grid too.
+            let row = grid_cell(y);
+            let word =
+                (row * comptime!(GRID_CELLS as u32) + grid_cell(x)) % comptime!(GRID_WORDS as u32);
+            let quarter = row / comptime!(GRID_CELLS as u32 / 4) % 4;
+            let point = (self.encoder_word(constants, word, side) >> (8 * quarter)) & 0xffu32;
+            let image = with_sign(with_sign(point, y), x);
+            let entry = self.encoder_word(constants, comptime!(GRID_WORDS as u32) + image, side);
+            *energy += entry >> 8;
+            entry & 0xffu32
+        }
+    }
+
+    fn encoder_word(&self, constants: &[u32], index: u32, #[comptime] side: Side) -> u32 {
+        let spec = comptime!(self.blueprint.spec);
+        if comptime!(self.blueprint.shared_encoder) {
+            self.encoders
+                [comptime!(spec.table_start(side, |table| table.encoder_words)) + index as usize]
+        } else {
+            let start = comptime!(spec.side(side).table().map_or(0, |table| table.encoder_start));
+            constants[start + index as usize]
+        }
+    }
+
+    /// At an odd width a segment ends in the middle of a word. The even segment writes that word,
+    /// with the first 16 bits of the odd one after it.
+    pub(super) fn write_codes(
+        &self,
+        words: &Array<u32>,
+        pool: &mut [u32],
+        seat: &Seat,
+        #[comptime] spec: SideSpec,
+    ) {
+        let part = comptime!(spec.part);
+        let bits = comptime!(part.codec.code_bits());
+        let whole = comptime!(PAIRS * bits / 32);
+        let first = seat.block
+            + comptime!(part.codes_start)
+            + seat.row * comptime!(part.row_words())
+            + (seat.segment * bits + 1) / 2;
+        if comptime!(bits % 2 == 0) {
+            #[unroll]
+            for word in 0..whole {
+                pool[first + word] = words[word];
+            }
+        } else {
+            let is_even = seat.segment % 2 == 0;
+            #[unroll]
+            for word in 0..whole {
+                let shifted = (words[word] >> 16) | (words[word + 1] << 16);
+                pool[first + word] = select(is_even, words[word], shifted);
+            }
+            if is_even {
+                let mut shared_word = words[whole];
+                if seat.segment + 1 < comptime!(part.segments()) {
+                    shared_word |= self.partial_of(FIRST_WORD, seat, seat.segment + 1) << 16;
+                }
+                pool[first + whole] = shared_word;
+            }
+        }
+    }
+}
+
+#[cube]
+pub(super) fn copy_encoder(
+    constants: &[u32],
+    encoders: &mut Shared<[u32]>,
+    #[comptime] side: Side,
+    #[comptime] blueprint: StoreBlueprint,
+) {
+    let table = comptime!(blueprint.spec.side(side).table());
+    let words = comptime!(table.map_or(0, |table| table.encoder_words));
+    let source = comptime!(table.map_or(0, |table| table.encoder_start));
+    let start = comptime!(blueprint.spec.table_start(side, |table| table.encoder_words));
+    #[unroll(blueprint.unrolled)]
+    for pass in 0..comptime!(words.div_ceil(blueprint.units)) {
+        let word = pass * comptime!(blueprint.units) + UNIT_POS as usize;
+        if word < words {
+            encoders[start + word] = constants[source + word];
+        }
+    }
+}
+
+/// The mask keeps NaN's bits out of the neighbouring codes.
+#[cube]
+fn uniform_level(steps: f32, #[comptime] spec: SideSpec) -> u32 {
+    let highest = comptime!(spec.highest_level().unwrap_or(0.0));
+    let level = min(max(steps + highest, 0.0f32), comptime!(2.0 * highest));
+    round_into_low_bits(level) & comptime!((2.0 * highest) as u32)
+}
+
+/// The cell is in the low bits, under others that are not zero.
+#[cube]
+fn grid_cell(value: f32) -> u32 {
+    round_into_low_bits(min(value.abs(), comptime!((GRID_CELLS - 1) as f32)))
+}
+
+/// One funnel shift.
+#[cube]
+fn with_sign(bits: u32, value: f32) -> u32 {
+    (bits << 1) | (u32::reinterpret(value) >> 31)
+}
+
+#[cube]
+pub(super) fn put_code(
+    words: &mut Array<u32>,
+    code: u32,
+    #[comptime] pair: usize,
+    #[comptime] bits: usize,
+) {
+    let word = comptime!(pair * bits / 32);
+    let shift = comptime!((pair * bits % 32) as u32);
+    words[word] |= code << shift;
+    if comptime!(shift as usize + bits > 32) {
+        words[word + 1] |= code >> comptime!(32 - shift);
+    }
+}
