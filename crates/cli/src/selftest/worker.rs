@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 
 /// The worker's side.
 pub fn serve(test: &Test) -> anyhow::Result<()> {
-    let verdict = match test.case.run(&test.subject) {
+    // In CubeCL's pooled pages, a sanitizer would not see a kernel leave its buffer.
+    let run = |()| test.case.run(&test.subject);
+    let verdict = match test.subject.client.memory_dedicated_allocation((), run) {
         Ok(relative_error) => Verdict::Passed { relative_error },
         Err(failure) => Verdict::Failed { reason: failure.to_string() },
     };
