@@ -2,6 +2,7 @@
 
 mod attend;
 mod bench;
+mod fuzz;
 mod generate;
 mod hardware;
 mod hub;
@@ -22,6 +23,7 @@ fn main() -> ExitCode {
     let mut suite = Suite::default();
     generate::register(&mut suite);
     attend::register(&mut suite);
+    fuzz::register(&mut suite);
     hardware::register(&mut suite);
     hub::register(&mut suite);
     bench::register(&mut suite);
