@@ -31,10 +31,7 @@ impl Heads {
             (1..=MAX_HEADS).contains(&self.query) && self.query.is_multiple_of(self.kv),
             "expected 1 to {MAX_HEADS} query heads that divide among the KV heads, got `{self}`"
         );
-        require!(
-            format.is_fused(),
-            "the GPU kernels do not have `{format}`, so it cannot be timed"
-        );
+        require!(format.is_fused(), "the GPU kernels do not have the format `{format}`");
         Layout::new(format, HeadShape::new(self.kv, self.dim)).map_err(InvalidInput::because)
     }
 }

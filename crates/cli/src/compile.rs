@@ -25,7 +25,7 @@ pub struct Arguments {
     #[arg(long, default_value = "32/8x128")]
     heads: Heads,
     /// The type of queries, keys and values [default: bf16, or f32 for wgsl]
-    #[arg(long, value_enum)]
+    #[arg(long, value_enum, ignore_case = true)]
     dtype: Option<Dtype>,
     /// Only the kernels whose names have this in them
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]

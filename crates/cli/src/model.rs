@@ -24,7 +24,7 @@ pub struct ModelArguments {
 #[derive(clap::Args)]
 pub struct DtypeArgument {
     /// The type of the weights and activations [default: bf16 on a GPU that has it, else f32]
-    #[arg(long, value_enum)]
+    #[arg(long, value_enum, ignore_case = true)]
     dtype: Option<Dtype>,
 }
 

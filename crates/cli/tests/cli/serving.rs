@@ -63,6 +63,7 @@ fn replay_refuses_what_cannot_run() -> Outcome {
         ("rounds = 0", "35%", "at least 1 of"),
         ("round = 2", "35%", "unknown field `round`"),
         ("own_prefix = 9000000000000000000", "35%", "2^28 tokens in all"),
+        ("concurrent = 18446744073709551615", "35%", "`step_tokens` above `concurrent`"),
         ("# rounds = 2", "35%", "it sets nothing"),
         (HUGE_MODEL, "35%", "more than this machine's memory"),
         ("seed = 0", "8%", "a conversation needs room for"),

@@ -117,7 +117,7 @@ impl Workload {
             )
         } else if self.input[0] > self.input[1] {
             Err("expected `input` as [least, most]")
-        } else if !(self.concurrent + 1..=1 << 16).contains(&self.step_tokens) {
+        } else if self.step_tokens <= self.concurrent || self.step_tokens > 1 << 16 {
             Err("expected `step_tokens` above `concurrent`, and at most 65,536")
         } else if self.conversations > MAX_CONVERSATIONS
             || self.longest().saturating_mul(self.conversations) > MAX_TOKENS
