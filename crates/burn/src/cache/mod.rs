@@ -27,8 +27,8 @@ use turboquant_core::{Format, QueryShape, Side, Workload};
 /// first append fixes the batch size and the dtype.
 ///
 /// The cache stays on its device and is updated in place, and a call does not wait for the device,
-/// except [`to_device`](Self::to_device) and the first call after a move to another thread. A call
-/// that returns an error changes nothing.
+/// except one that allocates, [`to_device`](Self::to_device), and the first after a move to another
+/// thread. A call that returns an error changes nothing.
 ///
 /// [`QuantizedKvConfig`]: crate::QuantizedKvConfig
 pub struct QuantizedKv {
