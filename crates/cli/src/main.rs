@@ -23,8 +23,8 @@ mod tune;
 
 use clap::{Parser, Subcommand};
 use output::Output;
-use std::panic;
 use std::process::ExitCode;
+use std::{env, panic};
 
 /// A quantized KV cache for LLM inference: smaller than bf16, and faster.
 #[derive(Parser)]
@@ -70,6 +70,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    // On a server or in a container, Mesa looks for a Wayland display and prints an error for each try.
+    let is_unset = |name| env::var_os(name).is_none();
+    if cfg!(target_os = "linux") && is_unset("XDG_RUNTIME_DIR") && is_unset("WAYLAND_DISPLAY") {
+        // SAFETY: no other thread has started.
+        unsafe { env::set_var("WAYLAND_DISPLAY", "/dev/null") };
+    }
     let Arguments { command, json } = Arguments::parse();
     let output = Output { json };
     let run = || match command {

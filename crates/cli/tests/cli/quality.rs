@@ -150,6 +150,10 @@ fn plan_counts_tokens_from_any_config() -> Outcome {
     assert_eq!(tokens(&rows, "k4v4"), ((24u64 << 30) - fixed) / page * 128);
     assert_eq!(tokens(&json(&mut plan("24GB")), "bf16"), 24_000_000_000u64 / 131_072);
     assert!(refusal(&mut plan("24 apples"), 2).contains("such as 512MB"));
+
+    let mut command = plan("24GB");
+    std::fs::write(folder.path().join("config.json"), "{\n\"hidden_size\": \"4096\"}")?;
+    assert!(refusal(&mut command, 2).contains("expected usize at line 2"));
     Ok(())
 }
 

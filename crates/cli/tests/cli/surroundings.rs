@@ -1,4 +1,4 @@
-//! A full disk, Ctrl-C, and input without end.
+//! A full disk, Ctrl-C, no display, and input without end.
 
 use crate::support::*;
 use std::fs::{self, File};
@@ -15,6 +15,7 @@ pub fn register(suite: &mut Suite) {
         a_full_disk_is_an_error_and_keeps_the_old_session,
         ctrl_c_keeps_the_old_session,
         input_without_end_is_refused,
+        no_display_is_no_error,
     );
 }
 
@@ -85,5 +86,13 @@ fn input_without_end_is_refused() -> Outcome {
         message.contains("the model's chat template failed: engine ran out of fuel"),
         "{message}"
     );
+    Ok(())
+}
+
+fn no_display_is_no_error() -> Outcome {
+    let mut command = turboquant(["devices"]);
+    let output = command.env_remove("XDG_RUNTIME_DIR").env_remove("WAYLAND_DISPLAY").output()?;
+    let notes = String::from_utf8(output.stderr)?;
+    assert!(output.status.success() && !notes.contains("XDG_RUNTIME_DIR"), "{notes}");
     Ok(())
 }

@@ -4,7 +4,7 @@ use super::{missing, read_json};
 use crate::Error;
 use burn_turboquant::ModelFormat;
 use serde::Deserialize;
-use serde_json::Value;
+use serde::de::DeserializeOwned;
 use std::path::Path;
 use turboquant_core::pool::most_that_fit;
 use turboquant_core::{HeadShape, Layout, Precision};
@@ -80,12 +80,21 @@ struct Sizes {
     kv_lora_rank: Option<usize>,
 }
 
+/// A multimodal model nests these fields. They are read from the text, so that an error has its line.
+fn text_config<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
+    #[derive(Deserialize)]
+    struct Nested<T> {
+        text_config: Option<T>,
+    }
+    match read_json::<Nested<T>>(path)?.and_then(|nested| nested.text_config) {
+        Some(fields) => Ok(fields),
+        None => read_json(path)?.ok_or_else(|| missing(path)),
+    }
+}
+
 impl CacheShape {
     pub(super) fn load(path: &Path) -> Result<Self, Error> {
-        let json: Value = read_json(path)?.ok_or_else(|| missing(path))?;
-        let json = json.get("text_config").unwrap_or(&json);
-        let sizes = Sizes::deserialize(json).map_err(|error| Error::file(path, error))?;
-        let kinds = LayerKinds::deserialize(json).map_err(|error| Error::file(path, error))?;
+        let (sizes, kinds): (Sizes, LayerKinds) = (text_config(path)?, text_config(path)?);
         if sizes.kv_lora_rank.is_some() {
             return Err(Error::Unsupported { what: "latent attention".into() });
         }

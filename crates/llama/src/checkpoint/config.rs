@@ -121,7 +121,7 @@ impl LlamaConfig {
         };
         let file: ConfigFile = read_json(path)?.ok_or_else(|| missing(path))?;
         file.check_supported()?;
-        let kinds = LayerKinds::deserialize(&json).map_err(|error| Error::file(path, error))?;
+        let kinds: LayerKinds = read_json(path)?.ok_or_else(|| missing(path))?;
         file.into_config(family, &kinds, path)
     }
 
