@@ -1,8 +1,8 @@
 //! Text to tokens and back.
 
 use crate::checkpoint::{
-    CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, missing, read_json,
-    read_text,
+    CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, read_json, read_text,
+    require_text,
 };
 use crate::template::ChatTemplate;
 use crate::{Checkpoint, Error, Message};
@@ -65,7 +65,7 @@ impl Tokenizer {
     /// If `tokenizer.json` is missing, or it or a file beside it is malformed.
     pub fn load(checkpoint: &Checkpoint) -> Result<Self, Error> {
         let path = |file| checkpoint.folder().join(file);
-        let text = read_text(&path(TOKENIZER))?.ok_or_else(|| missing(&path(TOKENIZER)))?;
+        let text = require_text(&path(TOKENIZER))?;
         let mut inner: tokenizers::Tokenizer =
             text.parse().map_err(|error| Error::file(&path(TOKENIZER), error))?;
         // Some files keep the settings that they were trained with.

@@ -1,6 +1,6 @@
 //! What a `config.json` of any architecture says of its model's cache.
 
-use super::{missing, read_json};
+use super::{parse_json, require_text};
 use crate::Error;
 use burn_turboquant::ModelFormat;
 use serde::Deserialize;
@@ -80,21 +80,23 @@ struct Sizes {
     kv_lora_rank: Option<usize>,
 }
 
-/// A multimodal model nests these fields. They are read from the text, so that an error has its line.
-fn text_config<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
+/// A multimodal model nests these fields.
+fn text_config<T: DeserializeOwned>(text: &str, path: &Path) -> Result<T, Error> {
     #[derive(Deserialize)]
     struct Nested<T> {
         text_config: Option<T>,
     }
-    match read_json::<Nested<T>>(path)?.and_then(|nested| nested.text_config) {
+    match parse_json::<Nested<T>>(text, path)?.text_config {
         Some(fields) => Ok(fields),
-        None => read_json(path)?.ok_or_else(|| missing(path)),
+        None => parse_json(text, path),
     }
 }
 
 impl CacheShape {
     pub(super) fn load(path: &Path) -> Result<Self, Error> {
-        let (sizes, kinds): (Sizes, LayerKinds) = (text_config(path)?, text_config(path)?);
+        let text = require_text(path)?;
+        let sizes: Sizes = text_config(&text, path)?;
+        let kinds: LayerKinds = text_config(&text, path)?;
         if sizes.kv_lora_rank.is_some() {
             return Err(Error::Unsupported { what: "latent attention".into() });
         }

@@ -2,7 +2,7 @@
 
 use super::cache_shape::{CacheShape, LayerKinds};
 use super::rope::RopeParameters;
-use super::{missing, read_json};
+use super::{parse_json, require_text};
 use crate::Error;
 use serde::Deserialize;
 use serde_json::Value;
@@ -107,7 +107,8 @@ impl LlamaConfig {
     /// If it is missing or malformed, or asks for something that is not supported.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        let json: Value = read_json(path)?.ok_or_else(|| missing(path))?;
+        let text = require_text(path)?;
+        let json: Value = parse_json(&text, path)?;
         // Another architecture has other fields, so its name is the first thing to look at.
         let Ok(family) = Family::deserialize(&json["model_type"]) else {
             return Err(match (json["model_type"].as_str(), json["architectures"][0].as_str()) {
@@ -119,9 +120,9 @@ impl LlamaConfig {
                 (None, None) => Error::file(path, "it has no `model_type`"),
             });
         };
-        let file: ConfigFile = read_json(path)?.ok_or_else(|| missing(path))?;
+        let file: ConfigFile = parse_json(&text, path)?;
         file.check_supported()?;
-        let kinds: LayerKinds = read_json(path)?.ok_or_else(|| missing(path))?;
+        let kinds: LayerKinds = parse_json(&text, path)?;
         file.into_config(family, &kinds, path)
     }
 

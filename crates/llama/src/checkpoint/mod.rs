@@ -92,12 +92,15 @@ pub(crate) fn read_text(path: &Path) -> Result<Option<String>, Error> {
     }
 }
 
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
-    let parse =
-        |text: String| serde_json::from_str(&text).map_err(|error| Error::file(path, error));
-    read_text(path)?.map(parse).transpose()
+pub(crate) fn require_text(path: &Path) -> Result<String, Error> {
+    read_text(path)?.ok_or_else(|| Error::file(path, "the file does not exist"))
 }
 
-pub(crate) fn missing(path: &Path) -> Error {
-    Error::file(path, "the file does not exist")
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
+    read_text(path)?.map(|text| parse_json(&text, path)).transpose()
+}
+
+/// From the text and not a `Value`, so that an error has its line.
+fn parse_json<T: DeserializeOwned>(text: &str, path: &Path) -> Result<T, Error> {
+    serde_json::from_str(text).map_err(|error| Error::file(path, error))
 }

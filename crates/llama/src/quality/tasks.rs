@@ -1,7 +1,7 @@
 //! Tasks with one right answer: a passage's last word, and a needle in a haystack.
 
 use super::{Evaluator, likeliest};
-use crate::checkpoint::{missing, read_text};
+use crate::checkpoint::require_text;
 use crate::{Error, Tokenizer};
 use burn_turboquant::ModelFormat;
 use serde::Deserialize;
@@ -56,7 +56,7 @@ impl Question {
                 .ok_or_else(|| refuse(&"its text has no word before the last"))?;
             Self::of_text(tokenizer.encode(prompt.trim_end())?, tokenizer.encode(text.trim())?)
         };
-        let text = read_text(path)?.ok_or_else(|| missing(path))?;
+        let text = require_text(path)?;
         let lines = text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty());
         let questions: Vec<Self> = lines.map(question).collect::<Result<_, _>>()?;
         if questions.is_empty() { Err(Error::file(path, "it has no lines")) } else { Ok(questions) }

@@ -1,6 +1,6 @@
 //! A seeded set of conversations.
 
-use crate::checkpoint::{missing, read_text};
+use crate::checkpoint::require_text;
 use crate::{Error, ModelShape};
 use serde::Deserialize;
 use std::path::Path;
@@ -74,7 +74,7 @@ impl Workload {
     /// # Errors
     /// If the file is missing, empty or malformed, or its sizes are out of range.
     pub fn load(path: &Path) -> Result<Self, Error> {
-        let text = read_text(path)?.ok_or_else(|| missing(path))?;
+        let text = require_text(path)?;
         if text.parse::<toml::Table>().is_ok_and(|table| table.is_empty()) {
             return Err(Error::file(path, "it sets nothing"));
         }
