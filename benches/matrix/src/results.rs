@@ -69,7 +69,7 @@ pub(crate) struct ModelSteps {
 }
 
 impl Outcome {
-    /// Running out of device memory reaches us as a panic, and should cost only its own cell.
+    /// A driver's failure may reach us as a panic, and should cost only its own cell.
     pub fn of(measure: impl FnOnce() -> anyhow::Result<Timing>) -> Self {
         match std::panic::catch_unwind(std::panic::AssertUnwindSafe(measure)) {
             Ok(Ok(timing)) => Self::Measured(timing),

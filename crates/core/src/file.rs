@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-/// Twice the largest tokenizers. Tokenizing a text takes about a hundred times its size.
+/// Twice the largest tokenizers. Tokenizing a text takes many times its size in memory.
 const MAX_TEXT_BYTES: u64 = 64 << 20;
 /// A pipe or a device does not say its size beforehand, and may have no end.
 const MAX_STREAM_BYTES: u64 = 1 << 30;

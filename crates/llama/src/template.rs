@@ -6,8 +6,7 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde::{Deserialize, Serialize};
 
-/// A template is a program from the model's folder, which may never end. Real ones take some hundreds
-/// for each message.
+/// A template is a program from the model's folder, which may never end.
 const MOST_INSTRUCTIONS: u64 = 20_000_000;
 
 /// One turn of a chat.
