@@ -17,6 +17,18 @@ pub fn deserialize<'de, T: FromStr<Err: Display>, D: Deserializer<'de>>(
     String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
 }
 
+/// The same two for a format in a stored file.
+pub mod format {
+    pub use super::serialize;
+    use serde::{Deserialize, Deserializer, de};
+    use turboquant_core::Format;
+
+    /// Parses a format from its name.
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Format, D::Error> {
+        Format::from_stored_name(&String::deserialize(deserializer)?).map_err(de::Error::custom)
+    }
+}
+
 /// The variant of an enum that has this name, in either case.
 pub fn variant<T: DeserializeOwned>(name: &str) -> Result<T, de::value::Error> {
     T::deserialize(name.trim().to_lowercase().into_deserializer())

@@ -7,7 +7,7 @@ use crate::common::fields::{field_bits, key_scale};
 use crate::common::projection::{projection_quad, signed};
 use crate::common::rotation::{Exchange, Rotator, SEGMENT_QUADS};
 use crate::common::spec::Spec;
-use crate::common::tokens::{Pages, block_start, coded_end, exact_start, home_of};
+use crate::common::tokens::{Pages, balance_of, block_start, coded_end, exact_start, home_of};
 use crate::common::{cube_index, opaque};
 use crate::host::tensor::{element_type, whole};
 use crate::{DeviceCache, DeviceTensor, Kernels, MAX_VECTOR_WORDS};
@@ -18,7 +18,7 @@ use turboquant_core::{SEGMENT, Side};
 const UNITS: usize = 64;
 
 /// A unit decodes one segment of `output`, which is `[streams, length, dim]`, or in a refill the
-/// exact tokens.
+/// exact tokens, which then keep no query.
 #[cube(launch_unchecked)]
 fn dequantize<E: Float, N: Size>(
     codes: &[Vector<u32, N>],
@@ -61,6 +61,7 @@ fn dequantize<E: Float, N: Size>(
 
     let mut channels = Array::<f32>::new(SEGMENT);
     let mut block = 0usize.runtime();
+    let mut second = f32::new(0.0f32);
     if is_coded {
         block = block_start(pages.id(stream, position, layout), stream, layout);
         let taken = read_run(codes, block, row, segment, run);
@@ -75,10 +76,10 @@ fn dequantize<E: Float, N: Size>(
             channels[2 * pair + 1] = y * scale;
         }
         if comptime!(part.second.is_some()) {
-            let second = low_bf16(field_bits(pool, block, row, comptime!(part.second.unwrap())));
-            if comptime!(side == Side::Keys) {
+            second = low_bf16(field_bits(pool, block, row, comptime!(part.second.unwrap())));
+            if comptime!(spec.side(side).is_qjl()) {
                 add_residual(codes, constants, block, row, second, &mut channels, run, spec);
-            } else {
+            } else if comptime!(side == Side::Values) {
                 #[unroll]
                 for channel in 0..SEGMENT {
                     channels[channel] += second;
@@ -101,21 +102,38 @@ fn dequantize<E: Float, N: Size>(
         exchange.write(&channels);
     }
     let first = segment * SEGMENT;
-    let slot = exact_start(home_of(lengths, homes, stream), position, part, layout);
+    let home = home_of(lengths, homes, stream);
+    let slot = exact_start(home, position, part, layout);
     let target = if is_refill { slot } else { vector * comptime!(part.dim) };
     let is_written = if is_refill { is_coded } else { active };
     for channel in first..select(is_written, min(first + SEGMENT, comptime!(part.dim)), first) {
-        output[target + channel] = if is_coded {
+        let element = if is_coded {
             let mut value = exchange.read(channel % SEGMENT);
+            if comptime!(side == Side::Keys && layout.format().protects_keys()) {
+                let factor = if is_refill {
+                    output[target + comptime!(layout.sample_start()) + channel] = E::new(0.0f32);
+                    balance_of::<E>(&*output, home, channel, layout)
+                } else {
+                    balance_of::<E>(exact, home, channel, layout)
+                };
+                let along = channel_at(pool, block + comptime!(layout.direction_start()), channel);
+                value = value * f32::cast_from(factor) + second * along;
+            }
             if comptime!(side == Side::Keys && layout.format().has_key_offsets()) {
-                let means = pool[block + comptime!(layout.offset_start()) + channel / 2];
-                value += low_bf16(means >> (channel as u32 % 2 * 16));
+                value += channel_at(pool, block + comptime!(layout.offset_start()), channel);
             }
             E::cast_from(value)
         } else {
             exact[slot + channel]
         };
+        output[target + channel] = element;
     }
+}
+
+/// A channel of the vector of bf16 that starts at a word of the pool.
+#[cube]
+fn channel_at(pool: &[u32], start: usize, channel: usize) -> f32 {
+    low_bf16(pool[start + channel / 2] >> (channel as u32 % 2 * 16))
 }
 
 /// Adds this unit's segment of what a QJL key's signs say of its residual.
@@ -166,7 +184,7 @@ impl Kernels {
         let part = self.spec.layout.side(side);
         let (length, bytes) = (positions.len(), cache.precision().bytes());
         let handles = cache.handles();
-        // A refill reads no exact token, and wgpu would refuse one buffer as both input and output.
+        // A refill reads through its output, since wgpu would refuse one buffer as both input and output.
         let (exact, target) = output
             .map_or((&handles.pool, &handles.exact), |output| (&handles.exact, output.handle()));
         // SAFETY: a page is clamped to the sequence's, whose ids are inside the pool, and every

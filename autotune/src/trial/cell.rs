@@ -86,7 +86,7 @@ pub struct Cell {
     /// The model's heads.
     pub heads: Heads,
     /// The cache's format.
-    #[serde(with = "crate::text")]
+    #[serde(with = "crate::text::format")]
     pub format: Format,
     /// What the tensors hold.
     pub data: Data,

@@ -2,8 +2,9 @@
 
 use super::source::Source;
 use super::{Cell, TrialError, Work};
-use turboquant_core::HeadShape;
+use std::ops::Range;
 use turboquant_core::verify::{HostTensor, Oracle, Tolerance, compare_vectors};
+use turboquant_core::{HeadShape, Layout};
 
 struct Row {
     sequence: usize,
@@ -18,18 +19,32 @@ pub(crate) struct Expected {
     dropped: f64,
 }
 
+/// What one head of one sequence has stored.
+pub(crate) struct Stream {
+    /// Its blocks, in order.
+    pub pages: Vec<u32>,
+    pub exact: Vec<f32>,
+}
+
+/// The elements of the exact tokens that are a stream's.
+pub(crate) fn exact_row(layout: &Layout, sequence: usize, head: usize) -> Range<usize> {
+    let (stream, elements) =
+        (sequence * layout.kv_heads() + head, layout.exact_elements_per_head());
+    stream * elements..(stream + 1) * elements
+}
+
 /// The sequence and KV head of each stream that is checked.
 pub(crate) fn checked_streams(cell: &Cell) -> [[usize; 2]; 2] {
     [[0, 0], [cell.batch.sequences() - 1, cell.heads.kv - 1]]
 }
 
 impl Expected {
-    /// Checks what a store wrote, too. `blocks` gives those of a sequence's head, in order.
+    /// Checks what a store wrote, too. `stream` reads a sequence's head.
     pub fn new(
         cell: &Cell,
         source: &Source,
         scale: f32,
-        blocks: impl Fn(usize, usize) -> Result<Vec<u32>, TrialError>,
+        stream: impl Fn(usize, usize) -> Result<Stream, TrialError>,
     ) -> Result<Self, TrialError> {
         let workload = cell.workload();
         let (shape, lengths) = (workload.queries, cell.lengths_after().collect::<Vec<_>>());
@@ -40,15 +55,17 @@ impl Expected {
             let original = move |side, position| {
                 source.token(source.start(side, sequence, kv_head) + position)
             };
+            let stream = stream(sequence, kv_head)?;
             let stored = oracle.read_head(
-                &blocks(sequence, kv_head)?,
+                &stream.pages,
                 &pages,
+                &stream.exact,
                 0,
                 lengths[sequence],
                 original,
             );
             if cell.work == Work::Store {
-                stored.check_stored().map_err(TrialError::Wrong)?;
+                stored.check_stored(|_| None).map_err(TrialError::Wrong)?;
                 continue;
             }
             for row in [0, shape.rows() - 1] {

@@ -1,6 +1,6 @@
 //! A cell's caches on the host, in f32.
 
-use super::check::Expected;
+use super::check::{Expected, Stream, exact_row};
 use super::source::Source;
 use super::{Cell, InvalidInput, Rounds, TrialError, Work, require};
 use std::ops::Range;
@@ -44,7 +44,7 @@ impl Tokens {
     }
 
     fn chunk(&self) -> Chunk<'_, f32> {
-        Chunk { keys: &self.sides[0], values: &self.sides[1], tokens: self.count }
+        Chunk { keys: &self.sides[0], values: &self.sides[1], queries: &[], tokens: self.count }
     }
 }
 
@@ -96,7 +96,11 @@ impl CpuFixture {
                 let block = |&page: &u32| {
                     &memory.pool[(page as usize * self.cell.heads.kv + head) * words..][..words]
                 };
-                Ok(self.table.row(sequence).iter().flat_map(block).copied().collect())
+                let pages = self.table.row(sequence).iter().flat_map(block).copied().collect();
+                Ok(Stream {
+                    pages,
+                    exact: memory.exact[exact_row(&self.layout, sequence, head)].to_vec(),
+                })
             })?;
         let dims = self.source.queries.dims();
         output

@@ -1,6 +1,6 @@
 //! A cell's caches on a GPU.
 
-use super::check::{Expected, checked_streams};
+use super::check::{Expected, Stream, checked_streams, exact_row};
 use super::source::Source;
 use super::timing::time_on_device;
 use super::{Cell, InvalidInput, Recording, Rounds, Timing, TrialError, Work, require};
@@ -189,7 +189,12 @@ impl GpuFixture {
     }
 
     fn ask_oracle(&self, scale: f32) -> Result<Expected, TrialError> {
-        Expected::new(&self.cell, &self.source, scale, |sequence, head| self.blocks(sequence, head))
+        Expected::new(&self.cell, &self.source, scale, |sequence, head| {
+            let row = exact_row(&self.kernels.layout(), sequence, head);
+            let exact =
+                self.kernels.exact_tokens(&self.caches[0], row).map_err(TrialError::device)?;
+            Ok(Stream { pages: self.blocks(sequence, head)?, exact })
+        })
     }
 
     fn balanced(&self, plan: AttentionPlan) -> Plan {

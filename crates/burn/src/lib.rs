@@ -41,6 +41,8 @@ mod ops;
 mod partial;
 mod plan_report;
 mod pool;
+#[doc(hidden)]
+pub mod precise;
 mod storage;
 mod tensors;
 #[cfg(feature = "cube")]

@@ -37,9 +37,10 @@ impl Guarded {
         let streams = batch.sequences * layout.kv_heads();
         Self::from(Tensors {
             pool: zero_words(pages * layout.page_words(), device),
-            exact: Tensor::zeros(
-                [streams * layout.exact_elements_per_head()],
-                (device, dtype_of(batch.precision)),
+            exact: zeros(
+                streams * layout.exact_elements_per_head(),
+                dtype_of(batch.precision),
+                device,
             ),
             lengths: zero_words(streams, device),
             table: upload_words(table.to_vec(), device),
@@ -95,6 +96,15 @@ impl Guarded {
         }
         guard
     }
+}
+
+fn zeros(count: usize, dtype: DType, device: &Device) -> Tensor<1> {
+    // As for the words below.
+    if *device == Device::flex() {
+        let data = TensorData::from_bytes_vec(vec![0; count * dtype.size()], [count], dtype);
+        return Tensor::from_data(data, (device, dtype));
+    }
+    Tensor::zeros([count], (device, dtype))
 }
 
 pub(crate) fn zero_words(words: usize, device: &Device) -> Tensor<1, Int> {

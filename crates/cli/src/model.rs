@@ -5,6 +5,7 @@ use crate::dtype::Dtype;
 use burn::tensor::{DType, FloatDType};
 use burn_turboquant::{FormatError, Mode, ModelFormat};
 use std::{fmt, str::FromStr};
+use turboquant_llama::LlamaConfig;
 
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -23,19 +24,19 @@ pub struct ModelArguments {
 
 #[derive(clap::Args)]
 pub struct DtypeArgument {
-    /// The type of the weights and activations [default: bf16 on a GPU that has it, else f32]
+    /// The type of the weights and activations [default: bf16 on a GPU that has it; else, and for
+    /// gpt_neox, f32]
     #[arg(long, value_enum, ignore_case = true)]
     dtype: Option<Dtype>,
 }
 
 impl DtypeArgument {
-    pub fn on(&self, chosen: &Chosen) -> FloatDType {
+    pub fn of(&self, model: &LlamaConfig, chosen: &Chosen) -> FloatDType {
+        let has_bf16 = chosen.is_gpu() && chosen.device.supports_dtype(DType::BF16);
         match self.dtype {
             Some(Dtype::Bf16) => FloatDType::BF16,
             Some(Dtype::F16) => FloatDType::F16,
-            None if chosen.is_gpu() && chosen.device.supports_dtype(DType::BF16) => {
-                FloatDType::BF16
-            }
+            None if has_bf16 && !model.needs_f32() => FloatDType::BF16,
             Some(Dtype::F32) | None => FloatDType::F32,
         }
     }

@@ -83,15 +83,16 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         .unwrap_or_default()
         .scaled(arguments.scale);
     let chosen = arguments.device.open()?;
-    let dtype = arguments.dtype.on(&chosen);
+    let dtype = |config: &LlamaConfig| arguments.dtype.of(config, &chosen);
     let model = match &arguments.model {
-        Some(model) => Llama::load(&Checkpoint::open(model)?, dtype, &chosen.device)?,
-        None => Llama::seeded(
-            &LlamaConfig::of_shape(workload.model)?,
-            workload.seed,
-            dtype,
-            &chosen.device,
-        )?,
+        Some(model) => {
+            let checkpoint = Checkpoint::open(model)?;
+            Llama::load(&checkpoint, dtype(checkpoint.config()), &chosen.device)?
+        }
+        None => {
+            let config = LlamaConfig::of_shape(workload.model)?;
+            Llama::seeded(&config, workload.seed, dtype(&config), &chosen.device)?
+        }
     };
     let config = model.config();
     let in_bf16 =

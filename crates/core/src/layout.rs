@@ -10,6 +10,8 @@ pub const MAX_TOKENS: usize = 1 << 30;
 const MAX_KV_HEADS: usize = 1024;
 /// Blocks start on a 128-byte line, the unit in which GPUs read memory.
 const LINE_WORDS: usize = 32;
+/// The anchor has four digits. The rest keep the next row aligned for the widest load.
+const ANCHOR_ELEMENTS: usize = 8;
 
 /// Keys or values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -97,10 +99,10 @@ pub struct SideLayout {
     pub codes_start: usize,
     /// The vector's scale, if the codec has one.
     pub scale: Option<Field>,
-    /// A QJL key's residual norm, or a uniform value's centre.
+    /// A protected key's correction, a QJL key's residual norm, or a uniform value's centre.
     pub second: Option<Field>,
-    /// Word of a block at which the outlier channels are marked, with a word for each segment.
-    pub mask_start: usize,
+    /// Word of a block at which the codec's own header starts.
+    pub header_start: usize,
     /// Element of an exact slot at which this side starts.
     pub exact_start: usize,
 }
@@ -116,19 +118,23 @@ impl SideLayout {
         self.row_bytes / 4
     }
 
-    /// Words that mark a page's outlier channels; zero if the codec has none.
-    pub const fn mask_words(&self) -> usize {
-        if matches!(self.codec, Codec::Outlier(_)) { self.segments() } else { 0 }
+    /// Words of that header: a bit for each outlier channel, or the range of each of KIVI's.
+    pub const fn header_words(&self) -> usize {
+        match (self.codec, self.side) {
+            (Codec::Outlier(_), _) => self.segments(),
+            (Codec::Kivi(_), Side::Keys) => self.padded_dim,
+            _ => 0,
+        }
     }
 }
 
 /// A [`Format`] applied to a [`HeadShape`]. It owns every offset of a cache's two buffers.
 ///
 /// - The pool is `[pages, kv_heads]` blocks of `u32`. A block has its page's key codes, value
-///   codes, a scale word per token, any other [`Field`]s, the key offset as bf16, and any outlier
-///   masks.
-/// - The exact tokens are `[sequences, kv_heads, exact_slots, key_dim + value_dim]`, in the type
-///   that they were given in.
+///   codes, a scale word per token, any other [`Field`]s, the key offset and direction as bf16, and
+///   any codec's header.
+/// - The exact tokens are `[sequences, kv_heads]` rows, in the type that they were given in. A row has
+///   its slots, and for protected keys then the balance and its anchor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     format: Format,
@@ -158,11 +164,11 @@ impl Layout {
                 codec,
                 dim,
                 padded_dim,
-                row_bytes: codec.row_bytes(padded_dim),
+                row_bytes: codec.row_bytes(side, padded_dim),
                 codes_start: 0,
                 scale: None,
                 second: None,
-                mask_start: 0,
+                header_start: 0,
                 exact_start: 0,
             })
         };
@@ -192,7 +198,7 @@ impl Layout {
     /// Places all that follows the codes.
     fn with_metadata(mut self) -> Self {
         let (scales, tokens) = (2 * self.scales_start(), self.page_tokens());
-        let Self { keys, values, .. } = &mut self;
+        let Self { keys, values, format, .. } = &mut self;
         let [low, high] = [scales, scales + 1].map(|first| Field { first, stride: 2 });
         keys.scale = keys.codec.has_scale().then_some(low);
         values.scale = values.codec.has_scale().then_some(high);
@@ -202,13 +208,14 @@ impl Layout {
             end += tokens;
             Field { first: end - tokens, stride: 1 }
         };
-        keys.second = matches!(keys.codec, Codec::Qjl(_)).then(&mut plane);
+        keys.second =
+            (format.protects_keys() || matches!(keys.codec, Codec::Qjl(_))).then(&mut plane);
         values.second = matches!(values.codec, Codec::Uniform(_))
             .then(|| if keys.scale.is_none() { low } else { plane() });
 
         self.offset_start = end / 2;
-        self.keys.mask_start = self.offset_start + self.offset_words();
-        self.values.mask_start = self.keys.mask_start + self.keys.mask_words();
+        self.keys.header_start = self.direction_start() + self.direction_words();
+        self.values.header_start = self.keys.header_start + self.keys.header_words();
         self
     }
 
@@ -265,6 +272,16 @@ impl Layout {
         if self.format.has_key_offsets() { self.keys.padded_dim / 2 } else { 0 }
     }
 
+    /// Word of a block at which the direction of the keys' corrections starts, stored as the offset is.
+    pub const fn direction_start(&self) -> usize {
+        self.offset_start + self.offset_words()
+    }
+
+    /// Words in that direction; zero if the keys are not protected.
+    pub const fn direction_words(&self) -> usize {
+        if self.format.protects_keys() { self.offset_words() } else { 0 }
+    }
+
     /// Words in the block of one page and head.
     pub const fn block_words(&self) -> usize {
         (self.offset_start + self.header_words()).next_multiple_of(LINE_WORDS)
@@ -272,7 +289,7 @@ impl Layout {
 
     /// Words that a block has once, and not for each token.
     const fn header_words(&self) -> usize {
-        self.offset_words() + self.keys.mask_words() + self.values.mask_words()
+        self.values.header_start + self.values.header_words() - self.offset_start
     }
 
     /// Words in a page, over all heads.
@@ -285,17 +302,37 @@ impl Layout {
         tokens.div_ceil(self.page_tokens())
     }
 
-    /// Elements in an exact slot: a key, then a value.
+    /// Elements in an exact slot: a key, a value, and for protected keys one of the token's queries.
     pub const fn slot_elements(&self) -> usize {
+        self.sample_start() + if self.format.protects_keys() { self.keys.dim } else { 0 }
+    }
+
+    /// Element of a slot at which that query starts.
+    pub const fn sample_start(&self) -> usize {
         self.keys.dim + self.values.dim
+    }
+
+    /// Element of a head's row at which the balance, a factor for each channel, starts.
+    pub const fn balance_start(&self) -> usize {
+        self.format.exact_slots() * self.slot_elements()
+    }
+
+    /// Element at which the anchor's digits start.
+    pub const fn anchor_start(&self) -> usize {
+        self.balance_start() + self.keys.dim
+    }
+
+    /// Elements of a head's row after its slots.
+    const fn balance_elements(&self) -> usize {
+        if self.format.protects_keys() { self.keys.dim + ANCHOR_ELEMENTS } else { 0 }
     }
 
     /// Exact elements of one sequence and head.
     pub const fn exact_elements_per_head(&self) -> usize {
-        self.format.exact_slots() * self.slot_elements()
+        self.balance_start() + self.balance_elements()
     }
 
-    /// Bytes of one coded token and head: codes and scales.
+    /// Bytes of one coded token and head: its codes and its fields.
     pub const fn token_bytes(&self) -> usize {
         4 * self.offset_start / self.page_tokens()
     }
@@ -305,11 +342,12 @@ impl Layout {
         let (coded, pages) = (self.format.coded_positions(tokens), self.kept_pages(tokens));
         let (coded, headers) =
             (coded.start.max(pages.start * self.page_tokens())..coded.end, pages.len());
-        let exact_tokens = tokens.min(self.format.exact_slots());
+        let exact_elements = tokens.min(self.format.exact_slots()) * self.slot_elements()
+            + usize::from(!coded.is_empty()) * self.balance_elements();
         self.kv_heads()
             * (coded.len() * self.token_bytes()
                 + headers * 4 * self.header_words()
-                + exact_tokens * self.slot_elements() * exact.bytes())
+                + exact_elements * exact.bytes())
     }
 
     /// Bytes that a sequence of so many pages is given: those, their ids, its exact tokens and its
@@ -321,7 +359,7 @@ impl Layout {
 
     /// Bits per value of a full page, which a long sequence tends to.
     pub fn page_bits_per_value(&self) -> f64 {
-        (32 * self.block_words()) as f64 / (self.page_tokens() * self.slot_elements()) as f64
+        (32 * self.block_words()) as f64 / (self.page_tokens() * self.sample_start()) as f64
     }
 }
 

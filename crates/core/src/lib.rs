@@ -40,6 +40,8 @@ pub mod file;
 #[doc(hidden)]
 pub mod pool;
 #[doc(hidden)]
+pub mod protection;
+#[doc(hidden)]
 pub mod verify;
 
 #[doc(hidden)]

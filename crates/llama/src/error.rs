@@ -14,9 +14,9 @@ pub enum Error {
     /// The file at `path` is missing or malformed.
     #[error("{}: {reason}", path.display())]
     File { path: PathBuf, reason: String },
-    /// The model, of the kind `name`, is not of the Llama family.
+    /// The model, of the kind `name`, is of no family that this crate has.
     #[error(
-        "the architecture {name} is not supported; llama, mistral, qwen2, qwen3 and smollm3 are"
+        "the architecture {name} is not supported; gpt_neox, llama, mistral, qwen2, qwen3 and smollm3 are"
     )]
     Architecture { name: String },
     /// The model has `what`, and this crate or the device does not.

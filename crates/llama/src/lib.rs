@@ -1,7 +1,7 @@
 //! Llama-family models in plain burn, on a [`QuantizedKv`](burn_turboquant::QuantizedKv) per layer.
 //!
 //! It loads Hugging Face checkpoints of the types `llama`, `mistral`, `qwen2`, `qwen3` and
-//! `smollm3`.
+//! `smollm3`, and also `gpt_neox`, which Pythia is.
 //!
 //! ```no_run
 //! use burn::tensor::{Device, FloatDType};

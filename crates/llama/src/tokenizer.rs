@@ -111,7 +111,17 @@ impl Tokenizer {
         Ok(self.inner.encode(text, true).map_err(failed)?.get_ids().to_vec())
     }
 
-    /// The same with no such token, for text that goes on from other text.
+    /// The tokens that [`encode`](Self::encode) puts before every text: a BOS, or none.
+    ///
+    /// # Errors
+    /// If the tokenizer cannot represent a letter.
+    pub fn start_tokens(&self) -> Result<Vec<u32>, Error> {
+        let letter = self.inner.encode("a", true).map_err(failed)?;
+        let added = letter.get_special_tokens_mask().iter().take_while(|&&mask| mask == 1).count();
+        Ok(letter.get_ids()[..added].to_vec())
+    }
+
+    /// Plain text with no such token, for text that goes on from other text.
     pub(crate) fn encode_piece(&self, text: &str) -> Result<Vec<u32>, Error> {
         Ok(self.inner.encode(text, false).map_err(failed)?.get_ids().to_vec())
     }

@@ -2,7 +2,6 @@
 
 use super::merge::{self, Floats, FloatsLaunch, MergeBlueprint};
 use super::plan::{AttentionPlan, Blueprint, Routine};
-use super::sparse::{Sparse, SparseLaunch};
 use super::work::{CallLaunch, partial_quads};
 use super::{cooperative, mma, portable};
 use crate::host::tensor::{element_type, whole};
@@ -97,6 +96,7 @@ impl Kernels {
                     whole(&self.constants, 4),
                     cache.pages_argument(),
                     whole(&handles.lengths, 4),
+                    whole(&handles.exact, precision.bytes()),
                     whole(&partials, 4),
                     call(),
                     $($sparse,)?
@@ -106,6 +106,7 @@ impl Kernels {
                 )
             };
         }
+        let negligible = queries.sparse_values.map(|sparse| sparse.threshold().ln());
         let (units, lanes) = (plan.units as u32, mma::LANES as u32);
         let planes = CubeDim::new_2d(lanes, units / lanes);
         // SAFETY: the queries' strides stay inside their buffer, and rows are clamped to the call's.
@@ -114,13 +115,11 @@ impl Kernels {
         // cache's sequences, and no more splits than the plan.
         unsafe {
             match plan.routine {
-                Routine::Portable => launch!(
-                    portable::decode_portable,
-                    CubeDim::new_1d(units),
-                    sparse(cache, queries)
-                ),
+                Routine::Portable => {
+                    launch!(portable::decode_portable, CubeDim::new_1d(units), negligible.into())
+                }
                 Routine::RegisterMma => {
-                    launch!(mma::decode_mma, planes, sparse(cache, queries))
+                    launch!(mma::decode_mma, planes, negligible.into())
                 }
                 Routine::StagedMma => launch!(mma::staged::decode_staged, planes),
                 Routine::Cooperative => {
@@ -169,11 +168,6 @@ impl Kernels {
             );
         }
     }
-}
-
-fn sparse<E: Float>(cache: &DeviceCache, queries: &Queries) -> ComptimeOptionArgs<Sparse<E>> {
-    let exact = || whole(&cache.handles().exact, cache.precision().bytes());
-    queries.sparse_values.map(|sparse| SparseLaunch::new(exact(), sparse.threshold().ln())).into()
 }
 
 fn floats(tensor: &Option<DeviceTensor>) -> ComptimeOptionArgs<Floats> {

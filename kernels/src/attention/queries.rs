@@ -1,17 +1,17 @@
-//! A decode cube's queries, scaled and rotated once, in shared memory.
+//! A decode cube's queries, scaled, balanced and rotated once, in shared memory.
 
 use super::plan::Blueprint;
 use super::work::{Call, Work};
 use crate::common::rotation::{Rotator, SEGMENT_QUADS};
 use crate::common::small_rotation::{across_segments, flip_signs, within_segment};
-use crate::common::tokens::Strided;
+use crate::common::tokens::{Strided, balance_of};
 use crate::common::{Quad, is_within};
 use cubecl::prelude::*;
 
 /// Each is `[rows, quads]`, and has the softmax's scale. Units take its quads in turn.
 #[derive(CubeType)]
 pub(super) struct SharedQueries {
-    /// In the model's basis, for the key offsets.
+    /// In the model's basis, for the pages' offsets and directions.
     pub plain: Shared<[Quad]>,
     /// In the basis of the codes.
     pub rotated: Shared<[Quad]>,
@@ -43,7 +43,7 @@ impl SharedQueries {
         let units = comptime!(blueprint.units);
         let count = comptime!(quads(blueprint));
         let mut plain = Shared::<[Quad]>::new_slice(count);
-        let mut rotated = Shared::<[Quad]>::new_slice(count);
+        let rotated = Shared::<[Quad]>::new_slice(count);
         let mut rotators = Sequence::<Rotator>::new();
 
         #[unroll]
@@ -63,22 +63,39 @@ impl SharedQueries {
                     );
                 }
                 plain[index] = quad;
-                rotated[index] = if comptime!(side.part.codec.is_rotated()) {
-                    flip_signs(&rotator, quad, index)
-                } else {
-                    quad
-                };
             }
             rotators.push(rotator);
         }
         SharedQueries { plain, rotated, rotators, blueprint }
     }
 
-    /// It starts and ends with a barrier.
-    pub fn rotate(&mut self) {
+    /// It ends with a barrier.
+    pub fn rotate<E: Float>(&mut self, balance: &Array<E>) {
         let units = comptime!(self.blueprint.units);
         let count = comptime!(quads(self.blueprint));
         let passes = comptime!(count.div_ceil(units));
+        #[unroll]
+        for pass in 0..passes {
+            let index = pass * units + UNIT_POS as usize;
+            if is_within(index, count, units) {
+                let mut quad = self.plain[index];
+                #[unroll]
+                for within in 0..comptime!(if self.blueprint.spec.format().protects_keys() {
+                    4usize
+                } else {
+                    0
+                }) {
+                    quad.insert(
+                        within,
+                        quad.extract(within) * f32::cast_from(balance[4 * pass + within]),
+                    );
+                }
+                if comptime!(self.blueprint.spec.keys.part.codec.is_rotated()) {
+                    quad = flip_signs(self.rotators.index(pass), quad, index);
+                }
+                self.rotated[index] = quad;
+            }
+        }
         sync_cube();
         #[unroll]
         for step in
@@ -107,6 +124,26 @@ impl SharedQueries {
             sync_cube();
         }
     }
+}
+
+/// Starts loading the factors on this unit's quads, if the keys have a balance.
+#[cube]
+pub(super) fn load_balance<E: Float>(
+    exact: &[E],
+    work: &Work,
+    #[comptime] blueprint: Blueprint,
+) -> Array<E> {
+    let layout = comptime!(blueprint.spec.layout);
+    let count = comptime!(4 * quads(blueprint).div_ceil(blueprint.units));
+    let mut factors = Array::<E>::new(count);
+    #[unroll]
+    for index in 0..comptime!(if layout.format().protects_keys() { count } else { 0 }) {
+        let column = (comptime!(index / 4 * blueprint.units) + UNIT_POS as usize)
+            % comptime!(blueprint.spec.keys.quads());
+        factors[index] =
+            balance_of::<E>(exact, work.home, 4 * column + comptime!(index % 4), layout);
+    }
+    factors
 }
 
 /// Adds the dot product of two quads to `sum`, as one chain of multiply-adds.

@@ -1,7 +1,8 @@
 //! What a decode routine needs to skip values.
 //!
 //! A weight is known to be negligible only against a larger logit, and a cube sees few of a row's.
-//! The sinks often have the largest, so each softmax starts from theirs.
+//! The sinks often have the largest, so each softmax starts from theirs. A routine's `sparse` argument is the
+//! logarithm of the threshold.
 
 use super::NO_LOGIT;
 use super::plan::Blueprint;
@@ -13,13 +14,6 @@ use cubecl::prelude::*;
 
 /// Quads of a sink's key that one unit takes.
 const PIECE_QUADS: usize = 4;
-
-#[derive(CubeLaunch, CubeType)]
-pub(super) struct Sparse<E: Float> {
-    pub exact: Box<[E]>,
-    /// The logarithm of the threshold.
-    pub negligible: f32,
-}
 
 fn pieces(blueprint: Blueprint) -> usize {
     blueprint.spec.keys.quads() / PIECE_QUADS
@@ -42,7 +36,7 @@ pub(super) struct SinkLogits {
 impl SinkLogits {
     /// It ends with a barrier.
     pub fn new<E: Float>(
-        sparse: &Sparse<E>,
+        exact: &[E],
         plain: &Shared<[Quad]>,
         work: &Work,
         #[comptime] blueprint: Blueprint,
@@ -74,7 +68,7 @@ impl SinkLogits {
                 for within in 0..4usize {
                     // The query is zero in the padding.
                     let channel = min(4 * quad + within, comptime!(part.dim - 1));
-                    channels.insert(within, f32::cast_from(sparse.exact[key + channel]));
+                    channels.insert(within, f32::cast_from(exact[key + channel]));
                 }
                 dot = add_dot(dot, plain[query + quad], channels);
             }

@@ -148,7 +148,9 @@ impl Exchange {
     /// `[SEGMENT_QUADS, units]`, with each eight units, which span the banks once, in another order.
     /// So neither neighbouring units nor the same segment of neighbouring vectors share a bank.
     fn place(&self, quad: usize, unit: usize) -> usize {
-        quad * self.units + (unit ^ (unit / 8 % 8))
+        // The bound lets the compiler fold each quad's offset into its instruction, and not hold an address
+        // for it.
+        quad * self.units + min(unit ^ (unit / 8 % 8), comptime!(self.units - 1))
     }
 }
 

@@ -18,8 +18,8 @@ pub(crate) enum Coding {
 pub(crate) struct PairTable {
     pub points: usize,
     pub points_start: usize,
-    /// The grid, and then the entries. A word has a cell of each quarter of the grid, so neighbouring
-    /// cells are in different banks.
+    /// The grid, the entries, and then the points. A word has a cell of each quarter of the grid, so
+    /// neighbouring cells are in different banks.
     pub encoder_start: usize,
     pub encoder_words: usize,
 }
@@ -100,6 +100,16 @@ impl Spec {
         self.values.part.second.is_some()
     }
 
+    /// The word of a block at which the keys' corrections start, if they have any.
+    pub fn corrections(&self) -> Option<usize> {
+        self.keys.plane().filter(|_| self.format().protects_keys())
+    }
+
+    /// How many of an offset and a direction a page has. The second follows the first.
+    pub fn page_vectors(&self) -> usize {
+        usize::from(self.format().has_key_offsets()) + usize::from(self.format().protects_keys())
+    }
+
     pub fn side(&self, side: Side) -> SideSpec {
         match side {
             Side::Keys => self.keys,
@@ -156,13 +166,13 @@ fn push_side(
 }
 
 fn push_table(words: &mut Vec<u32>, codebook: &Codebook) -> PairTable {
-    let points_start = words.len();
-    words.extend(codebook.words());
     let encoder_start = words.len();
     let (grid, quarter) = (codebook.grid(), codebook.grid().len() / 4);
     let cells = |word| u32::from_le_bytes(std::array::from_fn(|byte| grid[byte * quarter + word]));
     words.extend((0..quarter).map(cells));
     words.extend(codebook.entries());
+    let points_start = words.len();
+    words.extend(codebook.words());
     PairTable {
         points: codebook.words().len(),
         points_start,

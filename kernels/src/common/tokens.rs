@@ -46,7 +46,22 @@ pub(crate) fn home_of(lengths: &[u32], homes: usize, stream: usize) -> usize {
     select(homes == 0, stream, lengths[homes + stream] as usize)
 }
 
-/// The element of the exact tokens at which one side of `position` starts.
+/// The element of the exact tokens at which a stream's row starts.
+#[cube]
+pub(crate) fn row_start(home: usize, #[comptime] layout: Layout) -> usize {
+    home * comptime!(layout.exact_elements_per_head())
+}
+
+/// The one at which the slot of `position` does.
+#[cube]
+pub(crate) fn slot_start(home: usize, position: usize, #[comptime] layout: Layout) -> usize {
+    let sinks = comptime!(layout.format().sink_tokens());
+    let ring_slot = sinks + position % comptime!(layout.format().ring_tokens());
+    row_start(home, layout)
+        + select(position < sinks, position, ring_slot) * comptime!(layout.slot_elements())
+}
+
+/// The one at which a side of that slot does.
 #[cube]
 pub(crate) fn exact_start(
     home: usize,
@@ -54,11 +69,19 @@ pub(crate) fn exact_start(
     #[comptime] part: SideLayout,
     #[comptime] layout: Layout,
 ) -> usize {
-    let sinks = comptime!(layout.format().sink_tokens());
-    let ring_slot = sinks + position % comptime!(layout.format().ring_tokens());
-    home * comptime!(layout.exact_elements_per_head())
-        + select(position < sinks, position, ring_slot) * comptime!(layout.slot_elements())
-        + comptime!(part.exact_start)
+    slot_start(home, position, layout) + comptime!(part.exact_start)
+}
+
+/// A stream's factor on a channel of its keys. In the padding it is the last channel's.
+#[cube]
+pub(crate) fn balance_of<E: Float>(
+    exact: &[E],
+    home: usize,
+    channel: usize,
+    #[comptime] layout: Layout,
+) -> E {
+    let first = row_start(home, layout) + comptime!(layout.balance_start());
+    exact[first + min(channel, comptime!(layout.keys().dim - 1))]
 }
 
 /// The `column`th vector of an unquantized token: an exact one below `stored`, else of the chunk.

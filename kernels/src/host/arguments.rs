@@ -20,7 +20,24 @@ impl Kernels {
         let shape = self.layout().shape();
         let dims = |dim| [sequences, shape.kv_heads, chunk.tokens(), dim];
         check_argument("keys", &chunk.keys, dims(shape.key_dim), cache.precision())?;
-        check_argument("values", &chunk.values, dims(shape.value_dim), cache.precision())
+        check_argument("values", &chunk.values, dims(shape.value_dim), cache.precision())?;
+        let check =
+            |queries| self.check_query_tensor(queries, sequences, chunk.tokens(), cache).map(drop);
+        chunk.queries.as_ref().map_or(Ok(()), check)
+    }
+
+    /// Returns the query heads of each KV head.
+    pub(super) fn check_query_tensor(
+        &self,
+        queries: &DeviceTensor,
+        sequences: usize,
+        tokens: usize,
+        cache: &DeviceCache,
+    ) -> Result<usize, KernelError> {
+        let shape = self.layout().shape();
+        let group = queries.dims()[1].div_ceil(shape.kv_heads);
+        let expected = [sequences, group * shape.kv_heads, tokens, shape.key_dim];
+        check_argument("queries", queries, expected, cache.precision()).map(|()| group)
     }
 
     pub(super) fn check_queries(
@@ -33,16 +50,12 @@ impl Kernels {
         if let Some(table) = &queries.split_table {
             table.check(cache.sequences(), plan)?;
         }
-        let count = |extras: [bool; 2]| extras.into_iter().filter(|&is_there| is_there).count();
-        let in_merge = count([queries.sink_logits.is_some(), queries.log_sum_exp.is_some()]);
-        let extras = usize::from(queries.split_table.is_some())
-            + in_merge.max(queries.sparse_values.is_some().into());
+        let in_merge =
+            usize::from(queries.sink_logits.is_some()) + usize::from(queries.log_sum_exp.is_some());
+        let extras = usize::from(queries.split_table.is_some()) + in_merge.saturating_sub(1);
         check_bindings(&self.client, BINDINGS + extras)?;
-        let shape = self.layout().shape();
         let [_, heads, tokens, _] = queries.tensor.dims();
-        let group = heads.div_ceil(shape.kv_heads);
-        let expected = [cache.sequences(), group * shape.kv_heads, tokens, shape.key_dim];
-        check_argument("queries", &queries.tensor, expected, cache.precision())?;
+        let group = self.check_query_tensor(&queries.tensor, cache.sequences(), tokens, cache)?;
         let sinks = ("sink logits", &queries.sink_logits, [1, heads, 1, 1]);
         let sums = ("the log-sum-exp", &queries.log_sum_exp, [cache.sequences(), heads, tokens, 1]);
         for (what, tensor, dims) in [sinks, sums] {

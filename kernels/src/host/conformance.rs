@@ -121,8 +121,14 @@ impl KernelCache {
 }
 
 impl Cache for KernelCache {
-    fn append(&mut self, keys: &HostTensor, values: &HostTensor) -> Result<(), Failure> {
-        let chunk = self.chunk(keys, values)?;
+    fn append_with(
+        &mut self,
+        queries: Option<&HostTensor>,
+        keys: &HostTensor,
+        values: &HostTensor,
+    ) -> Result<(), Failure> {
+        let queries = queries.map(|queries| self.upload(queries)).transpose()?;
+        let chunk = Chunk { queries, ..self.chunk(keys, values)? };
         Ok(self.kernels.append(&mut self.cache, &chunk)?)
     }
 
@@ -157,5 +163,10 @@ impl Cache for KernelCache {
         Ok(bytemuck::pod_collect_to_vec(
             &self.kernels.client().read_one(self.cache.handles().pool.clone())?,
         ))
+    }
+
+    fn exact(&mut self) -> Result<Vec<f32>, Failure> {
+        let elements = self.cache.streams() * self.setup.layout.exact_elements_per_head();
+        Ok(self.kernels.exact_tokens(&self.cache, 0..elements)?)
     }
 }

@@ -11,6 +11,8 @@ pub struct Chunk {
     pub keys: DeviceTensor,
     /// `[sequences, kv_heads, tokens, value_dim]`.
     pub values: DeviceTensor,
+    /// Their queries, `[sequences, kv_heads × group, tokens, key_dim]`, by which keys are protected.
+    pub queries: Option<DeviceTensor>,
     /// How to code them, if there are more than 16.
     pub plan: StorePlan,
 }
@@ -18,7 +20,7 @@ pub struct Chunk {
 impl Chunk {
     /// As many tokens for each sequence.
     pub fn new(keys: DeviceTensor, values: DeviceTensor) -> Self {
-        Self { keys, values, plan: StorePlan::default() }
+        Self { keys, values, queries: None, plan: StorePlan::default() }
     }
 
     pub(crate) fn tokens(&self) -> usize {

@@ -92,12 +92,19 @@ impl Kernels {
         }
         let [keys, values] =
             [&chunk.keys, &chunk.values].map(|side| side.repeated(cache.sequences()));
-        self.store_around(cache, &Chunk { keys, values, ..*chunk }, sequence..sequence + 1, |_| ());
+        let queries = chunk.queries.as_ref().map(|queries| queries.repeated(cache.sequences()));
+        self.store_around(
+            cache,
+            &Chunk { keys, values, queries, ..*chunk },
+            sequence..sequence + 1,
+            |_| (),
+        );
         Ok(())
     }
 
-    /// Appends `chunk`, and returns the attention output of `queries` over the result. A chunk of up
-    /// to 16 tokens takes three launches, and a longer one four.
+    /// Appends `chunk`, and returns the attention output of `queries` over the result. They become the
+    /// chunk's own if there is one for each of its tokens. A chunk of up to 16 tokens takes three launches,
+    /// and a longer one five.
     pub fn forward(
         &self,
         cache: &mut DeviceCache,
@@ -113,6 +120,8 @@ impl Kernels {
             plan,
         )?;
         let output = self.attention_output(queries)?;
+        let own = (queries.tensor.dims()[2] == chunk.tokens()).then(|| queries.tensor.clone());
+        let chunk = &Chunk { queries: own.or_else(|| chunk.queries.clone()), ..chunk.clone() };
         self.store_around(cache, chunk, 0..cache.sequences(), |pending| {
             let uncounted = if pending.is_some() || cache.homes() > 0 { chunk.tokens() } else { 0 };
             self.launch_attention(cache, queries, pending, uncounted, &attention, &output)
@@ -137,6 +146,34 @@ impl Kernels {
         let output = self.attention_output(queries)?;
         self.launch_attention(cache, queries, None, 0, &attention, &output);
         Ok(output)
+    }
+
+    /// Gives each sequence's last token the last of `queries`, as if it had been appended with them. The
+    /// cache must count its own lengths.
+    pub fn keep_queries(
+        &self,
+        cache: &mut DeviceCache,
+        queries: &DeviceTensor,
+    ) -> Result<(), KernelError> {
+        self.check_layout(cache)?;
+        self.check_query_tensor(queries, cache.sequences(), queries.dims()[2], cache)?;
+        if cache.homes() > 0 {
+            return Err(KernelError::ForeignCache);
+        } else if self.layout().format().protects_keys() {
+            self.launch_keep_queries(cache, queries);
+        }
+        Ok(())
+    }
+
+    /// Some elements of a cache's exact tokens. It waits for the device.
+    pub fn exact_tokens(
+        &self,
+        cache: &DeviceCache,
+        elements: Range<usize>,
+    ) -> Result<Vec<f32>, ServerError> {
+        let (bytes, size) =
+            (self.client.read_one(cache.handles().exact.clone())?, cache.precision().bytes());
+        Ok(cache.precision().from_bytes(&bytes[elements.start * size..elements.end * size]))
     }
 
     /// One side of some positions that every sequence has, as its last query reads them.
@@ -201,9 +238,12 @@ impl Kernels {
         attend: impl FnOnce(Option<&Chunk>),
     ) {
         if chunk.tokens() <= Format::SPARE_TOKENS {
-            self.launch_store(cache, chunk, &sequences, Phase::Both);
+            self.launch_store(cache, chunk, &sequences, Phase::All);
             attend(None);
         } else {
+            if self.layout().format().protects_keys() {
+                self.launch_store(cache, chunk, &sequences, Phase::Balance);
+            }
             self.launch_store(cache, chunk, &sequences, Phase::Encode);
             attend(Some(chunk));
             self.launch_store(cache, chunk, &sequences, Phase::Commit);

@@ -4,8 +4,8 @@ use crate::{AttentionPlan, Footprint, KernelError, Kernels, StorePlan};
 use cubecl::prelude::*;
 use turboquant_core::{Precision, QueryShape};
 
-/// Buffers of the kernels that have the most. Each optional argument takes one more.
-pub(super) const BINDINGS: usize = 8;
+/// Buffers of a decode routine. The merge has one less, and each optional argument takes one more.
+pub(super) const BINDINGS: usize = 9;
 
 impl Kernels {
     /// Whether the device can hold a cache of this size and precision.
@@ -56,7 +56,7 @@ impl Kernels {
 
     /// Whether the device has the bindings for every optional part of [`Queries`] at once.
     pub fn check_options(&self) -> Result<(), KernelError> {
-        check_bindings(&self.client, BINDINGS + 3)
+        check_bindings(&self.client, BINDINGS + 2)
     }
 
     /// Whether the device can hold a contiguous tensor.

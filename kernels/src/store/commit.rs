@@ -1,37 +1,30 @@
 //! Copying the ends of a chunk into the exact slots.
 
+use super::samples::read_sample;
 use super::{Growth, StoreBlueprint};
-use crate::common::tokens::{Strided, exact_start};
+use crate::common::cube_index;
+use crate::common::tokens::{Strided, slot_start};
 use cubecl::prelude::*;
-use turboquant_core::SideLayout;
+use turboquant_core::Layout;
 
 #[cube]
 pub(super) fn keep_exact<E: Float, N: Size>(
     keys: &Strided<E, N>,
     values: &Strided<E, N>,
+    queries: &Strided<E, N>,
+    group: usize,
     exact: &mut [Vector<E, N>],
     home: usize,
     growth: &Growth,
-    #[comptime] blueprint: StoreBlueprint,
-) {
-    keep_side(keys, exact, home, growth, comptime!(blueprint.spec.keys.part), blueprint);
-    keep_side(values, exact, home, growth, comptime!(blueprint.spec.values.part), blueprint);
-}
-
-#[cube]
-fn keep_side<E: Float, N: Size>(
-    chunk: &Strided<E, N>,
-    exact: &mut [Vector<E, N>],
-    home: usize,
-    growth: &Growth,
-    #[comptime] part: SideLayout,
     #[comptime] blueprint: StoreBlueprint,
 ) {
     let layout = comptime!(blueprint.spec.layout);
     let sinks = comptime!(layout.format().sink_tokens());
     let ring = comptime!(layout.format().ring_tokens());
     let width = N::value();
-    let columns = comptime!(part.dim / width);
+    let columns = comptime!(layout.slot_elements() / width);
+    let value_column = comptime!(layout.values().exact_start / width);
+    let sample_column = comptime!(layout.sample_start() / width);
     let tokens = growth.length - growth.stored;
     // Only the chunk's first `sinks` and last `ring` tokens can be among those kept.
     let candidates = min(tokens, sinks + ring);
@@ -42,8 +35,48 @@ fn keep_side<E: Float, N: Size>(
         let position = growth.stored + token;
         if position < sinks || position + ring >= growth.length {
             let column = index % columns;
-            exact[exact_start(home, position, part, layout) / width + column] =
-                chunk.read_stream(growth.stream, token, column, layout);
+            let vector = if column < value_column {
+                keys.read_stream(growth.stream, token, column, layout)
+            } else if column < sample_column {
+                values.read_stream(growth.stream, token, column - value_column, layout)
+            } else {
+                read_sample(
+                    queries,
+                    group,
+                    growth.stream,
+                    position,
+                    token,
+                    column - sample_column,
+                    layout,
+                )
+            };
+            exact[slot_start(home, position, layout) / width + column] = vector;
         }
+    }
+}
+
+/// Gives each stream's last token its query among those at `token`. A cube takes a stream.
+#[cube(launch_unchecked)]
+pub(super) fn keep_queries<E: Float, N: Size>(
+    queries: &Strided<E, N>,
+    exact: &mut [Vector<E, N>],
+    lengths: &[u32],
+    group: usize,
+    token: usize,
+    streams: usize,
+    #[comptime] layout: Layout,
+    #[define(E)] _element: ElemType,
+) {
+    let stream = cube_index();
+    if stream >= streams {
+        terminate!();
+    }
+    let length = lengths[stream] as usize;
+    let width = N::value();
+    let columns = select(length > 0, comptime!(layout.keys().dim / width), 0usize);
+    for column in range_stepped(UNIT_POS as usize, columns, CUBE_DIM as usize) {
+        let first = slot_start(stream, length - 1, layout) + comptime!(layout.sample_start());
+        exact[first / width + column] =
+            read_sample(queries, group, stream, length - 1, token, column, layout);
     }
 }

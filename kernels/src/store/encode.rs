@@ -1,25 +1,29 @@
-//! Walking the pages that a chunk fills: their key offsets, then their tokens.
+//! Walking the pages that a chunk fills: their headers, then their tokens.
 
+use super::header::Header;
 use super::planes::Planes;
 use super::quantize::{Quantizer, Seat};
 use super::{Growth, StoreBlueprint};
-use crate::common::bits::{bf16_quad, to_bf16_pair};
-use crate::common::rotation::{Rotator, SEGMENT_QUADS};
-use crate::common::tokens::{Pages, Strided, block_start, coded_end, exact_start, read_original};
+use crate::common::bits::to_bf16_pair;
+use crate::common::rotation::Rotator;
+use crate::common::tokens::{Pages, Strided, block_start, coded_end, exact_start};
 use crate::common::{Quad, is_within};
 use cubecl::prelude::*;
-use turboquant_core::{Format, SEGMENT, Side, SideLayout};
+use turboquant_core::{SEGMENT, Side, SideLayout};
 
 /// Codes every `cubes`th page of those that `growth` pushes tokens into, from the `cube`th.
 #[cube]
 pub(super) fn encode_pages<E: Float, N: Size>(
     keys: &Strided<E, N>,
     values: &Strided<E, N>,
+    queries: &Strided<E, N>,
+    group: usize,
     exact: &[Vector<E, N>],
     lengths: &[u32],
     constants: &[u32],
     pages: &Pages,
     pool: &mut [u32],
+    scratch: &mut Shared<[Quad]>,
     growth: &Growth,
     cube: usize,
     cubes: usize,
@@ -35,9 +39,9 @@ pub(super) fn encode_pages<E: Float, N: Size>(
 
     let key_rotator = Rotator::new(constants, segment, comptime!(spec.keys));
     let value_rotator = Rotator::new(constants, segment, comptime!(spec.values));
-    let mut quantizer = Quantizer::new(constants, blueprint);
+    let mut quantizer = Quantizer::new(constants, scratch.clone(), blueprint);
     let mut planes = Planes::new(spec);
-    let mut offset = Shared::<[Quad]>::new_slice(comptime!(spec.keys.quads()));
+    let mut header = Header::new(blueprint);
 
     let first = coded_end(growth.stored, layout);
     let end = coded_end(growth.length, layout);
@@ -47,18 +51,10 @@ pub(super) fn encode_pages<E: Float, N: Size>(
         let stop = min((page + 1) * page_tokens, end);
         let block = block_start(pages.id(growth.stream, start, layout), growth.stream, layout);
         if comptime!(layout.format().has_key_offsets()) {
-            prepare_offset(
-                keys,
-                exact,
-                lengths,
-                pool,
-                &mut offset,
-                growth,
-                block,
-                start,
-                blueprint,
+            let home = growth.home(lengths);
+            header.prepare(
+                keys, queries, group, exact, home, constants, pool, scratch, growth, block, start,
             );
-            sync_cube();
         }
 
         for pass in range_stepped(start, stop, tokens_per_pass) {
@@ -90,17 +86,13 @@ pub(super) fn encode_pages<E: Float, N: Size>(
             let mut channels = widen(&key);
             if comptime!(layout.format().has_key_offsets()) {
                 if has_key {
-                    subtract_offset(
-                        &mut channels,
-                        &offset,
-                        segment,
-                        comptime!(key_part.segments()),
-                    );
+                    header.reduce(&mut channels, segment, position);
                 }
             }
             let key_fields = quantizer.quantize(
                 &mut channels,
                 &key_rotator,
+                &header,
                 constants,
                 pool,
                 &key_seat,
@@ -110,6 +102,7 @@ pub(super) fn encode_pages<E: Float, N: Size>(
             let value_fields = quantizer.quantize(
                 &mut channels,
                 &value_rotator,
+                &header,
                 constants,
                 pool,
                 &value_seat,
@@ -128,83 +121,6 @@ pub(super) fn encode_pages<E: Float, N: Size>(
         }
         planes.write(pool, block, start % page_tokens, stop - page * page_tokens);
         page += cubes;
-    }
-}
-
-/// Puts the page's key offset in shared memory as `[SEGMENT_QUADS, segments]`. If the token at
-/// `start` is the first that the page codes, the offset is computed and stored first.
-#[cube]
-fn prepare_offset<E: Float, N: Size>(
-    keys: &Strided<E, N>,
-    exact: &[Vector<E, N>],
-    lengths: &[u32],
-    pool: &mut [u32],
-    offset: &mut Shared<[Quad]>,
-    growth: &Growth,
-    block: usize,
-    start: usize,
-    #[comptime] blueprint: StoreBlueprint,
-) {
-    let layout = comptime!(blueprint.spec.layout);
-    let part = comptime!(layout.keys());
-    let width = N::value();
-    // A unit takes a vector of channels or a quad, whichever is wider.
-    let span = comptime!(width.max(4));
-    let opens_page = start % comptime!(layout.page_tokens()) == 0
-        || start == comptime!(layout.format().sink_tokens());
-
-    for index in range_stepped(
-        UNIT_POS as usize,
-        comptime!(part.padded_dim / span),
-        comptime!(blueprint.units),
-    ) {
-        let first_word = block + comptime!(layout.offset_start()) + index * comptime!(span / 2);
-        let mut words = Array::<u32>::new(comptime!(span / 2));
-        if opens_page {
-            let mut means = Array::<f32>::new(span);
-            #[unroll]
-            for load in 0..comptime!(span / width) {
-                let column = index * comptime!(span / width) + load;
-                let mut sum = Vector::<f32, N>::new(0.0f32);
-                if column < comptime!(part.dim / width) {
-                    #[unroll(blueprint.unrolled)]
-                    for token in 0..comptime!(Format::OFFSET_TOKENS) {
-                        sum += Vector::<f32, N>::cast_from(read_original(
-                            exact,
-                            keys,
-                            growth.stream,
-                            growth.home(lengths),
-                            growth.stored,
-                            start + token,
-                            column,
-                            part,
-                            layout,
-                        ));
-                    }
-                }
-                #[unroll]
-                for channel in 0..width {
-                    means[load * width + channel] =
-                        sum.extract(channel) * comptime!(1.0 / Format::OFFSET_TOKENS as f32);
-                }
-            }
-            #[unroll]
-            for word in 0..comptime!(span / 2) {
-                words[word] = to_bf16_pair(means[2 * word], means[2 * word + 1]);
-                pool[first_word + word] = words[word];
-            }
-        } else {
-            #[unroll]
-            for word in 0..comptime!(span / 2) {
-                words[word] = pool[first_word + word];
-            }
-        }
-        #[unroll]
-        for part_quad in 0..comptime!(span / 4) {
-            let quad = index * comptime!(span / 4) + part_quad;
-            offset[quad % SEGMENT_QUADS * comptime!(part.segments()) + quad / SEGMENT_QUADS] =
-                bf16_quad(words[2 * part_quad], words[2 * part_quad + 1]);
-        }
     }
 }
 
@@ -265,21 +181,4 @@ fn widen<E: Float, N: Size>(vectors: &Array<Vector<E, N>>) -> Array<f32> {
             f32::cast_from(vectors[channel / width].extract(comptime!(channel % width)));
     }
     channels
-}
-
-#[cube]
-fn subtract_offset(
-    channels: &mut Array<f32>,
-    offset: &Shared<[Quad]>,
-    segment: usize,
-    #[comptime] segments: usize,
-) {
-    #[unroll]
-    for quad in 0..SEGMENT_QUADS {
-        let means = offset[quad * segments + segment];
-        #[unroll]
-        for index in 0..4usize {
-            channels[4 * quad + index] -= means.extract(index);
-        }
-    }
 }

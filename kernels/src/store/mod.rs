@@ -2,26 +2,33 @@
 //!
 //! A short chunk takes one launch with a cube per stream. A long one would overwrite exact tokens
 //! that its first queries still read, so it is coded by one launch, with a cube per page, and
-//! committed by another after attention has run.
+//! committed by another after attention has run. Those cubes all need the balance, so a launch before
+//! them takes it.
 
+mod balance;
 mod commit;
+mod direction;
 mod encode;
+mod header;
 pub(crate) mod launch;
 pub(crate) mod plan;
 mod planes;
 mod quantize;
+mod samples;
 
-use crate::common::cube_index;
+use crate::common::rotation::SEGMENT_QUADS;
 use crate::common::spec::Spec;
 use crate::common::tokens::{Pages, Strided, home_of, length_after};
+use crate::common::{Quad, cube_index};
 use cubecl::prelude::*;
 
 /// What one launch of the store does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Phase {
+    Balance,
     Encode,
     Commit,
-    Both,
+    All,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,11 +58,17 @@ impl StoreBlueprint {
     }
 
     fn shared_bytes(&self) -> usize {
-        let per_unit = turboquant_core::SEGMENT + quantize::partials_per_unit(self.spec);
-        4 * (self.units * per_unit
+        let words = self.units * quantize::partials_per_unit(self.spec)
             + self.encoder_words()
-            + self.spec.keys.part.padded_dim
-            + planes::shared_words(self.spec))
+            + planes::shared_words(self.spec);
+        let balance =
+            usize::from(self.has(Phase::Balance)) * balance::shared_bytes(self.spec.layout);
+        4 * words + 16 * SEGMENT_QUADS * self.units + header::shared_bytes(self.spec) + balance
+    }
+
+    fn has(&self, phase: Phase) -> bool {
+        let is_needed = phase != Phase::Balance || self.spec.format().protects_keys();
+        is_needed && (self.phase == phase || self.phase == Phase::All)
     }
 }
 
@@ -76,17 +89,20 @@ impl Growth {
     }
 }
 
-// No fast math, and every sum in a fixed order: one backend always writes the same bytes.
+// No fast math, and every sum in a fixed order: one backend always writes the same bytes. `group` is the
+// query heads of each stream, or zero if the chunk has no queries.
 #[cube(launch_unchecked)]
 fn store<E: Float, N: Size>(
     keys: &Strided<E, N>,
     values: &Strided<E, N>,
+    queries: &Strided<E, N>,
     constants: &[u32],
     pages: &Pages,
     pool: &mut [u32],
     exact: &mut [Vector<E, N>],
     lengths: &mut [u32],
     tokens: usize,
+    group: usize,
     capacity: usize,
     homes: usize,
     first_stream: usize,
@@ -103,25 +119,43 @@ fn store<E: Float, N: Size>(
     let length = length_after(stored as u32, tokens as u32, capacity as u32) as usize;
     let growth = Growth { stream, homes, stored, length };
 
-    if comptime!(blueprint.phase != Phase::Commit) {
+    // The rotation's exchange, which between tokens holds the samples of a statistic.
+    let mut scratch = Shared::<[Quad]>::new_slice(comptime!(SEGMENT_QUADS * blueprint.units));
+    if comptime!(blueprint.has(Phase::Balance)) {
+        let home = growth.home(&*lengths);
+        balance::take(keys, queries, group, exact, home, &growth, &mut scratch, blueprint);
+    }
+    if comptime!(blueprint.has(Phase::Encode)) {
         let cube = cube_index() % cubes_per_stream;
         encode::encode_pages(
             keys,
             values,
+            queries,
+            group,
             &*exact,
             &*lengths,
             constants,
             pages,
             pool,
+            &mut scratch,
             &growth,
             cube,
             cubes_per_stream,
             blueprint,
         );
     }
-    if comptime!(blueprint.phase != Phase::Encode) {
-        // With both phases the chunk is short: it only overwrites the ring's spare slots.
-        commit::keep_exact(keys, values, exact, growth.home(&*lengths), &growth, blueprint);
+    if comptime!(blueprint.has(Phase::Commit)) {
+        // With all phases the chunk is short: it only overwrites the ring's spare slots.
+        commit::keep_exact(
+            keys,
+            values,
+            queries,
+            group,
+            exact,
+            growth.home(&*lengths),
+            &growth,
+            blueprint,
+        );
         // Every unit has read the old length.
         sync_cube();
         if UNIT_POS == 0 && homes == 0 {

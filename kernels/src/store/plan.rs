@@ -58,7 +58,7 @@ impl StorePlan {
     }
 
     /// The first that fits in shared memory. The last fits in the 16 KiB that every GPU has, at the
-    /// usual page size.
+    /// usual page size and head dims up to 128.
     pub(super) fn blueprint(
         self,
         spec: Spec,

@@ -2,6 +2,7 @@
 //! copy of what they decode to, and attends over that in burn's own operations.
 
 use super::QuantizedKv;
+use crate::precise::f32_dots;
 use crate::{Error, Partial};
 use burn::tensor::{DType, Tensor, TensorData};
 use std::ops::Range;
@@ -97,8 +98,7 @@ impl QuantizedKv {
                 shape.group * rows,
                 dim,
             ]);
-            let logits =
-                grouped.matmul(keys.clone().swap_dims(2, 3)).reshape([batch, heads, rows, count]);
+            let logits = f32_dots(grouped, keys.clone()).reshape([batch, heads, rows, count]);
             let capped = settings
                 .soft_cap
                 .iter()

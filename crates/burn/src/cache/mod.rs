@@ -17,6 +17,7 @@ use burn::tensor::{DType, Device, Int, Tensor};
 use dense::Dense;
 use std::fmt;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use turboquant_core::{Format, QueryShape, Side, Workload};
 
@@ -41,6 +42,8 @@ pub struct QuantizedKv {
     reserved: usize,
     /// The device counts the same tokens; this copy spares reading them back.
     len: usize,
+    /// Whether the last token was appended with no queries, and none have attended since.
+    awaits_queries: AtomicBool,
     storage: Option<Storage>,
     pin: Option<pin::Pin>,
     last_attention: Mutex<Option<Workload>>,
@@ -60,6 +63,7 @@ impl QuantizedKv {
             dense_copy: Mutex::new(None),
             reserved: 0,
             len: 0,
+            awaits_queries: AtomicBool::new(false),
             storage: None,
             pin: None,
             last_attention: Mutex::new(None),
@@ -110,7 +114,7 @@ impl QuantizedKv {
                 self.len..self.len + shape.tokens,
                 [keys.clone(), values.clone()],
             ));
-            self.append(keys, values)?;
+            self.store(Some(queries.clone()), keys, values)?;
             return self.attend_dense(queries, shape, exact);
         }
         let partial = self.partial([queries, keys, values], attention)?;
@@ -118,21 +122,13 @@ impl QuantizedKv {
         Ok(partial)
     }
 
-    /// Appends `keys` and `values`.
+    /// Appends `keys` and `values`. Queries tell a format which errors matter, so a model should give its
+    /// prompt to [`forward`](Self::forward).
     ///
     /// # Errors
     /// If a tensor has the wrong shape, dtype or device, or the tokens do not fit.
     pub fn append(&mut self, keys: Tensor<4>, values: Tensor<4>) -> Result<(), Error> {
-        let expected = self.expected(&keys)?;
-        let (batch, tokens) = (expected.batch, expected.chunk(&keys, &values)?);
-        let [keys, values] =
-            [moved(keys, &self.home)?, moved(values, &self.home)?].map(Tensor::into_dispatch);
-        self.make_room(batch, self.len + tokens)?;
-
-        let (storage, context) = self.context()?;
-        storage.tensors.run(|buffers| (Dispatch::kv_append(buffers, keys, values, context), ()));
-        self.len += tokens;
-        Ok(())
+        self.store(None, keys, values)
     }
 
     /// Attention with `queries` that stand after the last token, and so each see all of them. For
@@ -213,6 +209,7 @@ impl QuantizedKv {
     pub fn to_device(&self, device: &Device) -> Result<Self, Error> {
         let mut copy = Self::new(self.layer.settings.clone(), device)?;
         (copy.reserved, copy.len) = (self.reserved, self.len);
+        copy.awaits_queries = self.awaits_queries.load(Ordering::Relaxed).into();
         if let Some(storage) = self.storage.as_ref().filter(|_| self.len > 0) {
             copy.layer.engine.precision(dtype_of(storage.batch.precision))?;
             copy.layer.engine.check_storage(storage.batch, storage.table.pages_per_sequence())?;
@@ -294,6 +291,44 @@ impl QuantizedKv {
         }
     }
 
+    /// Any `queries` have been checked.
+    fn store(
+        &mut self,
+        queries: Option<Tensor<4>>,
+        keys: Tensor<4>,
+        values: Tensor<4>,
+    ) -> Result<(), Error> {
+        let expected = self.expected(&keys)?;
+        let (batch, tokens) = (expected.batch, expected.chunk(&keys, &values)?);
+        let queries = queries.filter(|_| self.format().protects_keys());
+        let (has_queries, keys) = (queries.is_some(), moved(keys, &self.home)?);
+        let queries = queries.map_or(Ok(keys.clone()), |queries| moved(queries, &self.home))?;
+        let [queries, keys, values] =
+            [queries, keys, moved(values, &self.home)?].map(Tensor::into_dispatch);
+        self.make_room(batch, self.len + tokens)?;
+
+        let (storage, context) = self.context()?;
+        storage.tensors.run(|buffers| {
+            (Dispatch::kv_append(buffers, queries, keys, values, context, has_queries), ())
+        });
+        self.len += tokens;
+        *self.awaits_queries.get_mut() = !has_queries && self.format().protects_keys();
+        Ok(())
+    }
+
+    /// The first queries after an `append` count as its last token's, which makes the two a `forward`.
+    fn keep_queries(&self, queries: &Tensor<4>) -> Result<(), Error> {
+        if self.awaits_queries.load(Ordering::Relaxed) {
+            let queries = moved(queries.clone(), &self.home)?.into_dispatch();
+            let (storage, context) = self.context()?;
+            storage
+                .tensors
+                .run(|buffers| (Dispatch::kv_keep_queries(buffers, queries, context), ()));
+            self.awaits_queries.store(false, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
     fn decoded(&self, side: Side, positions: Range<usize>) -> Result<Tensor<4>, Error> {
         let (storage, context) = self.filled_context()?;
         moved(
@@ -334,6 +369,7 @@ impl QuantizedKv {
         let attention =
             self.attention(batch, self.len + tokens, expected.queries(queries, Some(tokens))?)?;
         self.make_room(batch, self.len + tokens)?;
+        *self.awaits_queries.get_mut() = false;
         self.remember(attention.workload);
         Ok(attention)
     }
@@ -342,6 +378,7 @@ impl QuantizedKv {
         let batch = self.batch().ok_or(Error::Empty)?;
         let attention =
             self.attention(batch, self.len, self.expected(queries)?.queries(queries, None)?)?;
+        self.keep_queries(queries)?;
         self.remember(attention.workload);
         Ok(attention)
     }

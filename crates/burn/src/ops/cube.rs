@@ -23,12 +23,26 @@ const CHECKED: &str = "the arguments were checked before the operation was regis
 impl KvOps for CubeBackend {
     fn kv_append(
         buffers: Buffers<Self>,
+        queries: CubeTensor,
         keys: CubeTensor,
         values: CubeTensor,
         context: Context,
+        has_queries: bool,
     ) -> Buffers<Self> {
         let (kernels, mut cache) = open(&buffers, &context);
-        kernels.append(&mut cache, &chunk(keys, values, &context)).expect(CHECKED);
+        let mut chunk = chunk(keys, values, &context);
+        chunk.queries = has_queries.then(|| view(queries));
+        kernels.append(&mut cache, &chunk).expect(CHECKED);
+        buffers
+    }
+
+    fn kv_keep_queries(
+        buffers: Buffers<Self>,
+        queries: CubeTensor,
+        context: Context,
+    ) -> Buffers<Self> {
+        let (kernels, mut cache) = open(&buffers, &context);
+        kernels.keep_queries(&mut cache, &view(queries)).expect(CHECKED);
         buffers
     }
 

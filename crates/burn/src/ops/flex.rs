@@ -37,13 +37,32 @@ macro_rules! with_cache {
 impl KvOps for Flex {
     fn kv_append(
         mut buffers: Buffers<Self>,
+        queries: FlexTensor,
         keys: FlexTensor,
         values: FlexTensor,
         context: Context,
+        has_queries: bool,
     ) -> Buffers<Self> {
         let (keys, values) = (keys.to_contiguous(), values.to_contiguous());
-        with_cache!(buffers, context, |engine, cache: E| engine
-            .append(cache, chunk(&keys, &values)));
+        let queries = has_queries.then(|| queries.to_contiguous());
+        with_cache!(buffers, context, |engine, cache: E| {
+            let queries = queries.as_ref().map_or(&[][..], elements);
+            engine.append(cache, cpu::Chunk { queries, ..chunk(&keys, &values) })
+        });
+        buffers
+    }
+
+    fn kv_keep_queries(
+        mut buffers: Buffers<Self>,
+        queries: FlexTensor,
+        context: Context,
+    ) -> Buffers<Self> {
+        let queries = queries.to_contiguous();
+        with_cache!(buffers, context, |engine, cache: E| engine.keep_queries(
+            cache,
+            elements(&queries),
+            queries.shape()[2]
+        ));
         buffers
     }
 
@@ -194,7 +213,12 @@ fn chunk<'a, E: Element + bytemuck::Pod>(
     keys: &'a FlexTensor,
     values: &'a FlexTensor,
 ) -> cpu::Chunk<'a, E> {
-    cpu::Chunk { keys: elements(keys), values: elements(values), tokens: keys.shape()[2] }
+    cpu::Chunk {
+        keys: elements(keys),
+        values: elements(values),
+        queries: &[],
+        tokens: keys.shape()[2],
+    }
 }
 
 fn queries_of<'a, E: Element + bytemuck::Pod>(

@@ -93,11 +93,22 @@ impl Attention {
 
 #[backend_extension(Cube: cfg(feature = "cube"), Flex, Fusion: cfg(feature = "cube"))]
 pub(crate) trait KvOps: Backend {
-    #[fusion(meta = |buffers, _, _, _| buffers.clone())]
+    /// `queries` are not read unless the tokens have any.
+    #[fusion(meta = |buffers, _, _, _, _, _| buffers.clone())]
     fn kv_append(
         #[extension_type] buffers: Buffers<Self>,
+        queries: FloatTensor<Self>,
         keys: FloatTensor<Self>,
         values: FloatTensor<Self>,
+        context: Context,
+        has_queries: bool,
+    ) -> Buffers<Self>;
+
+    /// Gives each sequence's last token the last of `queries`.
+    #[fusion(meta = |buffers, _, _| buffers.clone())]
+    fn kv_keep_queries(
+        #[extension_type] buffers: Buffers<Self>,
+        queries: FloatTensor<Self>,
         context: Context,
     ) -> Buffers<Self>;
 

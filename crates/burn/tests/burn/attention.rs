@@ -3,7 +3,7 @@
 use crate::Devices;
 use crate::support::*;
 use burn::tensor::{DType, Device, Tensor};
-use burn_turboquant::Error;
+use burn_turboquant::{Error, Mode};
 use turboquant_core::Masking;
 use turboquant_core::verify::{Tolerance, compare_vectors, exact_attention};
 use turboquant_testkit::{Outcome, register};
@@ -58,13 +58,23 @@ fn chunks_give_the_same_cache_and_outputs(device: &Device) -> Outcome {
     Ok(())
 }
 
+/// The steps take the balance and open two pages, for which the queries must have been kept.
 fn append_then_attend_is_forward(device: &Device) -> Outcome {
-    let tokens = Tokens::new(150, device);
-    let (mut fused, mut apart) = (config().init(device)?, config().init(device)?);
-    tokens.slice(0..149).append(&mut fused)?;
-    let expected = tokens.slice(149..150).forward(&mut fused);
-    tokens.clone().append(&mut apart)?;
-    assert_eq!(host(apart.attend(tokens.slice(149..150).queries)?), host(expected));
+    let tokens = Tokens::new(60, device);
+    // A software adapter would compile burn's kernels anew at each length of a dense cache.
+    for mode in
+        [Mode::Packed].into_iter().chain((*device == Device::flex()).then_some(Mode::PreDequant))
+    {
+        let config = config().with_format("k4v4+page=32".parse()?).with_mode(mode);
+        let (mut fused, mut apart) = (config.init(device)?, config.init(device)?);
+        for token in (0..60).map(|position| tokens.slice(position..position + 1)) {
+            let expected = token.clone().forward(&mut fused);
+            token.clone().append(&mut apart)?;
+            assert_close(apart.attend(token.queries.clone())?, expected, Tolerance::Single);
+            let _ = apart.attend(token.queries * 2)?;
+            assert_eq!(contents(&apart), contents(&fused));
+        }
+    }
     Ok(())
 }
 

@@ -8,6 +8,7 @@ pub fn register(devices: &mut Devices) {
     register!(devices.alone:
         replays_give_what_plain_steps_give,
         a_step_captured_at_200_replays_up_to_4097,
+        a_replay_takes_the_balance,
         a_replay_that_is_refused_changes_nothing,
         a_step_that_cannot_be_captured_changes_nothing,
     );
@@ -61,7 +62,8 @@ fn replays_give_what_plain_steps_give(device: &Device) -> Outcome {
 fn a_step_captured_at_200_replays_up_to_4097(device: &Device) -> Outcome {
     let tokens = Tokens::new(4097, device);
     let chunk = |start: usize| inputs(tokens.slice(start..start + 9));
-    let (mut plain, mut replayed) = (filled(&tokens, 4088), filled(&tokens, 200));
+    let [mut plain, mut replayed] = [(); 2].map(|()| filled(&tokens, 200));
+    let _ = tokens.slice(200..4088).forward(&mut plain);
     let mut step =
         CapturedStep::new(&mut replayed, 4097, &chunk(0), |kv, [q, k, v]| kv.forward(q, k, v))?;
     (200..4088).step_by(9).try_for_each(|start| step.replay(&chunk(start)).map(drop))?;
@@ -71,6 +73,23 @@ fn a_step_captured_at_200_replays_up_to_4097(device: &Device) -> Outcome {
         tolerance(&plain),
     );
     assert!(step.caches().len() == 4097 && contents(step.caches()) == contents(&plain));
+    Ok(())
+}
+
+/// It is captured before any token is coded. Its warm-up takes a balance from other tokens, which must not stay.
+fn a_replay_takes_the_balance(device: &Device) -> Outcome {
+    let mut tokens = Tokens::new(64, device);
+    let gains = (normal([1, 1, 1, DIM], 9, device) * 1.5).exp();
+    (tokens.keys, tokens.queries) = (tokens.keys * gains.clone(), tokens.queries / gains);
+    let [mut plain, mut replayed] = [(); 2].map(|()| config().init(device).unwrap());
+    let _ = [tokens.clone().forward(&mut plain), tokens.slice(0..8).forward(&mut replayed)];
+    let other = inputs(Tokens::new(8, device));
+    let mut step =
+        CapturedStep::new(&mut replayed, 64, &other, |kv, [q, k, v]| kv.forward(q, k, v))?;
+    (8..64)
+        .step_by(8)
+        .try_for_each(|start| step.replay(&inputs(tokens.slice(start..start + 8))).map(drop))?;
+    assert_eq!(contents(step.caches()), contents(&plain));
     Ok(())
 }
 

@@ -23,8 +23,8 @@ fn memory_counts_what_is_stored(device: &Device) -> Outcome {
     let memory = kv.memory();
     assert_eq!(kv.dims(), [2, KV_HEADS, 1000, DIM]);
     // Four streams, each of 980 coded tokens, 8 offsets and 36 exact tokens in f32.
-    assert_eq!(memory.used_bytes, 4 * (980 * 68 + 8 * 128 + 36 * 512));
-    assert_eq!(memory.allocated_bytes, 4 * (8 * (128 * 68 + 128) + 36 * 512 + 4) + 16 * 4);
+    assert_eq!(memory.used_bytes, 4 * (980 * 70 + 8 * 256 + 36 * 768 + 288));
+    assert_eq!(memory.allocated_bytes, 4 * (8 * (128 * 70 + 256) + 36 * 768 + 288 + 4) + 16 * 4);
     assert_eq!((memory.dense_bytes, memory.bf16_bytes()), (4 * 1000 * 512, 4 * 1000 * 256));
     Ok(())
 }
@@ -48,12 +48,12 @@ fn reserved_room_is_allocated_once(device: &Device) -> Outcome {
 fn a_budget_refuses_what_does_not_fit(device: &Device) -> Outcome {
     let tokens = Tokens::new(300, device);
     for (config, available) in
-        [(config().with_max_tokens(200), 200), (config().with_max_bytes(160_000), 256)]
+        [(config().with_max_tokens(200), 200), (config().with_max_bytes(200_000), 256)]
     {
         let mut kv = config.init(device)?;
         tokens.slice(0..100).append(&mut kv)?;
         let (before, memory) = (contents(&kv), kv.memory());
-        assert!(memory.allocated_bytes <= 160_000);
+        assert!(memory.allocated_bytes <= 200_000);
 
         assert_eq!(
             tokens.slice(100..300).append(&mut kv),

@@ -11,11 +11,11 @@ use burn::tensor::DType;
 use burn_turboquant::{Format, ModelFormat};
 use std::path::PathBuf;
 use turboquant_autotune::trial::Tokens;
-use turboquant_llama::quality::{Estimate, Evaluator};
+use turboquant_llama::quality::{Estimate, Evaluator, NeedleTask};
 use turboquant_llama::{Checkpoint, Llama, Tokenizer};
 
 #[derive(clap::Args)]
-#[command(group(clap::ArgGroup::new("input").required(true).multiple(true).args(["text", "needle", "last_word"])))]
+#[command(group(clap::ArgGroup::new("input").required(true).multiple(true).args(["text", "recall", "needle", "last_word"])))]
 pub struct Arguments {
     /// The text to score, or with --needle the haystack
     #[arg(long, value_name = "FILE")]
@@ -29,6 +29,13 @@ pub struct Arguments {
     /// Windows, spread over the text [default: 4, or as many as it has]
     #[arg(long, value_name = "N", conflicts_with_all = ["needle", "last_word"], value_parser = clap::value_parser!(u32).range(1..))]
     windows: Option<u32>,
+    /// Also score each window scrambled and then repeated, so that its second half can be predicted only
+    /// from its first; with no --text, of random words
+    #[arg(long, conflicts_with_all = ["needle", "last_word"])]
+    recall: bool,
+    /// Attend exactly over the first half of each window, as vLLM does over a prompt's first chunk
+    #[arg(long, conflicts_with_all = ["needle", "last_word"])]
+    exact_prompt: bool,
     /// Fit a format to each layer in this many bits per value, write it to --out, and score it too
     #[arg(long, value_name = "B", requires = "text", conflicts_with_all = ["needle", "last_word"])]
     fit_bits: Option<f64>,
@@ -49,6 +56,13 @@ pub struct Arguments {
     /// Ask for a code that is hidden in a long text
     #[arg(long)]
     needle: bool,
+    /// What is hidden: single, keys, values or variables
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "single", requires = "needle", value_parser = turboquant_autotune::text::variant::<NeedleTask>)]
+    tasks: Vec<NeedleTask>,
+    /// At least so many for each task, shared evenly among the lengths and depths [default: 200, or for
+    /// `single` one of each]
+    #[arg(long, value_name = "N", requires = "needle", value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    questions: Option<u32>,
     /// The lengths of that text
     #[arg(
         long,
@@ -110,13 +124,14 @@ pub fn run(mut arguments: Arguments, output: Output) -> anyhow::Result<()> {
 impl Job {
     fn load(&self) -> anyhow::Result<Llama> {
         let Self { arguments: Arguments { model, .. }, chosen, .. } = self;
-        let dtype = model.dtype.on(chosen);
+        let dtype = model.dtype.of(self.checkpoint.config(), chosen);
         note(format_args!("{} in {} on {chosen}", model.model, DType::from(dtype).name()));
         Ok(Llama::load(&self.checkpoint, dtype, &chosen.device)?)
     }
 
     fn evaluator<'a>(&self, model: &'a Llama) -> Evaluator<'a> {
-        Evaluator::new(model, self.arguments.model.mode.of(true, &self.chosen))
+        let evaluator = Evaluator::new(model, self.arguments.model.mode.of(true, &self.chosen));
+        if self.arguments.exact_prompt { evaluator.with_exact_prompt() } else { evaluator }
     }
 }
 

@@ -114,7 +114,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     };
     checkpoint.config().check_context(prompt.len())?;
 
-    let dtype = arguments.model.dtype.on(&chosen);
+    let dtype = arguments.model.dtype.of(checkpoint.config(), &chosen);
     note(format_args!(
         "{name} in {} on {chosen}, with a {format_name} cache",
         DType::from(dtype).name()

@@ -14,6 +14,7 @@ const STORY: &str = include_str!("../../../llama/tests/reference/story.txt");
 pub fn register(suite: &mut Suite) {
     register!(suite.test:
         eval_ranks_formats_however_the_text_was_saved,
+        eval_scores_recall_and_shows_its_floor,
         eval_fits_a_file_that_generate_loads,
         eval_asks_for_needles_and_last_words,
         eval_refuses_bad_input_before_it_runs,
@@ -55,9 +56,9 @@ fn eval_ranks_formats_however_the_text_was_saved() -> Outcome {
         (&rows[2]["perplexity"], &rows[2]["scored_tokens"]),
         (&rows[2]["exact_perplexity"], &json!(48))
     );
-    // 76 coded tokens of 68 bytes, an offset, and 36 exact tokens.
+    // 76 coded tokens of 70 bytes, an offset and a direction, 36 exact tokens with a query each, and the balance.
     let bytes = number(&rows[0]["bits_per_value"]) * 96.0 * 128.0 / 8.0;
-    assert_eq!(bytes.round(), 76.0 * 68.0 + 128.0 + 36.0 * 256.0);
+    assert_eq!(bytes.round(), 76.0 * 70.0 + 256.0 + 36.0 * 384.0 + 144.0);
 
     let windows = format!("\u{feff}{}", STORY.replace('\n', "\r\n"));
     let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -66,6 +67,29 @@ fn eval_ranks_formats_however_the_text_was_saved() -> Outcome {
     assert!(
         (number(&dense[0]["kl"]) / kl(0) - 1.0).abs() < 0.5 && dense[0]["pre_dequant"] == true,
         "{dense}"
+    );
+    Ok(())
+}
+
+fn eval_scores_recall_and_shows_its_floor() -> Outcome {
+    let (folder, flags) = (TempDir::new()?, "--recall --context 128 --windows 1 --format turbo3");
+    let run = |more: &str| {
+        json(&mut eval(&folder, STORY.as_bytes(), &format!("{flags}{more}")))[0].clone()
+    };
+    let (both, random) = (run(" --text text"), run(""));
+    for (row, kl) in [(&both, "kl"), (&both, "recall_kl"), (&random, "recall_kl")] {
+        let floor = number(&row[format!("{kl}_floor")]);
+        assert!(floor.abs() < 1e-5 && floor != 0.0 && number(&row[kl]) > 0.01, "{row}");
+    }
+    assert!(both["kl"] != both["recall_kl"] && random["kl"].is_null());
+    let exact_prompt = run(" --text text --exact-prompt");
+    assert!(
+        exact_prompt["kl"] != both["kl"] && number(&exact_prompt["kl"]) > 0.01,
+        "{exact_prompt}"
+    );
+    assert_eq!(
+        exact_prompt["exact_perplexity"].as_f64().map(f64::round),
+        both["exact_perplexity"].as_f64().map(f64::round)
     );
     Ok(())
 }
@@ -105,6 +129,13 @@ fn eval_asks_for_needles_and_last_words() -> Outcome {
         [&rows[0]["accuracy"], &rows[1]["accuracy"], &rows[1]["exact_accuracy"]],
         [1.0, 0.0, 1.0]
     );
+
+    let tasks = "--needle --tasks keys,values,variables --questions 3 --lengths 160 --depths 0,50";
+    let rows = json(&mut eval(&folder, &[], &format!("{tasks} --format paper-mse2")));
+    for (row, task) in rows.as_array().unwrap().iter().zip(["keys", "values", "variables"]) {
+        assert_eq!((&row["task"], &row["questions"]), (&json!(task), &json!(4)));
+        assert!(number(&row["nats_lost"]) > 2.0 * number(&row["nats_lost_error"]), "{row}");
+    }
 
     let lines = "{\"text\": \"one, two, three, four, five, six\"}\r\n\r\n{\"text\": \"one, two, three, marmalade\\n\"}";
     let rows = json(&mut eval(&folder, lines.as_bytes(), "--last-word text"));
@@ -146,7 +177,7 @@ fn plan_counts_tokens_from_any_config() -> Outcome {
     };
     let rows = json(&mut plan("24 gib"));
     assert_eq!(tokens(&rows, "bf16"), 24 * 8192);
-    let (fixed, page) = (32 * 8 * (36 * 512 + 4), 32 * (8 * (128 * 132 + 256) + 4));
+    let (fixed, page) = (32 * 8 * (36 * 768 + 272 + 4), 32 * (8 * (128 * 134 + 512) + 4));
     assert_eq!(tokens(&rows, "k4v4"), ((24u64 << 30) - fixed) / page * 128);
     assert_eq!(tokens(&json(&mut plan("24GB")), "bf16"), 24_000_000_000u64 / 131_072);
     assert!(refusal(&mut plan("24 apples"), 2).contains("such as 512MB"));

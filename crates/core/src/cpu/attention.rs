@@ -53,7 +53,7 @@ impl<'a, E> Queries<'a, E> {
 /// Up to [`ROWS_PER_TASK`] query rows of one stream, followed by zero rows up to whole [`ROWS`].
 struct RowBlock {
     stream: usize,
-    /// Scaled queries in the model's basis, for offsets and exact keys.
+    /// Scaled queries in the model's basis, for offsets, directions and exact keys.
     plain: Vec<f32>,
     rotated: Vec<f32>,
     visible: Vec<usize>,
@@ -131,7 +131,7 @@ impl Engine {
             .map(|task| {
                 let stream = task / blocks_per_stream;
                 let length = cache.lengths[stream] as usize + chunk.tokens;
-                let mut block = self.row_block(queries, stream, rows_of(task), length);
+                let mut block = self.row_block(&originals, queries, stream, rows_of(task), length);
                 if queries.sparse_values.is_some() {
                     self.start_at_sinks(&originals, &mut block);
                 }
@@ -164,6 +164,7 @@ impl Engine {
 
     fn row_block<E: Element>(
         &self,
+        originals: &Originals<E>,
         queries: Queries<E>,
         stream: usize,
         rows: Range<usize>,
@@ -178,7 +179,12 @@ impl Engine {
             visible[index] = shape.visible(row / shape.group, length);
         }
         plain.iter_mut().for_each(|value| *value *= queries.scale);
-        let mut rotated = plain.clone();
+        let balance = originals.balance(stream);
+        let mut rotated: Vec<f32> = plain
+            .iter()
+            .zip(balance.iter().cycle())
+            .map(|(value, factor)| value * factor)
+            .collect();
         rotated.chunks_exact_mut(part.padded_dim).for_each(|query| self.keys.rotate(query));
         let floors = vec![f32::MIN; visible.len()];
         let negligible =
@@ -275,8 +281,9 @@ impl<E> WithSimd for CodePass<'_, E> {
         let (rotated, tiles) = buffers.split_at_mut(rows * key_dim);
         let (keys, values) = tiles.split_at_mut(TILE * key_dim);
         rotated.copy_from_slice(&block.rotated);
-        let mut offset = vec![0.0; key_dim];
-        let mut offset_logits = vec![[0.0; ROWS]; rows / ROWS];
+        // The page's offset and then its direction, and each group of rows' logits for the two.
+        let mut header = vec![0.0; 2 * key_dim];
+        let mut header_logits = vec![[[0.0; ROWS]; 2]; rows / ROWS];
 
         let mut start = positions.start;
         while start < positions.end {
@@ -284,19 +291,24 @@ impl<E> WithSimd for CodePass<'_, E> {
             let words = engine.block(cache, block.stream, start);
             let first_row = start % layout.page_tokens();
             if first_row == 0 || start == positions.start {
-                let stored = &words[layout.offset_start()..][..layout.offset_words()];
-                for (pair, &word) in offset.as_chunks_mut::<2>().0.iter_mut().zip(stored) {
+                let stored = &words[layout.offset_start()..]
+                    [..layout.offset_words() + layout.direction_words()];
+                for (pair, &word) in header.as_chunks_mut::<2>().0.iter_mut().zip(stored) {
                     *pair = unpack_bf16(word);
                 }
                 for (logits, queries) in
-                    offset_logits.iter_mut().zip(block.plain.chunks(ROWS * key_dim))
+                    header_logits.iter_mut().zip(block.plain.chunks(ROWS * key_dim))
                 {
-                    [*logits] = simd::dots(simd, queries, [&offset]);
+                    *logits = simd::dots(simd, queries, header.split_at(key_dim).into());
                 }
             }
             let (mut key_scales, mut value_scales) = ([0.0; TILE], [0.0; TILE]);
             engine.keys.scales(words, first_row, &mut key_scales[..tokens]);
             engine.values.scales(words, first_row, &mut value_scales[..tokens]);
+            let mut corrections = [0.0; TILE];
+            for (row, correction) in (first_row..).zip(&mut corrections[..tokens]) {
+                *correction = engine.keys.correction(words, row);
+            }
             engine.keys.decode(words, first_row, &mut keys[..tokens * key_dim]);
             let mut has_values = false;
 
@@ -312,9 +324,12 @@ impl<E> WithSimd for CodePass<'_, E> {
                         weights[row][2 * pair + 1] = dots[1][row];
                     }
                 }
-                for (logits, offset) in weights.iter_mut().zip(offset_logits[group]) {
-                    for (logit, scale) in logits.iter_mut().zip(key_scales) {
-                        *logit = *logit * scale + offset;
+                let [offsets, directions] = header_logits[group];
+                for (row, logits) in weights.iter_mut().enumerate() {
+                    for ((logit, scale), correction) in
+                        logits.iter_mut().zip(key_scales).zip(corrections)
+                    {
+                        *logit = *logit * scale + correction * directions[row] + offsets[row];
                     }
                 }
                 let mut needs_values = false;

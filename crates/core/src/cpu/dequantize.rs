@@ -1,7 +1,6 @@
 //! A dense copy of the cache, for inspection.
 
-use super::{Buffers, Chunk, Engine, Originals, exact_start};
-use crate::codebook::unpack_bf16;
+use super::{Buffers, Chunk, Engine, Originals, exact_start, read_vector};
 use crate::{Element, Side};
 use rayon::prelude::*;
 use std::ops::Range;
@@ -17,7 +16,8 @@ impl Engine {
         let (layout, codec) = (&self.layout, self.codec(side));
         let originals = Originals::of(layout, cache, Chunk::EMPTY);
         let length = positions.len();
-        let offset_words = if side == Side::Keys { layout.offset_words() } else { 0 };
+        let balances: Vec<_> =
+            (0..cache.lengths.len()).map(|stream| originals.balance(stream)).collect();
 
         let mut output = vec![E::zeroed(); cache.lengths.len() * length * codec.part.dim];
         let scratch = || vec![0.0; codec.part.padded_dim];
@@ -34,25 +34,35 @@ impl Engine {
             codec.unrotate(decoded);
             let mut scale = 0.0;
             codec.scales(block, row, std::slice::from_mut(&mut scale));
-            let stored = &block[layout.offset_start()..][..offset_words];
-            let mut offsets = stored.iter().copied().flat_map(unpack_bf16);
-            for (to, value) in vector.iter_mut().zip(&*decoded) {
-                *to = E::narrow(value * scale + offsets.next().unwrap_or(0.0));
+            decoded.iter_mut().for_each(|value| *value *= scale);
+            if side == Side::Keys {
+                let correction = codec.correction(block, row);
+                let direction =
+                    read_vector(block, layout.direction_start(), layout.direction_words());
+                for ((value, factor), along) in
+                    decoded.iter_mut().zip(&balances[stream]).zip(direction)
+                {
+                    *value = *value * factor + correction * along;
+                }
+                let offset = read_vector(block, layout.offset_start(), layout.offset_words());
+                decoded.iter_mut().zip(offset).for_each(|(value, offset)| *value += offset);
             }
+            vector.iter_mut().zip(&*decoded).for_each(|(to, &value)| *to = E::narrow(value));
         });
         output
     }
 
-    /// Puts what some coded positions decode to in their exact slots.
+    /// Puts what some coded positions decode to in their exact slots, with no queries.
     pub fn refill<E: Element>(&self, cache: &mut Buffers<E>, positions: Range<usize>) {
         for part in Side::BOTH.map(|side| self.layout.side(side)) {
             let decoded = self.dequantize(cache, part.side, positions.clone());
             for (index, vector) in decoded.chunks_exact(part.dim).enumerate() {
                 let (stream, position) =
                     (index / positions.len(), positions.start + index % positions.len());
-                let start =
-                    exact_start(&self.layout, cache.table, stream, position) + part.exact_start;
-                cache.exact[start..][..part.dim].copy_from_slice(vector);
+                let layout = &self.layout;
+                let slot = &mut cache.exact[exact_start(layout, cache.table, stream, position)..];
+                slot[part.exact_start..][..part.dim].copy_from_slice(vector);
+                slot[layout.sample_start()..layout.slot_elements()].fill(E::zeroed());
             }
         }
     }

@@ -1,11 +1,13 @@
 //! The cache on the host: threaded and vectorized, over the same bytes as the GPU kernels.
 
 mod attention;
+mod balance;
 pub(crate) mod codec;
 mod dequantize;
 pub(crate) mod simd;
 mod store;
 
+use crate::codebook::unpack_bf16;
 use crate::{Element, Layout, PageTable, Side};
 use codec::VectorCodec;
 
@@ -40,12 +42,14 @@ pub struct Chunk<'a, E> {
     pub keys: &'a [E],
     /// Their values.
     pub values: &'a [E],
+    /// Their queries, of any number of heads for each KV head; or none.
+    pub queries: &'a [E],
     /// Tokens per sequence.
     pub tokens: usize,
 }
 
 impl<E> Chunk<'_, E> {
-    const EMPTY: Self = Self { keys: &[], values: &[], tokens: 0 };
+    const EMPTY: Self = Self { keys: &[], values: &[], queries: &[], tokens: 0 };
 }
 
 impl Engine {
@@ -61,13 +65,16 @@ impl Engine {
         self.commit(cache, chunk);
     }
 
-    /// Appends `chunk`, and returns the attention output of `queries` over the result.
+    /// Appends `chunk`, and returns the attention output of `queries` over the result. They become the
+    /// chunk's own if there is one for each of its tokens.
     pub fn forward<E: Element>(
         &self,
         cache: &mut Buffers<E>,
         chunk: Chunk<E>,
         queries: Queries<E>,
     ) -> Attended<E> {
+        let own = if queries.shape.tokens == chunk.tokens { queries.data } else { chunk.queries };
+        let chunk = Chunk { queries: own, ..chunk };
         // A long chunk overwrites the ring, which its first queries still read.
         self.encode(cache, chunk);
         let output = self.attention(cache, chunk, queries);
@@ -113,6 +120,15 @@ struct Originals<'a, E> {
     chunk: Chunk<'a, E>,
 }
 
+impl<'a, E> Chunk<'a, E> {
+    /// The query that a token keeps, if there are any: that of each head of its group in turn.
+    fn sample(&self, dim: usize, stream: usize, token: usize, position: usize) -> Option<&'a [E]> {
+        let group = self.queries.len() / self.keys.len();
+        let head = stream * group + position.checked_rem(group)?;
+        Some(&self.queries[(head * self.tokens + token) * dim..][..dim])
+    }
+}
+
 impl<'a, E> Originals<'a, E> {
     fn of(layout: &'a Layout, cache: &'a Buffers<E>, chunk: Chunk<'a, E>) -> Self {
         Self { layout, exact: cache.exact, lengths: cache.lengths, table: cache.table, chunk }
@@ -136,10 +152,19 @@ impl<'a, E> Originals<'a, E> {
     }
 }
 
-/// The element of the exact tokens at which a position's slot starts.
-fn exact_start(layout: &Layout, table: &PageTable, stream: usize, position: usize) -> usize {
+/// The element of the exact tokens at which a stream's row starts.
+fn row_start(layout: &Layout, table: &PageTable, stream: usize) -> usize {
     table.home(stream, layout.kv_heads()) * layout.exact_elements_per_head()
-        + layout.format().exact_slot(position) * layout.slot_elements()
+}
+
+/// The one at which a position's slot does.
+fn exact_start(layout: &Layout, table: &PageTable, stream: usize, position: usize) -> usize {
+    row_start(layout, table, stream) + layout.format().exact_slot(position) * layout.slot_elements()
+}
+
+/// A vector of bf16 that a block has once.
+fn read_vector(block: &[u32], start: usize, words: usize) -> Vec<f32> {
+    block[start..][..words].iter().copied().flat_map(unpack_bf16).collect()
 }
 
 /// Fills `padded` with `vector`, then zeros.

@@ -1,9 +1,10 @@
 //! Appending: code the tokens that leave the window, then keep the new ones exact.
 
-use super::codec::mark_largest;
-use super::{Buffers, Chunk, Engine, Originals, exact_start, widen_into};
-use crate::codebook::unpack_bf16;
-use crate::{Element, Format, Side, SideLayout};
+use super::codec::{mark_largest, write_channel_ranges};
+use super::{Buffers, Chunk, Engine, Originals, exact_start, read_vector, widen_into};
+use crate::cpu::simd::dot;
+use crate::protection::{self, Channel, LEAST_ENERGY};
+use crate::{Codec, Element, Format, Side, SideLayout};
 use half::bf16;
 use rayon::prelude::*;
 use std::ops::Range;
@@ -22,6 +23,9 @@ impl Engine {
     /// Codes the tokens that `chunk` pushes out of the window.
     pub(super) fn encode<E: Element>(&self, cache: &mut Buffers<E>, chunk: Chunk<E>) {
         let (format, page_tokens) = (self.layout.format(), self.layout.page_tokens());
+        if format.protects_keys() {
+            self.take_balances(cache, chunk);
+        }
         let mut spans = Vec::new();
         for (stream, &length) in cache.lengths.iter().enumerate() {
             let mut start = format.coded_positions(length as usize).end;
@@ -61,34 +65,88 @@ impl Engine {
     }
 
     fn encode_span<E: Element>(&self, originals: &Originals<E>, span: &Span, block: &mut [u32]) {
-        let layout = &self.layout;
-        let start = span.positions.start;
-        let opens_page =
-            start.is_multiple_of(layout.page_tokens()) || start == layout.format().sink_tokens();
-        let offset_words = &mut block[layout.offset_start()..][..layout.offset_words()];
-        if opens_page && !offset_words.is_empty() {
-            write_offset(originals, span.stream, start, offset_words);
+        let (layout, Span { stream, positions, .. }) = (&self.layout, span);
+        let (balance, anchor) = (originals.balance(*stream), originals.anchor(*stream));
+        let start = positions.start;
+        if start.is_multiple_of(layout.page_tokens()) || start == layout.format().sink_tokens() {
+            self.open_page(originals, span, (start >= anchor).then_some(&balance), block);
         }
-        let offset: Vec<f32> = offset_words.iter().copied().flat_map(unpack_bf16).collect();
-        for part in [layout.keys(), layout.values()] {
-            if opens_page && part.mask_words() > 0 {
-                let offset = if part.side == Side::Keys { &offset[..] } else { &[] };
-                let mask = &mut block[part.mask_start..][..part.mask_words()];
-                mark_largest(&energies(originals, span.stream, start, part, offset), mask);
-            }
+        let offset = read_vector(block, layout.offset_start(), layout.offset_words());
+        let mut direction = read_vector(block, layout.direction_start(), layout.direction_words());
+        let gains: Vec<f32> = balance.iter().map(|factor| 1.0 / factor).collect();
+        if layout.format().protects_keys() {
+            direction.iter_mut().zip(&gains).for_each(|(channel, gain)| *channel *= gain);
+            self.keys.rotate(&mut direction);
         }
+        let energy = dot(&direction, &direction);
 
-        let mut key = vec![0.0; layout.keys().padded_dim];
+        let [mut key, mut error] = [(); 2].map(|()| vec![0.0; layout.keys().padded_dim]);
         let mut value = vec![0.0; layout.values().padded_dim];
-        for position in span.positions.clone() {
+        for position in positions.clone() {
             let row = position % layout.page_tokens();
-            widen_into(originals.get(Side::Keys, span.stream, position), &mut key);
-            widen_into(originals.get(Side::Values, span.stream, position), &mut value);
-            for (channel, offset) in key.iter_mut().zip(&offset) {
-                *channel -= offset;
+            widen_into(originals.get(Side::Keys, *stream, position), &mut key);
+            widen_into(originals.get(Side::Values, *stream, position), &mut value);
+            for ((channel, offset), gain) in key.iter_mut().zip(&offset).zip(&gains) {
+                *channel = if position < anchor { 0.0 } else { (*channel - offset) * gain };
             }
             self.keys.encode(&mut key, block, row);
             self.values.encode(&mut value, block, row);
+            if layout.format().protects_keys() {
+                self.keys.error(block, row, &key, &mut error);
+                let along =
+                    if energy > LEAST_ENERGY { dot(&error, &direction) / energy } else { 0.0 };
+                self.keys.write_correction(block, row, along);
+            }
+        }
+    }
+
+    /// Writes what a block has once. There is no `balance` for a page that starts before the anchor.
+    fn open_page<E: Element>(
+        &self,
+        originals: &Originals<E>,
+        span: &Span,
+        balance: Option<&Vec<f32>>,
+        block: &mut [u32],
+    ) {
+        let (layout, stream, start) = (&self.layout, span.stream, span.positions.start);
+        if layout.format().has_key_offsets() {
+            let offset: Vec<f32> = match balance {
+                Some(_) => {
+                    originals.key_channels(stream, start).iter().map(Channel::mean).collect()
+                }
+                None => {
+                    originals.get(Side::Keys, stream, start).iter().map(|key| key.widen()).collect()
+                }
+            };
+            write_vector(&offset, &mut block[layout.offset_start()..][..layout.offset_words()]);
+        }
+        if layout.format().protects_keys() {
+            let even = vec![1.0; layout.keys().dim];
+            let queries = originals.query_channels(stream, start);
+            let direction = protection::direction(&queries, balance.unwrap_or(&even));
+            write_vector(
+                &direction,
+                &mut block[layout.direction_start()..][..layout.direction_words()],
+            );
+        }
+        let offset = read_vector(block, layout.offset_start(), layout.offset_words());
+        for part in
+            [layout.keys(), layout.values()].into_iter().filter(|part| part.header_words() > 0)
+        {
+            let offset = if part.side == Side::Keys { &offset[..] } else { &[] };
+            let header = &mut block[part.header_start..][..part.header_words()];
+            if let Codec::Kivi(width) = part.codec {
+                let page = start..(start + 1).next_multiple_of(layout.page_tokens());
+                let channel = |channel| {
+                    let residual = move |position| {
+                        residual(originals.get(part.side, stream, position), offset, channel)
+                    };
+                    page.clone().map(residual)
+                };
+                write_channel_ranges(width, channel, header);
+            } else {
+                mark_largest(&energies(originals, stream, start, part, offset), header);
+            }
         }
     }
 
@@ -105,27 +163,28 @@ impl Engine {
                     slot[part.exact_start..][..part.dim]
                         .copy_from_slice(&data[token * part.dim..][..part.dim]);
                 }
+                let sample = &mut slot[layout.sample_start()..layout.slot_elements()];
+                match chunk.sample(sample.len(), stream, position - start, position) {
+                    Some(query) => sample.copy_from_slice(query),
+                    None => sample.fill(E::zeroed()),
+                }
             }
             *length = end as u32;
         }
     }
 }
 
-fn write_offset<E: Element>(
-    originals: &Originals<E>,
-    stream: usize,
-    start: usize,
-    words: &mut [u32],
-) {
-    let mut sums = vec![0.0; 2 * words.len()];
-    for position in start..start + Format::OFFSET_TOKENS {
-        for (sum, channel) in sums.iter_mut().zip(originals.get(Side::Keys, stream, position)) {
-            *sum += channel.widen();
-        }
+/// As bf16, with zeros for the padding.
+fn write_vector(vector: &[f32], words: &mut [u32]) {
+    words.fill(0);
+    for (to, &value) in bytemuck::cast_slice_mut::<u32, bf16>(words).iter_mut().zip(vector) {
+        *to = bf16::from_f32(value);
     }
-    for (mean, sum) in bytemuck::cast_slice_mut::<u32, bf16>(words).iter_mut().zip(sums) {
-        *mean = bf16::from_f32(sum / Format::OFFSET_TOKENS as f32);
-    }
+}
+
+/// A channel less its offset; zero in the padding.
+fn residual<E: Element>(vector: &[E], offset: &[f32], channel: usize) -> f32 {
+    vector.get(channel).map_or(0.0, |value| value.widen() - offset.get(channel).unwrap_or(&0.0))
 }
 
 /// Of each channel, over the 16 tokens nearest the page's start that exist when `start` is coded.
@@ -140,8 +199,8 @@ fn energies<E: Element>(
     let end = start + Format::OFFSET_TOKENS.min(format.window_tokens() + 1);
     let mut sums = vec![0.0; part.padded_dim];
     for position in end.saturating_sub(Format::OFFSET_TOKENS).max(format.sink_tokens())..end {
-        for (channel, value) in originals.get(part.side, stream, position).iter().enumerate() {
-            sums[channel] += (value.widen() - offset.get(channel).unwrap_or(&0.0)).powi(2);
+        for (channel, sum) in sums.iter_mut().enumerate() {
+            *sum += residual(originals.get(part.side, stream, position), offset, channel).powi(2);
         }
     }
     sums

@@ -22,6 +22,16 @@ pub struct FormatBuilder {
     sink_tokens: usize,
     window_tokens: usize,
     key_offsets: bool,
+    #[serde(skip)]
+    asked: Asked,
+}
+
+/// The settings that were asked for, and not taken over from another format. Each must have an effect.
+#[derive(Clone, Copy, Debug, Default)]
+struct Asked {
+    rotation: bool,
+    seed: bool,
+    key_offsets: bool,
 }
 
 impl FormatBuilder {
@@ -35,14 +45,15 @@ impl FormatBuilder {
         Self { values, ..self }
     }
 
-    /// The kind of rotation. The default is a signed Hadamard transform.
+    /// The kind of rotation. The default is a signed Hadamard transform. If neither codec is rotated,
+    /// llama.cpp's blocks become so.
     pub fn rotation(self, rotation: RotationKind) -> Self {
-        Self { rotation, ..self }
+        Self { rotation, asked: Asked { rotation: true, ..self.asked }, ..self }
     }
 
     /// The seed of the rotation, and of any other random matrix. The default is 0.
     pub fn seed(self, seed: u64) -> Self {
-        Self { seed, ..self }
+        Self { seed, asked: Asked { seed: true, ..self.asked }, ..self }
     }
 
     /// Tokens in a page: a power of two from 32 to 1,024. The default is 128.
@@ -60,17 +71,34 @@ impl FormatBuilder {
         Self { window_tokens, ..self }
     }
 
-    /// Whether keys are coded relative to an offset per page. The default is yes.
+    /// Whether keys are coded relative to an offset per page. Our own codecs then balance and correct
+    /// them too. The default is yes.
     pub fn key_offsets(self, key_offsets: bool) -> Self {
-        Self { key_offsets, ..self }
+        Self { key_offsets, asked: Asked { key_offsets, ..self.asked }, ..self }
     }
 
     /// The format.
     ///
     /// # Errors
-    /// If a codec is one of the other side only, a setting is out of range, or
-    /// the window is too short to compute key offsets from.
+    /// If a codec is one of the other side only, a setting is out of range or has no effect on these
+    /// codecs, or the window is too short for what the keys' codec takes from it.
     pub fn build(self) -> Result<Format, FormatError> {
+        let (format, asked) = (self.build_without_idle_settings()?, self.asked);
+        let idle = [
+            ("rotation", asked.rotation && !format.is_rotated()),
+            ("seed", asked.seed && !format.is_seeded()),
+            ("offsets", asked.key_offsets && !format.has_key_offsets()),
+        ];
+        match idle.into_iter().find(|&(_, is_idle)| is_idle) {
+            Some((setting, _)) => {
+                Err(FormatError::IdleSetting { setting, format: format.to_string() })
+            }
+            None => Ok(format),
+        }
+    }
+
+    /// A setting that has no effect gets its default, so formats that store the same bytes are equal.
+    pub(super) fn build_without_idle_settings(self) -> Result<Format, FormatError> {
         let Self {
             keys,
             values,
@@ -80,8 +108,9 @@ impl FormatBuilder {
             sink_tokens,
             window_tokens,
             key_offsets,
+            asked,
         } = self;
-        let format = Format {
+        let mut format = Format {
             keys,
             values,
             rotation,
@@ -91,6 +120,15 @@ impl FormatBuilder {
             window_tokens,
             key_offsets,
         };
+        if asked.rotation && !format.is_rotated() {
+            (format.keys, format.values) = (keys.rotated(), values.rotated());
+        }
+        if !format.is_rotated() {
+            format.rotation = RotationKind::default();
+        }
+        if !format.is_seeded() {
+            format.seed = 0;
+        }
         let mut sides = [keys, values].into_iter().zip(Side::BOTH);
         if let Some((codec, side)) = sides.find(|&(codec, side)| !codec.suits(side)) {
             Err(FormatError::WrongSide { codec, side })
@@ -103,6 +141,8 @@ impl FormatBuilder {
         } else if format.has_key_offsets() && window_tokens < Format::OFFSET_TOKENS {
             let min = Format::OFFSET_TOKENS;
             Err(FormatError::WindowTooShortForOffsets { given: window_tokens, min })
+        } else if matches!(keys, Codec::Kivi(_)) && window_tokens < page_tokens {
+            Err(FormatError::WindowTooShortForKivi { given: window_tokens, min: page_tokens })
         } else {
             Ok(format)
         }
@@ -127,7 +167,17 @@ impl From<Format> for FormatBuilder {
             window_tokens,
             key_offsets,
         } = format;
-        Self { keys, values, rotation, seed, page_tokens, sink_tokens, window_tokens, key_offsets }
+        Self {
+            keys,
+            values,
+            rotation,
+            seed,
+            page_tokens,
+            sink_tokens,
+            window_tokens,
+            key_offsets,
+            asked: Asked::default(),
+        }
     }
 }
 

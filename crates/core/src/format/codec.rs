@@ -2,7 +2,7 @@
 
 use super::FormatError;
 use super::name::look_up;
-use crate::Side;
+use crate::{SEGMENT, Side};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -81,7 +81,7 @@ pub enum Codec {
     Qjl(ScalarWidth),
     /// For values: not rotated, with even levels from the vector's minimum to its maximum.
     Uniform(ScalarWidth),
-    /// For keys: not rotated or scaled, in FP8 E4M3.
+    /// Not rotated or scaled, in FP8 E4M3. The GPU kernels have it for keys only.
     Fp8,
     /// PolarQuant: rotated, with each 16 coordinates a radius and four levels of angles.
     Polar,
@@ -92,6 +92,13 @@ pub enum Codec {
     Q8Blocks,
     /// llama.cpp's `q4_0`: the same at 4 bits.
     Q4Blocks,
+    /// [`Q8Blocks`](Self::Q8Blocks) of a rotated vector, as llama.cpp has them by default.
+    RotatedQ8Blocks,
+    /// The same of [`Q4Blocks`](Self::Q4Blocks).
+    RotatedQ4Blocks,
+    /// KIVI: not rotated, with even levels from a minimum to a maximum. Those are each channel's over a
+    /// page of keys, and each 32 channels' of a value.
+    Kivi(ScalarWidth),
 }
 
 impl Codec {
@@ -102,11 +109,12 @@ impl Codec {
 
     /// Every codec.
     pub fn all() -> impl Iterator<Item = Self> + Clone {
-        let kinds: [fn(ScalarWidth) -> Self; 5] =
-            [Self::Lloyd, Self::Mse, Self::Qjl, Self::Uniform, Self::Outlier];
+        let kinds: [fn(ScalarWidth) -> Self; 6] =
+            [Self::Lloyd, Self::Mse, Self::Qjl, Self::Uniform, Self::Outlier, Self::Kivi];
         Self::by_width()
             .chain(kinds.into_iter().flat_map(|kind| ScalarWidth::ALL.map(kind)))
             .chain([Self::Fp8, Self::Polar, Self::Q8Blocks, Self::Q4Blocks])
+            .chain([Self::RotatedQ8Blocks, Self::RotatedQ4Blocks])
     }
 
     /// Bits in the code of two neighbouring coordinates; zero if it does not code pairs.
@@ -119,7 +127,8 @@ impl Codec {
             }
             Self::Int8 | Self::Fp8 => 16,
             Self::Float16 => 32,
-            Self::Polar | Self::Outlier(_) | Self::Q8Blocks | Self::Q4Blocks => 0,
+            Self::Polar | Self::Outlier(_) | Self::Kivi(_) => 0,
+            Self::Q8Blocks | Self::Q4Blocks | Self::RotatedQ8Blocks | Self::RotatedQ4Blocks => 0,
         }
     }
 
@@ -128,8 +137,9 @@ impl Codec {
         match self {
             Self::Polar => 3.875,
             Self::Outlier(width) => width.bits() as f32 - 0.75,
-            Self::Q8Blocks => 8.5,
-            Self::Q4Blocks => 4.5,
+            Self::Kivi(width) => width.bits() as f32,
+            Self::Q8Blocks | Self::RotatedQ8Blocks => 8.5,
+            Self::Q4Blocks | Self::RotatedQ4Blocks => 4.5,
             _ => self.code_bits() as f32 / 2.0,
         }
     }
@@ -139,19 +149,26 @@ impl Codec {
     pub const fn is_rotated(self) -> bool {
         use Codec::*;
         matches!(self, Pairs(_) | Int8 | Lloyd(_) | Mse(_) | Qjl(_) | Polar)
+            || matches!(self, RotatedQ8Blocks | RotatedQ4Blocks)
     }
 
-    /// Whether the GPU kernels read it. They read all that code pairs.
+    /// Its rotated form, if it has one apart.
+    pub(super) const fn rotated(self) -> Self {
+        match self {
+            Self::Q8Blocks => Self::RotatedQ8Blocks,
+            Self::Q4Blocks => Self::RotatedQ4Blocks,
+            other => other,
+        }
+    }
+
+    /// Whether the GPU kernels read it. They read all that code pairs, but FP8 for keys only.
     pub const fn is_fused(self) -> bool {
         self.code_bits() > 0
     }
 
     /// Whether it can code this side.
     pub const fn suits(self, side: Side) -> bool {
-        !matches!(
-            (self, side),
-            (Self::Qjl(_) | Self::Fp8, Side::Values) | (Self::Uniform(_), Side::Keys)
-        )
+        !matches!((self, side), (Self::Qjl(_), Side::Values) | (Self::Uniform(_), Side::Keys))
     }
 
     pub(crate) const fn has_scale(self) -> bool {
@@ -159,10 +176,11 @@ impl Codec {
     }
 
     /// Bytes of the codes of a padded vector.
-    pub(crate) fn row_bytes(self, padded_dim: usize) -> usize {
+    pub(crate) fn row_bytes(self, side: Side, padded_dim: usize) -> usize {
         let bits = (self.bits() * padded_dim as f32) as usize;
         match self {
             Self::Outlier(_) => bits / 8 + 4,
+            Self::Kivi(_) if side == Side::Values => bits / 8 + 4 * padded_dim / SEGMENT,
             _ if self.is_fused() => 4 * bits.div_ceil(32),
             _ => bits.div_ceil(8),
         }
@@ -184,6 +202,9 @@ impl fmt::Display for Codec {
             Self::Outlier(width) => write!(f, "outlier{}", width.bits()),
             Self::Q8Blocks => f.write_str("q8_0"),
             Self::Q4Blocks => f.write_str("q4_0"),
+            Self::RotatedQ8Blocks => f.write_str("q8_0-rotated"),
+            Self::RotatedQ4Blocks => f.write_str("q4_0-rotated"),
+            Self::Kivi(width) => write!(f, "kivi{}", width.bits()),
         }
     }
 }

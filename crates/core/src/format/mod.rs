@@ -55,7 +55,7 @@ pub struct Format {
 }
 
 impl Format {
-    /// A page's key offset is the mean of this many keys.
+    /// A page's key offset and direction, and a sequence's balance, are taken from this many tokens.
     #[doc(hidden)]
     pub const OFFSET_TOKENS: usize = 16;
 
@@ -107,7 +107,19 @@ impl Format {
     pub const fn is_fused(&self) -> bool {
         self.keys.is_fused()
             && self.values.is_fused()
+            && !matches!(self.values, Codec::Fp8)
             && !matches!(self.rotation, RotationKind::Dense)
+    }
+
+    const fn is_rotated(&self) -> bool {
+        self.keys.is_rotated() || self.values.is_rotated()
+    }
+
+    fn is_seeded(&self) -> bool {
+        let has_matrix = |codec| matches!(codec, Codec::Qjl(_) | Codec::Outlier(_));
+        self.is_rotated() && self.rotation != RotationKind::Hadamard
+            || has_matrix(self.keys)
+            || has_matrix(self.values)
     }
 
     /// The seed of the rotation, and of any other random matrix.
@@ -133,6 +145,12 @@ impl Format {
     /// Whether keys are coded relative to an offset per page. Unquantized keys never are.
     pub const fn has_key_offsets(&self) -> bool {
         self.key_offsets && !matches!(self.keys, Codec::Float16)
+    }
+
+    /// Whether the keys' channels are balanced, and their error along the queries' main direction is
+    /// corrected. That goes with offsets, in our own codecs.
+    pub const fn protects_keys(&self) -> bool {
+        self.key_offsets && matches!(self.keys, Codec::Pairs(_) | Codec::Int8)
     }
 
     /// The positions that a query reads through their codes when it sees `visible` tokens. A
@@ -223,4 +241,10 @@ pub enum FormatError {
          or turn the offsets off"
     )]
     WindowTooShortForOffsets { given: usize, min: usize },
+    /// The `given` exact window is under `min`, a page, over which KIVI takes each channel's range.
+    #[error("KIVI's keys need an exact window of at least a page, {min} tokens, not {given}")]
+    WindowTooShortForKivi { given: usize, min: usize },
+    /// `setting` would change nothing in `format`.
+    #[error("`{setting}` has no effect on `{format}`; leave it out")]
+    IdleSetting { setting: &'static str, format: String },
 }

@@ -1,7 +1,7 @@
 //! A format for each of a model's layers, and the file that holds one.
 
 use super::name::Named;
-use super::{Format, FormatError};
+use super::{Format, FormatBuilder, FormatError};
 use crate::file::{read_text, write_whole};
 use serde::Deserialize;
 use std::path::Path;
@@ -111,11 +111,13 @@ impl ModelFormat {
         }
         match table.try_into().map_err(|error| error.to_string())? {
             File { format: Some(name), layers: None } => {
-                name.parse().map_err(|error: FormatError| error.to_string())
+                let named = Named::parse(&name, FormatBuilder::build_without_idle_settings);
+                named.and_then(Self::named).map_err(|error| error.to_string())
             }
             File { format: None, layers: Some(names) } => {
                 let parse = |(layer, name): (usize, &String)| {
-                    name.parse().map_err(|error| format!("layer {layer}: {error}"))
+                    Format::from_stored_name(name)
+                        .map_err(|error| format!("layer {layer}: {error}"))
                 };
                 names.iter().enumerate().map(parse).collect::<Result<_, _>>().map(Self::per_layer)
             }
@@ -157,7 +159,7 @@ impl FromStr for ModelFormat {
 
     /// Takes what [`Format`] does, and the setting `+boundary=exact`, `8`, `none` or a format's name.
     fn from_str(name: &str) -> Result<Self, FormatError> {
-        Self::named(name.parse()?)
+        Self::named(Named::parse(name, FormatBuilder::build)?)
     }
 }
 

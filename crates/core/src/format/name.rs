@@ -51,7 +51,7 @@ static BASES: LazyLock<Vec<(String, Named)>> = LazyLock::new(|| {
 
 fn base(name: &str) -> Result<Named, FormatError> {
     if let Some((keys, values)) = name.split_once('/') {
-        let format = Format::new(keys.to_owned().try_into()?, values.to_owned().try_into()?)?;
+        let format = Format::of(keys.to_owned().try_into()?, values.to_owned().try_into()?);
         return Ok(Named { format, boundary: None });
     }
     look_up(name, BASES.iter().map(|(name, named)| (name, *named)))
@@ -79,10 +79,11 @@ const SETTINGS: [(&str, Setting); 7] = [
     ("boundary", Setting::Boundary),
 ];
 
-impl FromStr for Named {
-    type Err = FormatError;
+/// Makes the format of a name's settings.
+pub(super) type Build = fn(FormatBuilder) -> Result<Format, FormatError>;
 
-    fn from_str(text: &str) -> Result<Self, FormatError> {
+impl Named {
+    pub fn parse(text: &str, build: Build) -> Result<Self, FormatError> {
         let mut parts = text.split('+');
         let Self { format, mut boundary } = base(parts.next().unwrap_or_default())?;
         let mut builder = FormatBuilder::from(format);
@@ -123,7 +124,7 @@ impl FromStr for Named {
                 }
             };
         }
-        Ok(Self { format: builder.build()?, boundary })
+        Ok(Self { format: build(builder)?, boundary })
     }
 }
 
@@ -177,6 +178,19 @@ impl Format {
         named.find(|format| format.has_codecs_of(self)).unwrap_or(Self::of(self.keys, self.values))
     }
 
+    /// Parses a name from a stored file. That must open even if it has a setting with no effect.
+    #[doc(hidden)]
+    pub fn from_stored_name(name: &str) -> Result<Self, FormatError> {
+        Self::of_name(name, FormatBuilder::build_without_idle_settings)
+    }
+
+    fn of_name(name: &str, build: Build) -> Result<Self, FormatError> {
+        match Named::parse(name, build)? {
+            Named { format, boundary: None } => Ok(format),
+            _ => Err(FormatError::PerLayer { name: name.to_owned() }),
+        }
+    }
+
     fn has_codecs_of(&self, other: &Self) -> bool {
         (self.keys, self.values) == (other.keys, other.values)
     }
@@ -188,10 +202,7 @@ impl FromStr for Format {
     /// Takes a preset, `k<bits>v<bits>` or `<codec>/<codec>`, and then any settings, as in
     /// `turbo3+sinks=4+window=128`. Case does not matter.
     fn from_str(name: &str) -> Result<Self, FormatError> {
-        match name.parse()? {
-            Named { format, boundary: None } => Ok(format),
-            _ => Err(FormatError::PerLayer { name: name.to_owned() }),
-        }
+        Self::of_name(name, FormatBuilder::build)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The session file, which `docs/format.md` describes.
 
-use super::{Layer, Session, SessionError};
+use super::{Layer, Session, SessionError, version_1};
 use crate::file::{read_bytes, write_whole};
 use crate::pool::{Paging, Progress};
 use crate::{Format, HeadShape, Layout, MAX_TOKENS, Precision};
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use std::error::Error;
 use std::path::Path;
 
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 const HEADER: &str = "turboquant.session";
 /// The only tensor of bytes, and so the file's last.
 const CHECKSUM: &str = "crc32";
@@ -40,7 +40,7 @@ struct LayerHeader {
 fn shapes(layout: &Layout, pages: usize) -> [Vec<usize>; 2] {
     [
         vec![pages, layout.kv_heads(), layout.block_words()],
-        vec![layout.kv_heads(), layout.format().exact_slots(), layout.slot_elements()],
+        vec![layout.kv_heads(), layout.exact_elements_per_head()],
     ]
 }
 
@@ -128,9 +128,9 @@ impl Session {
         let version = serde_json::from_str::<serde_json::Value>(header)
             .ok()
             .and_then(|header| header["version"].as_u64());
-        if let Some(version) = version.filter(|&version| version != VERSION) {
+        if let Some(version) = version.filter(|version| !(1..=VERSION).contains(version)) {
             return Err(format!(
-                "it is of version {version}, and this release reads version {VERSION}"
+                "it is of version {version}, and this release reads versions 1 to {VERSION}"
             )
             .into());
         }
@@ -174,10 +174,15 @@ impl Session {
             {
                 return Err(format!("layer {index} lacks pages that it needs").into());
             }
+            let shapes = if version == Some(1) { version_1::shapes } else { shapes };
             let (names, shapes) = (names(index), shapes(&layout, pages.len()));
-            let words =
+            let mut words =
                 bytemuck::pod_collect_to_vec(tensor(&names[0], Dtype::U32, Some(&shapes[0]))?);
-            let exact = tensor(&names[1], exact_dtype, Some(&shapes[1]))?.to_vec();
+            let mut exact = tensor(&names[1], exact_dtype, Some(&shapes[1]))?.to_vec();
+            if version == Some(1) {
+                words = version_1::pages(&layout, &words);
+                exact = version_1::exact(&layout, precision, &exact);
+            }
             session.layers.push(Layer { layout, pages, words, exact });
         }
         Ok(session)

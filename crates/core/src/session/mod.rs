@@ -1,8 +1,10 @@
 //! One sequence on the host: to save, to restore, or to move to another pool.
 
 mod file;
+mod version_1;
 
 use crate::pool::Progress;
+use crate::protection::{read_anchor, write_balance};
 use crate::{Format, Layout, ModelFormat, Precision};
 use std::ops::Range;
 use std::path::PathBuf;
@@ -34,7 +36,7 @@ struct Layer {
     pages: Range<usize>,
     /// `[pages, kv_heads, block_words]`.
     words: Vec<u32>,
-    /// `[kv_heads, exact_slots, slot_elements]`.
+    /// `[kv_heads, exact_elements_per_head]`.
     exact: Vec<u8>,
 }
 
@@ -97,12 +99,27 @@ impl Session {
                 coded.start.saturating_sub(start)..(coded.end - start).min(page_tokens),
             );
         }
-        let bytes = layout.slot_elements() * self.precision.bytes();
+        let [slot_bytes, row_bytes] = [layout.slot_elements(), layout.exact_elements_per_head()]
+            .map(|elements| elements * self.precision.bytes());
         let ring = format.coded_positions(length.saturating_sub(spare)).end..length;
-        for position in (0..format.sink_tokens().min(length)).chain(ring) {
-            for head in 0..layout.kv_heads() {
-                let start = (head * format.exact_slots() + format.exact_slot(position)) * bytes;
-                layer.exact[start..][..bytes].copy_from_slice(&exact[start..][..bytes]);
+        for (from, to) in exact.chunks_exact(row_bytes).zip(layer.exact.chunks_exact_mut(row_bytes))
+        {
+            for position in (0..format.sink_tokens().min(length)).chain(ring.clone()) {
+                let start = format.exact_slot(position) * slot_bytes;
+                to[start..][..slot_bytes].copy_from_slice(&from[start..][..slot_bytes]);
+            }
+            if format.protects_keys() {
+                let (start, dim) =
+                    (layout.balance_start() * self.precision.bytes(), layout.keys().dim);
+                let stored = self.precision.from_bytes(&from[start..]);
+                let anchor = if coded.is_empty() {
+                    coded.end
+                } else {
+                    read_anchor(&stored[dim..]).min(coded.end)
+                };
+                let mut own = vec![0.0; stored.len()];
+                write_balance(&mut own, dim, (anchor < coded.end).then_some(&stored), anchor);
+                to[start..].copy_from_slice(&self.precision.to_bytes(&own));
             }
         }
         self.layers.push(layer);

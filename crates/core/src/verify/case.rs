@@ -55,8 +55,18 @@ pub trait Subject {
 
 /// A cache under test.
 pub trait Cache {
-    /// Adds tokens.
-    fn append(&mut self, keys: &HostTensor, values: &HostTensor) -> Result<(), Failure>;
+    /// Adds tokens that have no queries.
+    fn append(&mut self, keys: &HostTensor, values: &HostTensor) -> Result<(), Failure> {
+        self.append_with(None, keys, values)
+    }
+
+    /// Adds tokens, with their queries or without, and does not attend.
+    fn append_with(
+        &mut self,
+        queries: Option<&HostTensor>,
+        keys: &HostTensor,
+        values: &HostTensor,
+    ) -> Result<(), Failure>;
 
     /// Adds tokens, and attends causally with their queries.
     fn forward(
@@ -75,6 +85,9 @@ pub trait Cache {
 
     /// The words of its pool.
     fn pool(&mut self) -> Result<Vec<u32>, Failure>;
+
+    /// The elements of its exact tokens.
+    fn exact(&mut self) -> Result<Vec<f32>, Failure>;
 }
 
 /// One call, and its number of tokens.
@@ -127,6 +140,7 @@ struct Played {
     attended: Vec<Attended>,
     dense: [HostTensor; 2],
     pool: Vec<u32>,
+    exact: Vec<f32>,
 }
 
 impl Played {
@@ -236,7 +250,23 @@ impl Case {
         }
         let dense =
             [cache.dequantize(Side::Keys, length)?, cache.dequantize(Side::Values, length)?];
-        Ok(Played { attended, dense, pool: cache.pool()? })
+        Ok(Played { attended, dense, pool: cache.pool()?, exact: cache.exact()? })
+    }
+
+    /// Those that each token was given, or zeros.
+    fn queries_by_position(&self, attended: &[Attended]) -> HostTensor {
+        let mut sources = vec![None; self.length()];
+        for call in attended.iter().filter(|call| call.masking == Masking::Causal) {
+            let tokens = call.queries.dims()[2];
+            (0..tokens)
+                .for_each(|token| sources[call.length - tokens + token] = Some((call, token)));
+        }
+        let dims =
+            [self.sequences, self.shape.kv_heads * self.group, self.length(), self.shape.key_dim];
+        HostTensor::from_fn(dims, |[sequence, head, position, channel]| {
+            sources[position]
+                .map_or(0.0, |(call, token)| call.queries.vector(sequence, head, token)[channel])
+        })
     }
 
     /// Runs it, and returns the largest relative error of any attention output.
@@ -253,10 +283,11 @@ impl Case {
                 return Err(Mismatch("the same calls gave other bits in another run".into()).into());
             }
         }
-        let Played { attended, dense, pool } = played;
+        let Played { attended, dense, pool, exact } = played;
+        let queries = self.queries_by_position(&attended);
 
         let mut whole = subject.open(&setup)?;
-        whole.append(&keys, &values)?;
+        whole.append_with(Some(&queries), &keys, &values)?;
         if let Some(word) =
             whole.pool()?.iter().zip(&pool).position(|(whole, stepped)| whole != stepped)
         {
@@ -281,9 +312,24 @@ impl Case {
                 };
                 let original =
                     move |side, position| originals[side as usize].vector(sequence, head, position);
-                let stored =
-                    oracle.read_head(&pool, setup.table.row(sequence), head, total, original);
-                stored.check_stored().map_err(place("store".into()))?;
+                let elements = setup.layout.exact_elements_per_head();
+                let exact = &exact[(sequence * kv_heads + head) * elements..][..elements];
+                let stored = oracle.read_head(
+                    &pool,
+                    setup.table.row(sequence),
+                    exact,
+                    head,
+                    total,
+                    original,
+                );
+                let sample = |position: usize| {
+                    Some(queries.vector(
+                        sequence,
+                        head * self.group + position % self.group,
+                        position,
+                    ))
+                };
+                stored.check_stored(sample).map_err(place("store".into()))?;
 
                 for (side, dense) in Side::BOTH.into_iter().zip(&dense) {
                     for position in 0..total {

@@ -49,6 +49,7 @@ impl Case {
             shapes(),
             settings(),
             numbers(),
+            protection(),
             lengths(),
             variants(),
             sparse(),
@@ -190,6 +191,62 @@ fn numbers() -> Vec<Case> {
             values: |[sequence, ..], value| if sequence == 0 { f32::INFINITY } else { value },
             spoiled: Some(0),
             ..case("number/nan_in_one_sequence")
+        },
+    ]
+}
+
+/// Each way that a balance is taken, and corrections that carry weight.
+fn protection() -> Vec<Case> {
+    fn gain(channel: usize) -> f32 {
+        [30.0, 1.0, 1.0, 0.05, 1.0, 5.0, 1.0, 1.0].get(channel % 32).copied().unwrap_or(1.0)
+    }
+    let uneven = |name: &str| Case {
+        keys: |[.., channel], value| value * gain(channel),
+        queries: |[.., channel], value| (value + 2.0) / gain(channel),
+        steps: vec![
+            Forward(40),
+            Append(85),
+            Forward(30),
+            Forward(1),
+            Forward(4),
+            Attend(2),
+            Forward(21),
+        ],
+        ..case(format!("protection/{name}"))
+    };
+    vec![
+        uneven("uneven_channels"),
+        Case {
+            precision: Precision::Bf16,
+            shape: HeadShape::new(2, 128),
+            group: 4,
+            ..uneven("uneven_channels_in_bf16")
+        },
+        Case { format: format("pairs3/uniform4"), ..uneven("beside_uniform_values") },
+        Case { steps: vec![Append(150), Forward(1), Forward(21)], ..uneven("with_no_queries") },
+        Case {
+            steps: [vec![Forward(7); 5], vec![Forward(120)]].concat(),
+            ..uneven("in_short_steps")
+        },
+        Case {
+            keys: |[sequence, head, token, channel], value| match token
+                < [[9, 30], [131, 175]][sequence][head]
+            {
+                true => (sequence * channel) as f32 / 7.0,
+                false => value * gain(channel),
+            },
+            ..uneven("after_keys_that_repeat")
+        },
+        Case {
+            keys: |[_, _, token, channel], value| {
+                let (sin, cos) = (token as f32 / 40.0).sin_cos();
+                value
+                    + 50.0
+                        * [0.0, cos, sin]
+                            [usize::from(channel == 9) + 2 * usize::from(channel == 41)]
+            },
+            queries: |_, value| value / 8.0,
+            ..uneven("a_bias_that_turns")
         },
     ]
 }

@@ -89,11 +89,17 @@ fn widen<E: Element>(dims: [usize; 4], data: Vec<E>) -> HostTensor {
 }
 
 impl<E: Element> Cache for CpuCache<E> {
-    fn append(&mut self, keys: &HostTensor, values: &HostTensor) -> Result<(), Failure> {
+    fn append_with(
+        &mut self,
+        queries: Option<&HostTensor>,
+        keys: &HostTensor,
+        values: &HostTensor,
+    ) -> Result<(), Failure> {
         let (engine, mut buffers) = self.parts();
+        let (queries, tokens) = (&queries.map_or(Vec::new(), narrow), keys.dims()[2]);
         engine.append(
             &mut buffers,
-            Chunk { keys: &narrow(keys), values: &narrow(values), tokens: keys.dims()[2] },
+            Chunk { keys: &narrow(keys), values: &narrow(values), queries, tokens },
         );
         Ok(())
     }
@@ -105,7 +111,12 @@ impl<E: Element> Cache for CpuCache<E> {
         values: &HostTensor,
         scale: f32,
     ) -> Result<HostTensor, Failure> {
-        let chunk = Chunk { keys: &narrow(keys), values: &narrow(values), tokens: keys.dims()[2] };
+        let chunk = Chunk {
+            keys: &narrow(keys),
+            values: &narrow(values),
+            queries: &[],
+            tokens: keys.dims()[2],
+        };
         Ok(self.attention(queries, Masking::Causal, scale, |engine, buffers, queries| {
             engine.forward(buffers, chunk, queries)
         }))
@@ -126,5 +137,9 @@ impl<E: Element> Cache for CpuCache<E> {
 
     fn pool(&mut self) -> Result<Vec<u32>, Failure> {
         Ok(self.pool.clone())
+    }
+
+    fn exact(&mut self) -> Result<Vec<f32>, Failure> {
+        Ok(self.exact.iter().copied().map(E::widen).collect())
     }
 }

@@ -10,6 +10,7 @@ mod fuzz;
 mod host;
 mod oracle;
 mod oracle_codec;
+mod oracle_protection;
 mod tensor;
 pub mod tensor_file;
 

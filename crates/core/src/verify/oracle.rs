@@ -1,11 +1,12 @@
 //! The format once more, in f64 and as plainly as `docs/format.md` states it.
 //!
-//! It shares only the tables, the generator and its matrices with the implementations. It has its own
-//! offsets, reads codes a bit at a time, and rotates by a dense matrix.
+//! It shares only the tables, the generator and its matrices, and the rule for the balance with the
+//! implementations. It has its own offsets, reads codes a bit at a time, and rotates by a dense matrix.
 
-use super::compare::{Mismatch, compare_vectors};
+use super::compare::Mismatch;
 use super::exact::{Scoring, attend_row};
-use super::oracle_codec::{BF16_ROUNDING, Coded, OracleSide, bf16_halves};
+use super::oracle_codec::{Coded, OracleSide, bf16_halves};
+use super::oracle_protection::{Protection, Samples, check_header};
 use crate::{Codec, Format, HeadShape, Side};
 use rayon::prelude::*;
 
@@ -25,11 +26,12 @@ impl Oracle {
     }
 
     /// Decodes one head of a sequence of `length` tokens that owns `pages` of `pool`. `original`
-    /// gives the vector that was appended at a position.
+    /// gives the vector that was appended at a position, and `exact` is the head's row of exact tokens.
     pub fn read_head<'a>(
         &'a self,
         pool: &[u32],
         pages: &[u32],
+        exact: &[f32],
         head: usize,
         length: usize,
         original: impl Fn(Side, usize) -> &'a [f32] + Sync + 'a,
@@ -40,7 +42,7 @@ impl Oracle {
         let offset_words = if self.format.has_key_offsets() { keys.padded_dim / 2 } else { 0 };
         let has_scale = keys.codec != Codec::Fp8;
         let has_plane = [
-            matches!(keys.codec, Codec::Qjl(_)),
+            matches!(keys.codec, Codec::Qjl(_)) || self.format.protects_keys(),
             matches!(values.codec, Codec::Uniform(_)) && has_scale,
         ];
         let plane_start = |index: usize| {
@@ -48,18 +50,27 @@ impl Oracle {
                 + tokens
                 + has_plane[..index].iter().filter(|&&has| has).count() * tokens / 2
         };
-        let block_words = (plane_start(2) + offset_words).div_ceil(32) * 32;
+        let direction_words = if self.format.protects_keys() { offset_words } else { 0 };
+        let block_words = (plane_start(2) + offset_words + direction_words).div_ceil(32) * 32;
+        let protection = self.format.protects_keys().then(|| Protection::read(exact, keys.dim));
 
         let read = |index: usize, position: usize| {
             let side = &self.sides[index];
             let block =
                 &pool[(pages[position / tokens] as usize * self.kv_heads + head) * block_words..];
             let row = position % tokens;
-            let stored_offset =
-                &block[plane_start(2)..][..if index == 0 { offset_words } else { 0 }];
-            let mut offset: Vec<f64> =
-                stored_offset.iter().copied().flat_map(bf16_halves).collect();
-            offset.resize(side.padded_dim, 0.0);
+            let [offset, direction] =
+                [(0, offset_words), (offset_words, direction_words)].map(|(start, words)| {
+                    let stored =
+                        &block[plane_start(2) + start..][..if index == 0 { words } else { 0 }];
+                    let mut vector: Vec<f64> =
+                        stored.iter().copied().flat_map(bf16_halves).collect();
+                    vector.resize(side.padded_dim, 0.0);
+                    vector
+                });
+            let protection = protection.as_ref().filter(|_| index == 0);
+            let balance =
+                protection.map_or(vec![1.0; side.dim], |protection| protection.balance.clone());
             let codes =
                 side.codes(&block[index * tokens * keys.row_words + row * side.row_words..]);
             let halves = bf16_halves(block[scales_start + row]);
@@ -68,7 +79,15 @@ impl Oracle {
                 true => bf16_halves(block[plane_start(index) + row / 2])[row % 2],
                 false => halves[0],
             };
-            Coded { codes, scale, second, offset }
+            Coded {
+                codes,
+                scale,
+                second,
+                offset,
+                direction,
+                balance,
+                is_protected: protection.is_some(),
+            }
         };
         let positions =
             self.format.sink_tokens()..length.saturating_sub(self.format.window_tokens());
@@ -82,7 +101,7 @@ impl Oracle {
         let decoded = [0, 1].map(|index| {
             coded[index].par_iter().map(|coded| self.sides[index].decode(coded)).collect()
         });
-        StoredHead { oracle: self, coded, decoded, original: Box::new(original) }
+        StoredHead { oracle: self, coded, decoded, protection, original: Box::new(original) }
     }
 }
 
@@ -92,6 +111,7 @@ pub struct StoredHead<'a> {
     /// By side, then by position after the sinks.
     coded: [Vec<Coded>; 2],
     decoded: [Vec<Vec<f64>>; 2],
+    protection: Option<Protection>,
     original: Box<dyn Fn(Side, usize) -> &'a [f32] + Sync + 'a>,
 }
 
@@ -119,30 +139,40 @@ impl StoredHead<'_> {
         )
     }
 
-    /// Whether every offset, scale and code is what the originals call for.
-    pub fn check_stored(&self) -> Result<(), Mismatch> {
-        let format = self.oracle.format;
+    /// Whether the balance and every header, field and code are what the originals call for. `sample` gives
+    /// the query that a position keeps, if it had any.
+    pub fn check_stored<'q>(
+        &self,
+        sample: impl Fn(usize) -> Option<&'q [f32]> + Sync,
+    ) -> Result<(), Mismatch> {
+        let (format, key) = (self.oracle.format, |position| (self.original)(Side::Keys, position));
+        let (sinks, zeros) = (format.sink_tokens(), vec![0.0; self.oracle.sides[0].dim]);
+        let samples = |start: usize| Samples {
+            keys: std::array::from_fn(|token| key(start + token)),
+            queries: std::array::from_fn(|token| sample(start + token).unwrap_or(&zeros)),
+        };
+        let mut anchor = 0;
+        if let Some(protection) = self.protection.as_ref().filter(|_| !self.coded[0].is_empty()) {
+            protection.check(sinks..sinks + self.coded[0].len(), format.page_tokens(), samples)?;
+            anchor = protection.anchor;
+        }
         for (index, side) in Side::BOTH.into_iter().enumerate() {
             let check = |(after_sinks, coded): (usize, &Coded)| {
-                let position = format.sink_tokens() + after_sinks;
+                let position = sinks + after_sinks;
                 let place = |mismatch: Mismatch| {
                     mismatch.at(format_args!("{side:?} at position {position}"))
                 };
                 let opens_page = after_sinks == 0 || position.is_multiple_of(format.page_tokens());
+                let is_repeat = side == Side::Keys && position < anchor;
                 if side == Side::Keys && format.has_key_offsets() && opens_page {
-                    let channel = |token, channel: usize| {
-                        f64::from((self.original)(side, position + token)[channel])
-                    };
-                    let dim = self.oracle.sides[0].dim;
-                    let mean: Vec<f64> = (0..dim)
-                        .map(|c| (0..16).map(|token| channel(token, c)).sum::<f64>() / 16.0)
-                        .collect();
-                    compare_vectors(&coded.offset[..dim], &mean, BF16_ROUNDING)
-                        .map_err(|m| place(m.at("the offset")))?;
+                    check_header(coded, &samples(position), is_repeat).map_err(place)?;
                 }
-                self.oracle.sides[index]
-                    .check(coded, (self.original)(side, position))
-                    .map_err(place)
+                // A key before the anchor is its page's offset.
+                let offset =
+                    || coded.offset[..zeros.len()].iter().map(|&value| value as f32).collect();
+                let repeated: Option<Vec<f32>> = is_repeat.then(offset);
+                let original = repeated.as_deref().unwrap_or((self.original)(side, position));
+                self.oracle.sides[index].check(coded, original).map_err(place)
             };
             self.coded[index]
                 .par_iter()

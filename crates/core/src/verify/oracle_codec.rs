@@ -14,9 +14,12 @@ pub(super) struct Coded {
     /// Of each pair.
     pub codes: Vec<u32>,
     pub scale: f64,
-    /// A QJL key's residual norm, or a uniform value's centre.
+    /// A protected key's correction, a QJL key's residual norm, or a uniform value's centre.
     pub second: f64,
     pub offset: Vec<f64>,
+    pub direction: Vec<f64>,
+    pub balance: Vec<f64>,
+    pub is_protected: bool,
 }
 
 pub(super) struct OracleSide {
@@ -114,15 +117,20 @@ impl OracleSide {
             self.signs(coded).map(|sign| sign * coded.second),
             &mut rotated,
         );
-        let mut vector = coded.offset[..self.dim].to_vec();
+        let mut vector = vec![0.0; self.dim];
         add_transposed(&self.rotation, rotated.into_iter(), &mut vector);
-        vector
+        let correction = if coded.is_protected { coded.second } else { 0.0 };
+        let whole = |channel: usize| {
+            let coded_part = vector[channel] * coded.balance[channel];
+            coded.offset[channel] + correction * coded.direction[channel] + coded_part
+        };
+        (0..self.dim).map(whole).collect()
     }
 
     /// Whether `coded` is what the format asks an encoder to make of `original`.
     pub fn check(&self, coded: &Coded, original: &[f32]) -> Result<(), Mismatch> {
-        let residual: Vec<f64> =
-            original.iter().zip(&coded.offset).map(|(&x, o)| f64::from(x) - o).collect();
+        let residual = |channel: usize| f64::from(original[channel]) - coded.offset[channel];
+        let residual: Vec<f64> = (0..self.dim).map(|at| residual(at) / coded.balance[at]).collect();
         let rotated: Vec<f64> = self.rotation.iter().map(|row| dot(row, &residual)).collect();
         let (norm, points) = (dot(&rotated, &rotated).sqrt(), self.points(coded));
         let decoded: Vec<f64> = points.iter().map(|point| point * coded.scale).collect();
@@ -134,6 +142,7 @@ impl OracleSide {
         };
         compare_vectors(&[stored_norm], &[norm], BF16_ROUNDING).map_err(|m| m.at("the norm"))?;
         match self.codec {
+            _ if coded.is_protected => self.check_correction(coded, &decoded, &rotated)?,
             Codec::Qjl(_) => self.check_signs(coded, &decoded, &rotated)?,
             Codec::Float16 => return compare_vectors(&decoded, &rotated, 1.01 / 2048.0).map(drop),
             _ => {}
@@ -165,6 +174,28 @@ impl OracleSide {
             }
         }
         Ok(())
+    }
+
+    /// With it, the key has no error left along the direction.
+    fn check_correction(
+        &self,
+        coded: &Coded,
+        decoded: &[f64],
+        rotated: &[f64],
+    ) -> Result<(), Mismatch> {
+        let balanced: Vec<f64> =
+            coded.direction.iter().zip(&coded.balance).map(|(x, by)| x / by).collect();
+        let direction: Vec<f64> = self.rotation.iter().map(|row| dot(row, &balanced)).collect();
+        let energy = dot(&direction, &direction).max(f64::MIN_POSITIVE);
+        let expected = (dot(rotated, &direction) - dot(decoded, &direction)) / energy;
+        // It is the difference of two sums in f32, each up to the size of the key.
+        let slack =
+            if expected == 0.0 { 0.0 } else { 1e-6 * (dot(rotated, rotated) / energy).sqrt() };
+        if (coded.second - expected).abs() <= BF16_ROUNDING * expected.abs() + slack {
+            Ok(())
+        } else {
+            Err(Mismatch(format!("the correction is {}, expected {expected}", coded.second)))
+        }
     }
 
     fn check_signs(&self, coded: &Coded, decoded: &[f64], rotated: &[f64]) -> Result<(), Mismatch> {
@@ -243,6 +274,6 @@ pub(super) fn bf16_halves(word: u32) -> [f64; 2] {
     [word as u16, (word >> 16) as u16].map(|half| bf16::from_bits(half).to_f64())
 }
 
-fn dot(left: &[f64], right: &[f64]) -> f64 {
+pub(super) fn dot(left: &[f64], right: &[f64]) -> f64 {
     left.iter().zip(right).map(|(a, b)| a * b).sum()
 }

@@ -53,8 +53,13 @@ impl Faulty {
 }
 
 impl Cache for Faulty {
-    fn append(&mut self, keys: &HostTensor, values: &HostTensor) -> Result<(), Failure> {
-        self.1.append(keys, &self.values(values))
+    fn append_with(
+        &mut self,
+        queries: Option<&HostTensor>,
+        keys: &HostTensor,
+        values: &HostTensor,
+    ) -> Result<(), Failure> {
+        self.1.append_with(queries, keys, &self.values(values))
     }
 
     fn forward(
@@ -79,6 +84,10 @@ impl Cache for Faulty {
 
     fn pool(&mut self) -> Result<Vec<u32>, Failure> {
         self.1.pool()
+    }
+
+    fn exact(&mut self) -> Result<Vec<f32>, Failure> {
+        self.1.exact()
     }
 }
 

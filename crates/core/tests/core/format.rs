@@ -33,7 +33,10 @@ fn presets_are_what_their_names_say() {
         assert_eq!(preset.name.parse(), Ok(preset.format()));
         assert_eq!(preset.format().to_string(), preset.name);
     }
-    for preset in Preset::all().iter().filter(|preset| preset.name.starts_with('k')) {
+    for preset in Preset::all()
+        .iter()
+        .filter(|preset| preset.name.starts_with('k') && !preset.name.starts_with("kivi"))
+    {
         let format: Format = preset.name.parse().unwrap();
         assert_eq!(preset.name, format!("k{}v{}", format.keys().bits(), format.values().bits()));
     }
@@ -81,8 +84,11 @@ fn the_first_4_and_last_16_tokens_are_exact() {
 fn any_format_has_a_name_that_parses_to_it() {
     let sides = Codec::all().flat_map(|keys| Codec::all().map(move |values| (keys, values)));
     for format in sides.flat_map(|(keys, values)| Format::new(keys, values)) {
-        let changed = format.to_builder().window_tokens(40).seed(9).rotation(RotationKind::Dense);
-        for format in [format, changed.build().unwrap()] {
+        let wider = format.to_builder().window_tokens(40);
+        let changed = [wider.seed(9).rotation(RotationKind::Dense), wider.seed(9), wider];
+        for format in
+            [format, changed.into_iter().find_map(|builder| builder.build().ok()).unwrap()]
+        {
             assert_eq!(format.to_string().parse(), Ok(format));
         }
     }
@@ -90,6 +96,7 @@ fn any_format_has_a_name_that_parses_to_it() {
     assert_eq!(name(" VLLM_4bit + Window = 128"), "vllm-4bit+window=128");
     assert_eq!(name("vllm-4bit-boundary+boundary=none"), "vllm-4bit");
     assert_eq!(name("turbo3+boundary=k8v4"), "turbo3+boundary=k8v4");
+    assert_eq!(name("q4_0+rotation=hadamard"), "q4_0-rotated");
 }
 
 #[test]
@@ -100,7 +107,13 @@ fn a_wrong_part_of_a_name_is_named() {
         ("k4v4+window=-1", "expected a number of tokens after `window=`, got `-1`"),
         ("k4v4+window=0", "key offsets need an exact window"),
         ("lloid4/int8", "did you mean `lloyd4`?"),
-        ("int8/fp8", "`fp8` is not a codec of values"),
+        ("int8/qjl3", "`qjl3` is not a codec of values"),
+        ("kivi4+window=16", "at least a page, 32 tokens, not 16"),
+        ("k16v16+rotation=dense", "`rotation` has no effect on `k16v16`"),
+        ("paper-outlier+rotation=hadamard", "`rotation` has no effect"),
+        ("vllm-4bit+seed=1", "`seed` has no effect on `vllm-4bit`"),
+        ("q4_0+seed=1", "`seed` has no effect"),
+        ("k16v4+offsets=on", "`offsets` has no effect"),
         ("k4v4+boundary=8", "differs by layer"),
     ];
     for (name, cause) in cases {
@@ -133,6 +146,13 @@ fn a_version_1_format_file_opens_however_it_was_saved() {
         assert_eq!(ModelFormat::open(path.to_str().unwrap()).as_ref(), Ok(&expected));
     }
     assert_eq!(expected.layers(4), Err(FormatError::Layers { expected: 4, given: 3 }));
+
+    std::fs::write(&path, "version = 1\nformat = 'k16v16+seed=3'").unwrap();
+    assert_eq!(
+        ModelFormat::load(&path),
+        "k16v16".parse(),
+        "a stored name opens with an idle setting"
+    );
 
     for format in [expected, "turbo2-boundary+page=64".parse().unwrap()] {
         format.save(&path).unwrap();

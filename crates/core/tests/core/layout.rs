@@ -7,18 +7,23 @@ fn layout(format: &str, dim: usize) -> Layout {
 #[test]
 fn sizes_are_those_of_the_format() {
     let default = layout("k4v4", 128);
-    assert_eq!(default.token_bytes(), 132);
-    assert_eq!(4 * default.block_words(), 128 * 132 + 256);
-    assert_eq!(default.page_bits_per_value(), 4.1875);
-    assert_eq!(layout("k2.5v2", 128).token_bytes(), 40 + 32 + 4);
-    // 980 coded tokens in 8 pages, and 36 exact.
-    assert_eq!(default.used_bytes(1000, Precision::Bf16), 8 * (980 * 132 + 8 * 256 + 36 * 512));
+    assert_eq!(default.token_bytes(), 134);
+    assert_eq!(4 * default.block_words(), 128 * 134 + 512);
+    assert_eq!(default.page_bits_per_value(), 4.3125);
+    assert_eq!(layout("k2.5v2", 128).token_bytes(), 40 + 32 + 6);
+    // 980 coded tokens in 8 pages, 36 exact ones with a query each, and the balance.
+    assert_eq!(
+        default.used_bytes(1000, Precision::Bf16),
+        8 * (980 * 134 + 8 * 512 + 36 * 768 + 272)
+    );
+    let smaller = |format| 16.0 / layout(format, 128).page_bits_per_value();
+    assert!(smaller("k4v4") > 3.6 && smaller("k2.5v2") > 6.0);
 }
 
 #[test]
 fn sizes_include_padding() {
-    assert_eq!(layout("k4v4", 80).token_bytes(), 48 + 48 + 4);
-    assert_eq!(layout("k2.5v2", 96).token_bytes(), 32 + 24 + 4);
+    assert_eq!(layout("k4v4", 80).token_bytes(), 48 + 48 + 6);
+    assert_eq!(layout("k2.5v2", 96).token_bytes(), 32 + 24 + 6);
 }
 
 #[test]

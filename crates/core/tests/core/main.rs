@@ -6,4 +6,5 @@ mod format;
 mod fuzz;
 mod index;
 mod layout;
+mod protection;
 mod recipes;

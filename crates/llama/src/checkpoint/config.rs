@@ -12,7 +12,7 @@ use turboquant_core::MAX_HEAD_DIM;
 /// Far above any real model's widths, and low enough that their products cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
 
-/// The shape of a Llama-family model.
+/// The shape of a Llama-family or GPT-NeoX model.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LlamaConfig {
@@ -42,6 +42,17 @@ pub struct LlamaConfig {
     pub(crate) output_bias: bool,
     pub(crate) mlp_bias: bool,
     pub(crate) qk_norm: bool,
+    pub(crate) feed_forward: FeedForward,
+    pub(crate) parallel_residual: bool,
+    /// That family has layer norms, and its own names and order of weights.
+    pub(crate) is_gpt_neox: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum FeedForward {
+    GatedSilu,
+    Gelu,
+    TanhGelu,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
@@ -52,6 +63,8 @@ enum Family {
     Qwen2,
     Qwen3,
     SmolLm3,
+    #[serde(rename = "gpt_neox")]
+    GptNeoX,
 }
 
 /// The sizes of a [`LlamaConfig`].
@@ -85,12 +98,17 @@ struct ConfigFile {
     head_dim: Option<usize>,
     max_position_embeddings: Option<usize>,
     rms_norm_eps: Option<f64>,
+    layer_norm_eps: Option<f64>,
     hidden_act: Option<String>,
     rope_theta: Option<f64>,
     /// Transformers 5 writes this in place of `rope_theta` and `rope_scaling`.
     rope_parameters: Option<RopeParameters>,
     rope_scaling: Option<RopeParameters>,
     partial_rotary_factor: Option<f64>,
+    /// GPT-NeoX's older names of `rope_theta` and `partial_rotary_factor`.
+    rotary_emb_base: Option<f64>,
+    rotary_pct: Option<f64>,
+    use_parallel_residual: Option<bool>,
     /// 1 for a layer that has RoPE, despite the name.
     no_rope_layers: Option<Vec<u8>>,
     no_rope_layer_interval: Option<usize>,
@@ -121,7 +139,6 @@ impl LlamaConfig {
             });
         };
         let file: ConfigFile = parse_json(&text, path)?;
-        file.check_supported()?;
         let kinds: LayerKinds = parse_json(&text, path)?;
         file.into_config(family, &kinds, path)
     }
@@ -159,8 +176,15 @@ impl LlamaConfig {
     pub(crate) fn weights(&self) -> usize {
         let attention = 2 * (self.heads + self.kv_heads) * self.head_dim;
         let tables = if self.tied_embeddings { 1 } else { 2 } * self.vocab_size;
-        (self.layers * (attention + 3 * self.intermediate_size) + tables)
+        let matrices = if self.feed_forward == FeedForward::GatedSilu { 3 } else { 2 };
+        (self.layers * (attention + matrices * self.intermediate_size) + tables)
             .saturating_mul(self.hidden_size)
+    }
+
+    /// Whether 16-bit activations visibly change its predictions. GPT-NeoX's queries and keys have
+    /// means so large that their rounding does.
+    pub fn needs_f32(&self) -> bool {
+        self.is_gpt_neox
     }
 
     /// The shape of its cache.
@@ -174,19 +198,36 @@ impl LlamaConfig {
 }
 
 impl ConfigFile {
-    fn check_supported(&self) -> Result<(), Error> {
-        let rope = self.rope_scaling.as_ref().or(self.rope_parameters.as_ref());
-        let rotary_factor =
-            rope.and_then(|rope| rope.partial_rotary_factor).or(self.partial_rotary_factor);
-        let what = match (self.hidden_act.as_deref(), rotary_factor) {
-            _ if self.quantization_config.is_some() => "a checkpoint with quantized weights".into(),
-            (Some(activation), _) if !matches!(activation, "silu" | "swish") => {
-                format!("the activation `{activation}`")
+    fn feed_forward(&self, family: Family) -> Result<FeedForward, Error> {
+        match (family == Family::GptNeoX, self.hidden_act.as_deref()) {
+            (false, None | Some("silu" | "swish")) => Ok(FeedForward::GatedSilu),
+            (true, None | Some("gelu")) => Ok(FeedForward::Gelu),
+            (true, Some("gelu_new" | "gelu_fast" | "gelu_pytorch_tanh")) => {
+                Ok(FeedForward::TanhGelu)
             }
-            (_, Some(factor)) if factor != 1.0 => format!("a `partial_rotary_factor` of {factor}"),
-            _ => return Ok(()),
+            (_, Some(other)) => {
+                Err(Error::Unsupported { what: format!("the activation `{other}`") })
+            }
+        }
+    }
+
+    /// The channels of a head that RoPE turns.
+    fn rotary_dim(&self, family: Family, head_dim: usize) -> Result<usize, Error> {
+        let rope = self.rope_scaling.as_ref().or(self.rope_parameters.as_ref());
+        let given = rope.and_then(|rope| rope.partial_rotary_factor);
+        let factor = match family {
+            Family::GptNeoX => {
+                given.or(self.rotary_pct).or(self.partial_rotary_factor).unwrap_or(0.25)
+            }
+            _ => given.or(self.partial_rotary_factor).unwrap_or(1.0),
         };
-        Err(Error::Unsupported { what })
+        let dim = (head_dim as f64 * factor) as usize;
+        let is_partial = family == Family::GptNeoX && (2..head_dim).contains(&dim);
+        if factor == 1.0 || is_partial && dim.is_multiple_of(2) {
+            Ok(dim)
+        } else {
+            Err(Error::Unsupported { what: format!("a `partial_rotary_factor` of {factor}") })
+        }
     }
 
     fn into_config(
@@ -202,6 +243,10 @@ impl ConfigFile {
                 format!("expected `{name}` from 1 to {MAX_SIZE}, got {value}"),
             )),
         };
+        if self.quantization_config.is_some() {
+            return Err(Error::Unsupported { what: "a checkpoint with quantized weights".into() });
+        }
+        let (is_gpt_neox, feed_forward) = (family == Family::GptNeoX, self.feed_forward(family)?);
         let hidden_size = size("hidden_size", self.hidden_size)?;
         let heads = size("num_attention_heads", self.num_attention_heads)?;
         let kv_heads = size("num_key_value_heads", self.num_key_value_heads.unwrap_or(heads))?;
@@ -223,9 +268,11 @@ impl ConfigFile {
             ));
         }
 
+        let rotary_dim = self.rotary_dim(family, head_dim)?;
+        let theta = self.rotary_emb_base.filter(|_| is_gpt_neox).or(self.rope_theta);
         let trained = self.max_position_embeddings.unwrap_or(2048);
         let rope = self.rope_scaling.or(self.rope_parameters).unwrap_or_default();
-        let rope = rope.frequencies(self.rope_theta, head_dim, trained, path)?;
+        let rope = rope.frequencies(theta, rotary_dim, trained, path)?;
         let layers = self.num_hidden_layers;
         let windows = kinds.windows(layers, path)?;
         let has_rope: Vec<bool> = match (family, self.no_rope_layers) {
@@ -243,8 +290,8 @@ impl ConfigFile {
             ));
         }
         let is_llama = matches!(family, Family::Llama | Family::SmolLm3);
-        let attention_bias =
-            self.attention_bias == Some(true) && (is_llama || family == Family::Qwen3);
+        let attention_bias = self.attention_bias.unwrap_or(is_gpt_neox)
+            && (is_llama || is_gpt_neox || family == Family::Qwen3);
         Ok(LlamaConfig {
             vocab_size: size("vocab_size", self.vocab_size)?,
             hidden_size,
@@ -257,13 +304,20 @@ impl ConfigFile {
             head_dim,
             // Positions are counted in f32, which is exact up to here.
             max_context: rope.context.min(MAX_SIZE),
-            norm_epsilon: self.rms_norm_eps.unwrap_or(1e-6),
+            norm_epsilon: if is_gpt_neox {
+                self.layer_norm_eps.unwrap_or(1e-5)
+            } else {
+                self.rms_norm_eps.unwrap_or(1e-6)
+            },
             rope,
             tied_embeddings: self.tie_word_embeddings == Some(true),
             qkv_bias: attention_bias || family == Family::Qwen2,
             output_bias: attention_bias,
-            mlp_bias: self.mlp_bias == Some(true) && is_llama,
+            mlp_bias: self.mlp_bias == Some(true) && is_llama || is_gpt_neox,
             qk_norm: family == Family::Qwen3,
+            feed_forward,
+            parallel_residual: is_gpt_neox && self.use_parallel_residual != Some(false),
+            is_gpt_neox,
         })
     }
 }

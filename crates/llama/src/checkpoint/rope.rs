@@ -38,7 +38,7 @@ impl RopeParameters {
     pub fn frequencies(
         &self,
         theta: Option<f64>,
-        head_dim: usize,
+        rotary_dim: usize,
         trained: usize,
         path: &Path,
     ) -> Result<Frequencies, Error> {
@@ -48,7 +48,7 @@ impl RopeParameters {
             value.ok_or_else(|| Error::file(path, format!("`{kind}` RoPE scaling needs `{name}`")))
         };
         let original = self.original_max_position_embeddings.unwrap_or(trained) as f64;
-        let unscaled = |pair: usize| theta.powf(-2.0 * pair as f64 / head_dim as f64);
+        let unscaled = |pair: usize| theta.powf(-2.0 * pair as f64 / rotary_dim as f64);
 
         // Each kind slows some of the frequencies by `factor`, and keeps a share of the others.
         let scaled = |factor: f64, gain: f64, kept: &dyn Fn(usize) -> f64| {
@@ -58,7 +58,7 @@ impl RopeParameters {
             };
             let context = trained.max((original * factor) as usize);
             Frequencies {
-                radians: (0..head_dim / 2).map(radians).collect(),
+                radians: (0..rotary_dim / 2).map(radians).collect(),
                 gain: gain as f32,
                 context,
             }
@@ -76,14 +76,14 @@ impl RopeParameters {
             "yarn" => {
                 let factor = self.factor.unwrap_or(trained as f64 / original);
                 let pair_with_turns = |turns: f64| {
-                    head_dim as f64 * (original / (turns * TAU)).ln() / (2.0 * theta.ln())
+                    rotary_dim as f64 * (original / (turns * TAU)).ln() / (2.0 * theta.ln())
                 };
                 let mut first = pair_with_turns(self.beta_fast.unwrap_or(32.0));
                 let mut last = pair_with_turns(self.beta_slow.unwrap_or(1.0));
                 if self.truncate != Some(false) {
                     (first, last) = (first.floor(), last.ceil());
                 }
-                let (first, last) = (first.max(0.0), last.min(head_dim as f64 - 1.0));
+                let (first, last) = (first.max(0.0), last.min(rotary_dim as f64 - 1.0));
                 scaled(factor, self.yarn_gain(factor), &|pair| {
                     1.0 - (pair as f64 - first) / (last - first).max(1e-3)
                 })

@@ -1,69 +1,37 @@
 //! One transformer block.
 
-use super::loader::Loader;
+use super::norm::Norm;
 use super::projection::Projection;
 use super::rotary::Turns;
+use crate::checkpoint::config::FeedForward;
 use crate::{AttentionInputs, Error};
-use burn::nn::RmsNorm;
 use burn::tensor::Tensor;
-use burn::tensor::activation::silu;
+use burn::tensor::activation::{gelu, gelu_approximate, silu};
 
 pub(crate) struct Block {
-    heads: usize,
-    kv_heads: usize,
-    has_rope: bool,
-    attention_norm: RmsNorm,
-    qkv: Projection,
-    head_norms: Option<HeadNorms>,
-    output: Projection,
-    mlp_norm: RmsNorm,
-    gate_and_up: Projection,
-    down: Projection,
+    pub(super) heads: usize,
+    pub(super) kv_heads: usize,
+    pub(super) has_rope: bool,
+    /// Whether the feed-forward layer reads the block's input, and not attention's result.
+    pub(super) is_parallel: bool,
+    pub(super) feed_forward: FeedForward,
+    pub(super) attention_norm: Norm,
+    /// Its outputs are all query heads, then all key heads, then all value heads.
+    pub(super) qkv: Projection,
+    pub(super) head_norms: Option<HeadNorms>,
+    pub(super) output: Projection,
+    pub(super) mlp_norm: Norm,
+    /// Any gates come first among its outputs.
+    pub(super) up: Projection,
+    pub(super) down: Projection,
 }
 
-struct HeadNorms {
-    queries: RmsNorm,
-    keys: RmsNorm,
+pub(super) struct HeadNorms {
+    pub queries: Norm,
+    pub keys: Norm,
 }
 
 impl Block {
-    pub(super) fn load(loader: &mut Loader, layer: usize) -> Result<Self, Error> {
-        let config = loader.config;
-        let name = |part: &str| format!("model.layers.{layer}.{part}");
-        let (hidden, inner, dim) = (config.hidden_size, config.intermediate_size, config.head_dim);
-        let (heads, kv_heads) = (config.heads, config.kv_heads);
-        let qkv = [("q", heads), ("k", kv_heads), ("v", kv_heads)]
-            .map(|(part, heads)| (name(&format!("self_attn.{part}_proj")), heads * dim));
-        let head_norms = if config.qk_norm {
-            Some(HeadNorms {
-                queries: loader.norm(&name("self_attn.q_norm"), dim)?,
-                keys: loader.norm(&name("self_attn.k_norm"), dim)?,
-            })
-        } else {
-            None
-        };
-        Ok(Self {
-            heads,
-            kv_heads,
-            has_rope: config.has_rope[layer],
-            attention_norm: loader.norm(&name("input_layernorm"), hidden)?,
-            qkv: loader.linear(&qkv, hidden, config.qkv_bias)?,
-            head_norms,
-            output: loader.linear(
-                &[(name("self_attn.o_proj"), hidden)],
-                heads * dim,
-                config.output_bias,
-            )?,
-            mlp_norm: loader.norm(&name("post_attention_layernorm"), hidden)?,
-            gate_and_up: loader.linear(
-                &[(name("mlp.gate_proj"), inner), (name("mlp.up_proj"), inner)],
-                hidden,
-                config.mlp_bias,
-            )?,
-            down: loader.linear(&[(name("mlp.down_proj"), hidden)], inner, config.mlp_bias)?,
-        })
-    }
-
     /// `hidden` is `[batch × tokens, hidden_size]`.
     pub fn forward(
         &self,
@@ -71,15 +39,21 @@ impl Block {
         turns: &Turns,
         attend: impl FnOnce(AttentionInputs) -> Result<Tensor<4>, Error>,
     ) -> Result<Tensor<2>, Error> {
-        let [rows, _] = hidden.dims();
+        let ([rows, _], beside) = (hidden.dims(), self.is_parallel.then(|| hidden.clone()));
         let attended = attend(self.attention_inputs(hidden.clone(), turns))?;
         let hidden =
             hidden + self.output.forward(attended.swap_dims(1, 2).reshape([rows as i64, -1]));
 
-        let both = self.gate_and_up.forward(self.mlp_norm.forward(hidden.clone()));
-        let inner = both.dims()[1] / 2;
-        let gated = silu(both.clone().narrow(1, 0, inner)) * both.narrow(1, inner, inner);
-        Ok(hidden + self.down.forward(gated))
+        let wide = self.up.forward(self.mlp_norm.forward(beside.unwrap_or_else(|| hidden.clone())));
+        let active = match self.feed_forward {
+            FeedForward::GatedSilu => {
+                let inner = wide.dims()[1] / 2;
+                silu(wide.clone().narrow(1, 0, inner)) * wide.narrow(1, inner, inner)
+            }
+            FeedForward::Gelu => gelu(wide),
+            FeedForward::TanhGelu => gelu_approximate(wide),
+        };
+        Ok(hidden + self.down.forward(active))
     }
 
     fn attention_inputs(&self, hidden: Tensor<2>, turns: &Turns) -> AttentionInputs {

@@ -2,6 +2,7 @@
 
 mod block;
 mod loader;
+mod norm;
 mod pooled;
 mod projection;
 mod rotary;
@@ -10,10 +11,11 @@ mod seeded;
 use crate::checkpoint::weights::{SafetensorsFiles, Weights};
 use crate::{AttentionInputs, Checkpoint, Error, LlamaConfig, ModelCache};
 use block::Block;
-use burn::nn::{Embedding, RmsNorm};
+use burn::nn::Embedding;
 use burn::tensor::{DType, Device, FloatDType, Int, Tensor, TensorData};
 use burn_turboquant::{Format, Mode, ModelFormat, QuantizedKvConfig};
 use loader::Loader;
+use norm::Norm;
 use projection::Projection;
 use rotary::{Rotary, Turns};
 use seeded::Seeded;
@@ -21,14 +23,14 @@ use seeded::Seeded;
 /// Prompt tokens run at a time. It bounds the memory of the activations.
 pub(crate) const PROMPT_CHUNK: usize = 512;
 
-/// A Llama-family model on one device.
+/// A Llama-family or GPT-NeoX model on one device.
 pub struct Llama {
     config: LlamaConfig,
     device: Device,
     embedding: Embedding,
     rotary: Rotary,
     pub(crate) blocks: Vec<Block>,
-    pub(crate) norm: RmsNorm,
+    pub(crate) norm: Norm,
     head: Projection,
 }
 
@@ -79,22 +81,16 @@ impl Llama {
             return Err(Error::OutOfMemory { needed });
         }
         let mut loader = Loader { weights, config, dtype, device };
-        let (vocab_size, hidden_size) = (config.vocab_size, config.hidden_size);
-        let table = loader.tensor("model.embed_tokens.weight", [vocab_size, hidden_size])?;
-        let head = if config.tied_embeddings {
-            Projection::new(table.clone(), None)
-        } else {
-            loader.linear(&[("lm_head".into(), vocab_size)], hidden_size, false)?
-        };
+        let (table, head) = loader.ends()?;
         Ok(Self {
             config: config.clone(),
             device: device.clone(),
             embedding: Embedding { weight: burn::module::Param::from_tensor(table) },
             rotary: Rotary::new(&config.rope, device),
             blocks: (0..config.layers)
-                .map(|layer| Block::load(&mut loader, layer))
+                .map(|layer| loader.block(layer))
                 .collect::<Result<_, _>>()?,
-            norm: loader.norm("model.norm", hidden_size)?,
+            norm: loader.final_norm()?,
             head,
         })
     }
@@ -225,9 +221,23 @@ impl Llama {
         last: usize,
         cache: &mut ModelCache,
     ) -> Result<Tensor<3>, Error> {
-        self.config.check_context(cache.len() + tokens.len())?;
-        let chunks = tokens.chunks(PROMPT_CHUNK).map(|chunk| self.tokens(&[chunk]));
-        let (mut kept, mut left) = (Vec::new(), tokens.len());
+        self.read_rows(&[tokens], last, cache)
+    }
+
+    /// The same for a batch of prompts of one length.
+    pub(crate) fn read_rows(
+        &self,
+        rows: &[impl AsRef<[u32]>],
+        last: usize,
+        cache: &mut ModelCache,
+    ) -> Result<Tensor<3>, Error> {
+        let length = rows.first().map_or(0, |row| row.as_ref().len());
+        self.config.check_context(cache.len() + length)?;
+        let chunks = (0..length).step_by(PROMPT_CHUNK).map(|start| {
+            let chunk = start..length.min(start + PROMPT_CHUNK);
+            self.tokens(&rows.iter().map(|row| &row.as_ref()[chunk.clone()]).collect::<Vec<_>>())
+        });
+        let (mut kept, mut left) = (Vec::new(), length);
         for chunk in chunks.collect::<Result<Vec<_>, _>>()? {
             let (count, hidden) = (chunk.dims()[1], self.forward(chunk, cache)?);
             left -= count;

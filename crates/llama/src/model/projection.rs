@@ -5,6 +5,7 @@
 //! as one batch and then added up.
 
 use burn::tensor::{Device, Tensor};
+use burn_turboquant::precise::f32_terms;
 
 /// Outputs, over all slices, that fill a large GPU.
 const ENOUGH_OUTPUTS: usize = 32_768;
@@ -40,6 +41,15 @@ impl Projection {
 
     /// From `[rows, inputs]` to `[rows, outputs]`.
     pub fn forward(&self, input: Tensor<2>) -> Tensor<2> {
+        // Weights that were saved in 16 bits lose nothing in a product, so only the input is split.
+        let output = match f32_terms(&input) {
+            Some([high, low]) => self.product(high) + self.product(low),
+            None => self.product(input),
+        };
+        self.bias.iter().fold(output, |output, bias| output + bias.clone())
+    }
+
+    fn product(&self, input: Tensor<2>) -> Tensor<2> {
         let ([rows, _], [slices, width, outputs]) = (input.dims(), self.weight.dims());
         let output = match slices {
             1 => input.unsqueeze().matmul(self.weight.clone()),
@@ -49,6 +59,6 @@ impl Projection {
                 .matmul(self.weight.clone())
                 .sum_dim(0),
         };
-        self.bias.iter().fold(output.reshape([rows, outputs]), |output, bias| output + bias.clone())
+        output.reshape([rows, outputs])
     }
 }

@@ -4,12 +4,12 @@ use crate::checkpoint::rope::Frequencies;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
 pub(super) struct Rotary {
-    /// `[1, head_dim]`: each pair's frequency, negated for its first channel and then as it is.
+    /// `[1, rotary_dim]`: each pair's frequency, negated for its first channel and then as it is.
     radians: Tensor<2>,
     gain: f32,
 }
 
-/// The encoding of one call's positions, `[1, tokens, 1, head_dim]`.
+/// The encoding of one call's positions, `[1, tokens, 1, rotary_dim]`.
 pub(crate) struct Turns {
     cos: Tensor<4>,
     sin: Tensor<4>,
@@ -50,13 +50,17 @@ impl Turns {
         self.cos.dims()[1]
     }
 
-    /// Encodes `[batch, tokens, heads, head_dim]`. A pair is channel `i` of each half of a head.
+    /// Encodes `[batch, tokens, heads, head_dim]`. A pair is channel `i` of each half of the channels
+    /// that turn, which are a head's first.
     pub fn apply(&self, heads: Tensor<4>) -> Tensor<4> {
-        let half = heads.dims()[3] / 2;
-        let swapped = Tensor::cat(
-            vec![heads.clone().narrow(3, half, half), heads.clone().narrow(3, 0, half)],
-            3,
-        );
-        heads * self.cos.clone() + swapped * self.sin.clone()
+        let (dim, width) = (heads.dims()[3], self.cos.dims()[3]);
+        let part = |first, count| heads.clone().narrow(3, first, count);
+        let swapped = Tensor::cat(vec![part(width / 2, width / 2), part(0, width / 2)], 3);
+        let turn = |part: Tensor<4>| part * self.cos.clone() + swapped * self.sin.clone();
+        if width == dim {
+            turn(heads)
+        } else {
+            Tensor::cat(vec![turn(part(0, width)), part(width, dim - width)], 3)
+        }
     }
 }

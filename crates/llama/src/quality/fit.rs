@@ -45,11 +45,11 @@ impl Evaluator<'_> {
     ) -> Result<Sensitivity, Error> {
         let (model, exact) = (self.model, Self::exact_format());
         let layers = model.blocks.len();
-        let context = windows.0.first().ok_or(Error::NoTokens)?.len();
+        let context = windows.tokens().first().ok_or(Error::NoTokens)?.len();
         model.config().check_context(context - 1)?;
         let mut samples = vec![Samples::default(); 1 + 2 * layers];
-        for window in &windows.0 {
-            let [read, scored] = split(window);
+        for window in windows.iter() {
+            let [read, scored] = split(&window);
             let mut input = model.embed(model.tokens(&[read])?);
             let turns = model.turns(Tensor::zeros([1], model.device()), read.len(), input.dtype());
             let run = |layer: usize, hidden, format: Format| {

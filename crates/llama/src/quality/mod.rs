@@ -5,13 +5,18 @@
 
 mod estimate;
 mod fit;
+mod needle;
 mod tasks;
 mod text;
+mod uncached;
+mod windows;
 
 pub use estimate::Estimate;
 pub use fit::Sensitivity;
+pub use needle::NeedleTask;
 pub use tasks::{Answer, Question};
-pub use text::{Quality, Windows};
+pub use text::{Comparison, Quality};
+pub use windows::Windows;
 
 use crate::{Error, Llama, ModelCache};
 use burn::tensor::activation::log_softmax;
@@ -23,13 +28,21 @@ use burn_turboquant::{Codec, Format, Mode, ModelFormat};
 pub struct Evaluator<'a> {
     model: &'a Llama,
     mode: Mode,
+    has_exact_prompt: bool,
 }
 
 impl<'a> Evaluator<'a> {
     /// One whose caches are in `mode`. A format that the device's kernels lack is in pre-dequant mode
     /// all the same.
     pub fn new(model: &'a Llama, mode: Mode) -> Self {
-        Self { model, mode }
+        Self { model, mode, has_exact_prompt: false }
+    }
+
+    /// One that attends exactly over the first half of a window, and only then keeps it in the format.
+    /// That is what vLLM does with a prompt's first chunk.
+    #[must_use]
+    pub fn with_exact_prompt(self) -> Self {
+        Self { has_exact_prompt: true, ..self }
     }
 
     /// The format of the exact model, `k16v16`.

@@ -1,17 +1,18 @@
-//! Tasks with one right answer: a passage's last word, and a needle in a haystack.
+//! Tasks with one right answer: asking them, and a passage's last word.
 
 use super::{Evaluator, likeliest};
 use crate::checkpoint::require_text;
+use crate::model::PROMPT_CHUNK;
 use crate::{Error, Tokenizer};
+use burn::tensor::{Device, Int, Tensor};
 use burn_turboquant::ModelFormat;
 use serde::Deserialize;
+use std::cmp::Reverse;
 use std::path::Path;
-use turboquant_core::SplitMix64;
 
-const PLACES: [&str; 8] =
-    ["harbour", "orchard", "library", "mill", "tower", "bakery", "quarry", "chapel"];
-const FILLER: &str = "The road ran on past fields and low stone walls. Clouds came over in the \
-    afternoon, and by evening it was raining. Nobody in the village thought much about it. ";
+/// Tokens in a batch of questions: enough to fill a GPU, and on the CPU to pay for reading the weights.
+const GPU_BATCH_TOKENS: usize = 1 << 15;
+const CPU_BATCH_TOKENS: usize = 1 << 10;
 
 /// A prompt, and the tokens that should follow it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,7 +64,7 @@ impl Question {
     }
 
     /// The answer is whatever tokens the whole has beyond the prompt's.
-    fn of_text(prompt: Vec<u32>, tokens: Vec<u32>) -> Result<Self, Error> {
+    pub(super) fn of_text(prompt: Vec<u32>, tokens: Vec<u32>) -> Result<Self, Error> {
         let shared = prompt.iter().zip(&tokens).take_while(|(a, b)| a == b).count().max(1);
         match tokens.len().saturating_sub(shared) {
             0 => Err(Error::NoTokens),
@@ -71,39 +72,14 @@ impl Question {
         }
     }
 
-    /// `length` tokens of `haystack`, or of some dull sentences if it is empty, with a seeded code
-    /// hidden at `depth` from 0 to 1. The code is asked for at the end.
-    ///
-    /// # Errors
-    /// If `length` leaves no room for a haystack.
-    pub fn needle(
-        tokenizer: &Tokenizer,
-        haystack: &[u32],
-        length: usize,
-        depth: f64,
-        seed: u64,
-    ) -> Result<Self, Error> {
-        let mut random = SplitMix64::new(seed);
-        let place = PLACES[random.next_u64() as usize % PLACES.len()];
-        let code = 100_000 + random.next_u64() % 900_000;
-        let start = tokenizer.encode("A secret code is hidden in this text. Remember it.\n")?;
-        let needle =
-            tokenizer.encode_piece(&format!("\nThe secret code of the {place} is {code}.\n"))?;
-        let ask =
-            format!("\nWhat is the secret code of the {place}? The secret code of the {place} is");
-        let end = Self::of_text(
-            tokenizer.encode_piece(&ask)?,
-            tokenizer.encode_piece(&format!("{ask} {code}"))?,
-        )?;
+    /// The same question after `text`.
+    pub(super) fn after(self, text: &[u32]) -> Self {
+        Self { tokens: [text, &self.tokens].concat(), ..self }
+    }
 
-        let least = start.len() + needle.len() + end.tokens.len();
-        let room = length.checked_sub(least).ok_or(Error::Haystack { least, given: length })?;
-        let filler = tokenizer.encode_piece(FILLER)?;
-        let source = if haystack.is_empty() { &filler } else { haystack };
-        let skipped = random.next_u64() as usize % source.len().max(1);
-        let hay: Vec<u32> = source.iter().copied().cycle().skip(skipped).take(room).collect();
-        let (before, after) = hay.split_at((hay.len() as f64 * depth.clamp(0.0, 1.0)) as usize);
-        Ok(Self { tokens: [&start, before, &needle, after, &end.tokens].concat(), ..end })
+    /// The tokens that the model reads.
+    fn read(&self) -> &[u32] {
+        &self.tokens[..self.tokens.len() - 1]
     }
 }
 
@@ -113,18 +89,76 @@ impl Evaluator<'_> {
     /// # Errors
     /// If the question is longer than the model's context, or `format` is not for this model.
     pub fn ask(&self, question: &Question, format: &ModelFormat) -> Result<Answer, Error> {
-        let ([_, answer], read) =
-            (question.tokens(), &question.tokens[..question.tokens.len() - 1]);
-        let predicted = self.log_probabilities(self.model.read(
-            read,
-            answer.len(),
-            &mut self.cache(format)?,
-        )?);
-        Ok(Answer {
-            is_right: likeliest(predicted.clone())?
-                .into_iter()
-                .eq(answer.iter().copied().map(f64::from)),
-            log_probability: self.picked(predicted, answer)?.iter().sum(),
-        })
+        Ok(self.ask_together(&[question], question.read().len(), format)?[0])
+    }
+
+    /// The same for many, in batches. `progress` is given the number of questions in each.
+    ///
+    /// # Errors
+    /// The same.
+    pub fn ask_all(
+        &self,
+        questions: &[Question],
+        format: &ModelFormat,
+        mut progress: impl FnMut(usize),
+    ) -> Result<Vec<Answer>, Error> {
+        let is_cpu = *self.model.device() == Device::flex();
+        let mut order: Vec<usize> = (0..questions.len()).collect();
+        order.sort_by_key(|&index| Reverse(questions[index].tokens.len()));
+        let (mut answers, mut left) = (vec![None; questions.len()], &order[..]);
+        while let Some(&longest) = left.first() {
+            let length = questions[longest].read().len();
+            // A GPU tunes its products for each size, so it gets few.
+            let rounded = length.next_power_of_two().min(length.next_multiple_of(PROMPT_CHUNK));
+            let (width, room) = match is_cpu {
+                true => (length, CPU_BATCH_TOKENS),
+                false => {
+                    (rounded.min(self.model.config().max_context).max(length), GPU_BATCH_TOKENS)
+                }
+            };
+            let (taken, rest) = left.split_at((room / width).clamp(1, left.len()));
+            let batch: Vec<_> = taken.iter().map(|&index| &questions[index]).collect();
+            for (&index, answer) in taken.iter().zip(self.ask_together(&batch, width, format)?) {
+                answers[index] = Some(answer);
+            }
+            progress(taken.len());
+            left = rest;
+        }
+        Ok(answers.into_iter().flatten().collect())
+    }
+
+    /// Each is padded at its end to `width`, which no earlier position sees.
+    fn ask_together(
+        &self,
+        questions: &[&Question],
+        width: usize,
+        format: &ModelFormat,
+    ) -> Result<Vec<Answer>, Error> {
+        let (mut rows, mut places, mut expected) = (Vec::new(), Vec::new(), Vec::new());
+        let asked = |question: &&Question| question.read().len() - question.answer_tokens;
+        let first = questions.iter().map(asked).fold(width, usize::min);
+        for (index, question) in questions.iter().enumerate() {
+            let start = index * (width - first) + asked(question) - first;
+            places.extend((start..start + question.answer_tokens).map(|place| place as i32));
+            expected.extend(question.tokens()[1]);
+            let mut row = question.read().to_vec();
+            row.resize(width, 0);
+            rows.push(row);
+        }
+        let hidden = self.model.read_rows(&rows, width - first, &mut self.cache(format)?)?;
+        let places = Tensor::<1, Int>::from_data(&places[..], self.model.device());
+        let predicted =
+            self.log_probabilities(hidden.flatten::<2>(0, 1).select(0, places).unsqueeze());
+        let is_right = likeliest(predicted.clone())?
+            .into_iter()
+            .zip(&expected)
+            .map(|(given, &token)| given == f64::from(token));
+        let mut tokens = is_right.zip(self.picked(predicted, &expected)?);
+        let answer = |question: &&Question| {
+            let (is_right, log_probability) = (tokens.by_ref().take(question.answer_tokens))
+                .fold((true, 0.0), |(all, sum), (is_right, own)| (all && is_right, sum + own));
+            Answer { is_right, log_probability }
+        };
+        Ok(questions.iter().map(answer).collect())
     }
 }

@@ -1,7 +1,8 @@
 //! Perplexity, divergence and agreement on windows of a text.
 
-use super::{Estimate, Evaluator, download, likeliest};
+use super::{Estimate, Evaluator, Windows, download, likeliest, uncached};
 use crate::Error;
+use crate::model::PROMPT_CHUNK;
 use burn::tensor::Tensor;
 use burn_turboquant::ModelFormat;
 
@@ -9,52 +10,6 @@ use burn_turboquant::ModelFormat;
 const ROWS: usize = 128;
 /// Tokens that count as one sample of a standard error, if there are enough for eight.
 const RUN: usize = 32;
-
-/// Stretches of a text, of one length, that do not overlap.
-#[derive(Clone, Debug)]
-pub struct Windows<'a>(pub(super) Vec<&'a [u32]>);
-
-impl<'a> Windows<'a> {
-    /// `count` windows of `context` tokens, spread evenly over the text.
-    ///
-    /// # Errors
-    /// If the text does not hold them, or they would have nothing to score.
-    pub fn spread(tokens: &'a [u32], context: usize, count: usize) -> Result<Self, Error> {
-        Self::spread_with_others(tokens, context, count, 0).map(|[windows, _]| windows)
-    }
-
-    /// The same windows, and `others` more from the rest of the text.
-    ///
-    /// # Errors
-    /// The same.
-    pub fn spread_with_others(
-        tokens: &'a [u32],
-        context: usize,
-        count: usize,
-        others: usize,
-    ) -> Result<[Self; 2], Error> {
-        if context < 2 || count == 0 {
-            return Err(Error::NoTokens);
-        }
-        let mut left: Vec<&[u32]> = tokens.chunks_exact(context).collect();
-        let windows = count.saturating_add(others);
-        if left.len() < windows {
-            return Err(Error::TextTooShort { windows, context, given: tokens.len() });
-        }
-        Ok([count, others].map(|count| {
-            let all = left.len();
-            let places = (0..count).rev().map(|index| (2 * index + 1) * all / (2 * count));
-            let mut taken: Vec<_> = places.map(|place| left.remove(place)).collect();
-            taken.reverse();
-            Self(taken)
-        }))
-    }
-
-    /// Their tokens.
-    pub fn tokens(&self) -> &[&'a [u32]] {
-        &self.0
-    }
-}
 
 /// A format's scores on the second half of each window.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -68,6 +23,17 @@ pub struct Quality {
     pub top1: Estimate,
     /// Positions scored.
     pub tokens: usize,
+}
+
+/// What a text shows of some formats.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// The exact model's quality, and then that of each format.
+    pub qualities: Vec<Quality>,
+    /// The KL to the same model with no cache, and plain attention in f32. That much is rounding, and so
+    /// no format can be measured below it.
+    pub floor: Estimate,
 }
 
 /// A value for each position.
@@ -93,16 +59,45 @@ impl Evaluator<'_> {
         &self,
         windows: &Windows,
         formats: &[ModelFormat],
+        progress: impl FnMut(),
+    ) -> Result<Vec<Quality>, Error> {
+        self.measure(windows, formats, false, progress)
+    }
+
+    /// [`on_text`](Self::on_text), with one more pass on each window for the floor.
+    ///
+    /// # Errors
+    /// The same.
+    pub fn compare(
+        &self,
+        windows: &Windows,
+        formats: &[ModelFormat],
+        progress: impl FnMut(),
+    ) -> Result<Comparison, Error> {
+        let mut qualities = self.measure(windows, formats, true, progress)?;
+        let floor = qualities.pop().expect("the last is of the model with no cache").kl;
+        Ok(Comparison { qualities, floor })
+    }
+
+    fn measure(
+        &self,
+        windows: &Windows,
+        formats: &[ModelFormat],
+        has_floor: bool,
         mut progress: impl FnMut(),
     ) -> Result<Vec<Quality>, Error> {
         let exact = ModelFormat::from(Self::exact_format());
-        let mut samples = vec![Samples::default(); 1 + formats.len()];
-        for window in &windows.0 {
-            let ([read, scored], mut hidden) = (split(window), Vec::<Tensor<3>>::new());
+        let mut samples = vec![Samples::default(); 1 + formats.len() + usize::from(has_floor)];
+        for window in windows.iter() {
+            let ([read, scored], mut hidden) = (split(&window), Vec::<Tensor<3>>::new());
             for format in [&exact].into_iter().chain(formats) {
                 let known = hidden.first().filter(|_| *format == exact).cloned();
-                let run = || self.model.read(read, scored.len(), &mut self.cache(format)?);
-                hidden.push(known.map_or_else(run, Ok)?);
+                hidden.push(known.map_or_else(|| self.read(read, scored.len(), format), Ok)?);
+                progress();
+            }
+            if has_floor {
+                let all = uncached::hidden_states(self.model, read)?;
+                hidden.push(all.narrow(1, read.len() - scored.len(), scored.len()));
                 progress();
             }
             self.score(&hidden, scored, &mut samples)?;
@@ -118,6 +113,27 @@ impl Evaluator<'_> {
             }
         };
         Ok(samples.into_iter().map(quality).collect())
+    }
+
+    /// The hidden states of the `last` of `tokens`, on a new cache.
+    fn read(&self, tokens: &[u32], last: usize, format: &ModelFormat) -> Result<Tensor<3>, Error> {
+        let (model, mut cache) = (self.model, self.cache(format)?);
+        let (prompt, rest) = tokens.split_at(tokens.len() - last);
+        if !self.has_exact_prompt || prompt.is_empty() {
+            return model.read(tokens, last, &mut cache);
+        }
+        model.config().check_context(tokens.len())?;
+        let mut exact = self.cache(&Self::exact_format().into())?;
+        for chunk in prompt.chunks(PROMPT_CHUNK) {
+            let position = exact.layers()[0].len_on_device();
+            model
+                .forward_with(model.tokens(&[chunk])?, position, |layer, inputs| {
+                    let _ = cache.attend(layer, inputs.clone())?;
+                    exact.attend(layer, inputs)
+                })
+                .map(drop)?;
+        }
+        model.read(rest, last, &mut cache)
     }
 
     /// Compares each of `hidden` with the first, the exact model's.

@@ -10,12 +10,12 @@ use turboquant_llama::{Checkpoint, Llama};
 use turboquant_testkit::{Outcome, Suite, register};
 
 pub fn register(suite: &mut Suite) {
-    for family in ["llama", "mistral", "qwen2", "qwen3", "smollm3"] {
+    for family in ["gpt_neox", "llama", "mistral", "qwen2", "qwen3", "smollm3"] {
         suite.test(format!("{family}_gives_the_logits_of_transformers"), || {
             matches_transformers(family, &reference(family))
         });
     }
-    register!(suite.test: rope_settings_are_read_in_their_older_form);
+    register!(suite.test: rope_settings_are_read_in_their_older_form, gpt_neox_can_be_sequential);
     suite.on_each_gpu("a_seeded_model_gives_the_logits_of_the_cpu", |gpu| {
         seeded_model_matches_the_cpu(&Device::new(gpu.device.clone()))
     });
@@ -28,7 +28,10 @@ struct Expected {
 }
 
 pub fn matches_transformers(family: &str, folder: &Path) -> Outcome {
-    let expected: Expected = read_json(reference(family).join("expected.json"));
+    gives_logits(folder, read_json(reference(family).join("expected.json")))
+}
+
+fn gives_logits(folder: &Path, expected: Expected) -> Outcome {
     let rows = logits(&load(folder)?, "k16v16", &expected.tokens, &[60, 39, 1]);
     // The cache keeps 11 bits of each f32.
     compare_vectors(&rows[99], &expected.last_logits, 1e-3)?;
@@ -41,7 +44,15 @@ fn rope_settings_are_read_in_their_older_form() -> Outcome {
         "qwen2",
         json!({"rope_parameters": null, "rope_theta": 500, "rope_scaling": scaling}),
     );
-    matches_transformers("qwen2", folder.path())
+    matches_transformers("qwen2", folder.path())?;
+    let older = json!({"rope_parameters": null, "rotary_emb_base": 500, "rotary_pct": 0.5, "attention_bias": null});
+    matches_transformers("gpt_neox", edited("gpt_neox", older).path())
+}
+
+fn gpt_neox_can_be_sequential() -> Outcome {
+    let folder =
+        edited("gpt_neox", json!({"use_parallel_residual": false, "hidden_act": "gelu_new"}));
+    gives_logits(folder.path(), read_json(reference("gpt_neox/sequential.json")))
 }
 
 /// On a GPU, the widest layer is multiplied in two slices.

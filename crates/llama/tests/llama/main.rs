@@ -3,6 +3,7 @@
 mod architectures;
 mod checkpoints;
 mod generation;
+mod pythia;
 mod serving;
 mod smollm2;
 mod support;
@@ -13,6 +14,7 @@ use turboquant_testkit::Suite;
 fn main() -> ExitCode {
     let mut suite = Suite::default();
     smollm2::register(&mut suite);
+    pythia::register(&mut suite);
     architectures::register(&mut suite);
     checkpoints::register(&mut suite);
     generation::register(&mut suite);

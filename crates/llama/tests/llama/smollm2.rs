@@ -1,7 +1,7 @@
 //! The real model, which these tests download.
 
 use crate::support::*;
-use burn::tensor::{Device, FloatDType};
+use burn::tensor::{Device, FloatDType, Tensor};
 use burn_turboquant::{KvPoolConfig, ModelFormat};
 use serde::Deserialize;
 use std::sync::LazyLock;
@@ -13,6 +13,7 @@ pub fn register(suite: &mut Suite) {
         smollm2_unquantized_gives_the_logits_of_transformers,
         smollm2_unquantized_gives_the_reply_of_transformers,
         smollm2_at_k4v4_is_within_a_kl_of_one_hundredth,
+        smollm2_with_channels_rescaled_loses_no_more,
         smollm2_after_a_hit_in_mid_turn_is_close_to_a_cold_run,
     );
 }
@@ -62,15 +63,6 @@ fn smollm2_unquantized_gives_the_reply_of_transformers() -> Outcome {
     Ok(())
 }
 
-fn log_softmax(logits: &[f32]) -> Vec<f64> {
-    let total: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
-    logits.iter().map(|&logit| f64::from(logit) - total.ln()).collect()
-}
-
-fn kl(from: &[f32], to: &[f32]) -> f64 {
-    log_softmax(from).iter().zip(log_softmax(to)).map(|(p, q)| p.exp() * (p - q)).sum()
-}
-
 /// Such a hit reads its last 16 tokens through their codes, where a cold run reads them exactly.
 fn smollm2_after_a_hit_in_mid_turn_is_close_to_a_cold_run() -> Outcome {
     const HITS: [usize; 4] = [100, 160, 220, 280];
@@ -118,5 +110,30 @@ fn smollm2_at_k4v4_is_within_a_kl_of_one_hundredth() -> Outcome {
     println!("KL at positions 512 to 703: k4v4 {default:.4}, k2.5v2 {smallest:.4}");
     assert!(default < 0.01, "k4v4 has a KL of {default}");
     assert!(smallest > 3.0 * default, "fewer bits must show: {smallest} against {default}");
+    Ok(())
+}
+
+/// Two RoPE pairs of every key times 32, and of every query over 32: the very same function.
+fn smollm2_with_channels_rescaled_loses_no_more() -> Outcome {
+    let tokens = Tokenizer::load(&CHECKPOINT)?.encode(include_str!("../reference/story.txt"))?;
+    let run = |format: &str, gain: f32| {
+        let gains: [f32; 64] =
+            std::array::from_fn(|at| if [25, 30].contains(&(at % 32)) { gain } else { 1.0 });
+        let gains = Tensor::<1>::from_data(gains, MODEL.device()).unsqueeze::<4>();
+        let mut cache = MODEL.new_cache(format.parse().unwrap()).unwrap();
+        let (start, tokens) =
+            (Tensor::zeros([1], MODEL.device()), MODEL.tokens(&[&tokens[..448]]).unwrap());
+        let hidden = MODEL.forward_with(tokens, start, |layer, inputs| {
+            let (queries, keys) = (inputs.queries / gains.clone(), inputs.keys * gains.clone());
+            Ok(cache.as_mut()[layer].forward(queries, keys, inputs.values)?)
+        });
+        MODEL.logits(hidden.unwrap().narrow(1, 128, 320)).into_data().try_to_vec::<f32>().unwrap()
+    };
+    let (exact, size) = (run("k16v16", 1.0), MODEL.config().vocab_size);
+    let [plain, rescaled] = [1.0, 32.0].map(|gain| {
+        let own = run("k4v4", gain);
+        exact.chunks(size).zip(own.chunks(size)).map(|(exact, own)| kl(exact, own)).sum::<f64>()
+    });
+    assert!(rescaled < 1.3 * plain, "{rescaled} against {plain}");
     Ok(())
 }

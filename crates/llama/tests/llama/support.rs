@@ -56,3 +56,14 @@ pub fn logits_after(
     }
     rows
 }
+
+pub fn log_softmax(logits: &[f32]) -> Vec<f64> {
+    let largest = logits.iter().copied().fold(f32::MIN, f32::max);
+    let shifted = logits.iter().map(|&logit| f64::from(logit - largest));
+    let total = shifted.clone().map(f64::exp).sum::<f64>().ln();
+    shifted.map(|logit| logit - total).collect()
+}
+
+pub fn kl(from: &[f32], to: &[f32]) -> f64 {
+    log_softmax(from).iter().zip(log_softmax(to)).map(|(p, q)| p.exp() * (p - q)).sum()
+}

@@ -1,7 +1,7 @@
 """Makes the expected values of the tests, with Hugging Face Transformers in f32 on the CPU.
 
-Run it from this folder, with `torch` and `transformers` installed. It writes `smollm2.json`, and a
-tiny checkpoint with random weights for each architecture, each with an `expected.json`.
+Run it from this folder, with `torch` and `transformers` installed. It writes `smollm2.json`, `pythia.json`,
+and a tiny checkpoint with random weights for each architecture, each with an `expected.json`.
 """
 
 import json
@@ -33,6 +33,7 @@ TINY_MODELS = {
     "qwen2": dict(rope_parameters=dict(rope_type="yarn", factor=4.0, **ORIGINAL), tie_word_embeddings=True),
     "qwen3": dict(),
     "smollm3": dict(no_rope_layers=[1, 0], pad_token_id=0, use_sliding_window=True, sliding_window=24, layer_types=["full_attention", "sliding_attention"]),
+    "gpt_neox": dict(rope_parameters=dict(rope_type="default", rope_theta=500.0, partial_rotary_factor=0.5), hidden_size=32, num_attention_heads=2),
 }
 
 
@@ -52,7 +53,8 @@ def write(path, **fields):
 
 def tiny(family, settings):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY, **settings))
+    sizes = {name: size for name, size in TINY.items() if family != "gpt_neox" or name not in ("head_dim", "num_key_value_heads")}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | settings))
     for name, parameter in model.named_parameters():
         parameter.data = torch.randn_like(parameter) * 0.25 + ("norm" in name)
     shutil.rmtree(family, ignore_errors=True)
@@ -83,7 +85,22 @@ def smollm2():
     )
 
 
+def sequential_gpt_neox():
+    model = AutoModelForCausalLM.from_pretrained("gpt_neox", dtype=torch.float32, use_parallel_residual=False, hidden_act="gelu_new")
+    tokens = json.loads(Path("gpt_neox/expected.json").read_text())["tokens"]
+    write("gpt_neox/sequential.json", tokens=tokens, last_logits=rounded(logits(model, tokens)[-1]))
+
+
+def pythia():
+    name = "EleutherAI/pythia-160m"
+    tokens = AutoTokenizer.from_pretrained(name)(Path("story.txt").read_text())["input_ids"][:48]
+    all_logits = logits(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), tokens)
+    write("pythia.json", tokens=tokens, log_probabilities=rounded(all_logits.log_softmax(-1)[range(47), tokens[1:]]))
+
+
 if __name__ == "__main__":
     for family, settings in TINY_MODELS.items():
         tiny(family, settings)
+    sequential_gpt_neox()
+    pythia()
     smollm2()

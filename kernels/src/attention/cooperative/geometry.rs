@@ -4,7 +4,7 @@ use crate::MatrixCores;
 use crate::attention::plan::Blueprint;
 use crate::common::codes::Run;
 use crate::common::decoder::Decoder;
-use turboquant_core::{SEGMENT, Side};
+use turboquant_core::{Field, SEGMENT, Side};
 
 /// An octet is eight f16: the widest store, and one row of the smallest matrix.
 pub(super) const SEGMENT_OCTETS: usize = SEGMENT / 8;
@@ -32,9 +32,9 @@ impl Geometry {
             + self.padded_rows() * self.weight_stride()
             + self.score_floats()
             + self.field_words()
-            + spec.layout.offset_words()
+            + self.page_words()
             + units
-            + rows * (self.offset_parts() + 1);
+            + rows * (2 * self.offset_parts() + 1);
         // The rest is for the flag, and for aligning each buffer.
         crate::attention::queries::shared_bytes(self.blueprint) + 4 * words + 256
     }
@@ -82,9 +82,20 @@ impl Geometry {
         tiles.max(self.padded_rows() * self.stride(Side::Keys))
     }
 
-    /// The scale words of two tiles, and any centres.
+    /// The scale words of two tiles, and then each of their second fields.
     pub(super) fn field_words(self) -> usize {
-        2 * self.blueprint.tile_tokens * (1 + usize::from(self.blueprint.spec.has_centres()))
+        2 * self.blueprint.tile_tokens * (1 + self.second_fields().len())
+    }
+
+    /// Any correction, and then any centre.
+    pub(super) fn second_fields(self) -> Vec<Field> {
+        let spec = self.blueprint.spec;
+        spec.keys.part.second.into_iter().chain(spec.values.part.second).collect()
+    }
+
+    /// Of a page's key offset and direction.
+    pub(super) fn page_words(self) -> usize {
+        self.blueprint.spec.page_vectors() * self.blueprint.spec.layout.offset_words()
     }
 
     /// In words of two weights.
@@ -153,7 +164,7 @@ impl Geometry {
         self.blueprint.tile_tokens / 2 / self.row_units()
     }
 
-    /// Those of them that multiply the row by a page's key offset.
+    /// Those of them that multiply the row by a page's key offset and direction.
     pub(super) fn offset_parts(self) -> usize {
         self.row_units().min(8)
     }

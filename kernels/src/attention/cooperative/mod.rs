@@ -15,7 +15,7 @@ mod stage;
 pub(super) use geometry::Geometry;
 
 use super::plan::Blueprint;
-use super::queries::SharedQueries;
+use super::queries::{SharedQueries, load_balance};
 use super::work::{Call, Work, share};
 use crate::common::decoder::{Decoder, fill_tables};
 use crate::common::tokens::{Pages, Strided, block_start};
@@ -45,6 +45,7 @@ pub(super) fn decode_cooperative<
     constants: &[u32],
     pages: &Pages,
     lengths: &[u32],
+    exact: &[E],
     partials: &mut [f32],
     call: &Call,
     #[comptime] blueprint: Blueprint,
@@ -88,7 +89,7 @@ pub(super) fn decode_cooperative<
     let mut scores =
         Shared::<[f32]>::new_aligned_slice(comptime!(geometry.score_floats()), 32usize);
     let mut softmax = Softmax::new(call, &work, geometry);
-    queries.rotate();
+    queries.rotate::<E>(&load_balance::<E>(exact, &work, blueprint));
     softmax.stage_queries::<O, W, X>(&queries.rotated, &mut tiles);
     sync_cube();
     let mut products = Products::new(&tiles, geometry);

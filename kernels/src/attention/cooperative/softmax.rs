@@ -36,8 +36,8 @@ pub(super) struct Softmax {
     end: u32,
     /// What the query was divided by, to bring it into the range of f16.
     size: f32,
-    /// The logit of the page's key offset.
-    offset: f32,
+    /// The logits of the page's key offset, and of its direction.
+    page_logits: Array<f32>,
     reference: f32,
     peak: f32,
     /// `PEAK / peak`.
@@ -71,13 +71,16 @@ impl Softmax {
         if UNIT_POS == 0 {
             overflow[0] = 0u32;
         }
+        let mut page_logits = Array::<f32>::new(2usize);
+        page_logits[0] = 0.0f32;
+        page_logits[1] = 0.0f32;
         Softmax {
             row,
             slot: UNIT_POS as usize % comptime!(geometry.row_units()),
             begin: work.coded_start(call, row, comptime!(blueprint.spec.layout)),
             end: work.coded_end(call, row, comptime!(blueprint.spec.layout)),
             size: 1.0f32,
-            offset: 0.0f32,
+            page_logits,
             reference: NO_LOGIT,
             peak: LEAST_PEAK,
             gain: comptime!(PEAK / LEAST_PEAK),
@@ -90,7 +93,7 @@ impl Softmax {
             value_scales: Array::new(comptime!(2 * geometry.own_pairs())),
             exchange: Shared::<[f32]>::new_aligned_slice(comptime!(blueprint.units), 16usize),
             offset_parts: Shared::<[f32]>::new_aligned_slice(
-                comptime!(blueprint.rows * geometry.offset_parts()),
+                comptime!(2 * blueprint.rows * geometry.offset_parts()),
                 16usize,
             ),
             overflow,
@@ -140,20 +143,30 @@ impl Softmax {
         }
     }
 
-    /// Starts on the logit of a new page's key offset, in f32. A barrier must follow.
+    /// Starts on the logits of a new page's key offset and direction, in f32. A barrier must follow.
     pub fn share_offset(&mut self, plain: &Shared<[Quad]>, metadata: &Metadata) {
         let parts = comptime!(self.geometry.offset_parts());
         let spec = comptime!(self.geometry.blueprint.spec);
         if self.has_share() && self.slot < parts {
-            let mut dot = f32::new(0.0f32);
             #[unroll]
-            for step in 0..comptime!(spec.layout.offset_words() / 2 / parts) {
-                // Each row starts at another quad, and so at another bank.
-                let quad = ((step + self.row) * parts + self.slot) % comptime!(spec.keys.quads());
-                let offset = bf16_quad(metadata.offset[2 * quad], metadata.offset[2 * quad + 1]);
-                dot = add_dot(dot, plain[self.row * comptime!(spec.keys.quads()) + quad], offset);
+            for vector in 0..comptime!(spec.page_vectors()) {
+                let mut dot = f32::new(0.0f32);
+                #[unroll]
+                for step in 0..comptime!(spec.keys.quads() / parts) {
+                    // Each row starts at another quad, and so at another bank.
+                    let quad =
+                        ((step + self.row) * parts + self.slot) % comptime!(spec.keys.quads());
+                    let word = comptime!(vector * spec.layout.offset_words()) + 2 * quad;
+                    let channels = bf16_quad(metadata.offset[word], metadata.offset[word + 1]);
+                    dot = add_dot(
+                        dot,
+                        plain[self.row * comptime!(spec.keys.quads()) + quad],
+                        channels,
+                    );
+                }
+                let at = self.first_part(vector) + self.slot;
+                self.offset_parts[at] = dot;
             }
-            self.offset_parts[self.row * parts + self.slot] = dot;
         }
     }
 
@@ -173,11 +186,14 @@ impl Softmax {
             self.total += self.tile_total;
             self.centre_total += self.tile_centres;
             if is_new_page {
-                self.offset = 0.0f32;
                 #[unroll]
-                for part in 0..comptime!(geometry.offset_parts()) {
-                    self.offset +=
-                        self.offset_parts[self.row * comptime!(geometry.offset_parts()) + part];
+                for vector in 0..comptime!(geometry.blueprint.spec.page_vectors()) {
+                    self.page_logits[vector] = 0.0f32;
+                    #[unroll]
+                    for part in 0..comptime!(geometry.offset_parts()) {
+                        self.page_logits[vector] +=
+                            self.offset_parts[self.first_part(vector) + part];
+                    }
                 }
             }
             #[unroll]
@@ -192,10 +208,19 @@ impl Softmax {
                     score += scores[at + comptime!(geometry.blueprint.tile_tokens)];
                 }
                 score = score * self.size * key_scale(scales, comptime!(geometry.blueprint.spec));
-                self.logits[index] = select(is_seen, call.capped(score + self.offset), MASKED);
+                if comptime!(geometry.blueprint.spec.corrections().is_some()) {
+                    score +=
+                        metadata.second_at(position, comptime!(Side::Keys)) * self.page_logits[1];
+                }
+                self.logits[index] =
+                    select(is_seen, call.capped(score + self.page_logits[0]), MASKED);
                 self.value_scales[index] = select(is_seen, high_bf16(scales), 0.0f32);
                 if comptime!(geometry.blueprint.spec.has_centres()) {
-                    self.centres[index] = select(is_seen, metadata.centre_at(position), 0.0f32);
+                    self.centres[index] = select(
+                        is_seen,
+                        metadata.second_at(position, comptime!(Side::Values)),
+                        0.0f32,
+                    );
                 }
             }
             let largest = self.write_weights(weights);
@@ -269,6 +294,11 @@ impl Softmax {
             comptime!(blueprint.rows * self.geometry.row_units()),
             comptime!(blueprint.units),
         )
+    }
+
+    fn first_part(&self, #[comptime] vector: usize) -> usize {
+        (comptime!(vector * self.geometry.blueprint.rows) + self.row)
+            * comptime!(self.geometry.offset_parts())
     }
 
     fn own_pair(&self, #[comptime] index: usize) -> usize {

@@ -133,13 +133,13 @@ impl Codes {
     }
 }
 
-/// A tile's scales and its page's key offset: a unit's share on its way, and all of them once shared.
+/// A tile's fields and its page's key offset and direction: a unit's share on its way, and all of them once shared.
 #[derive(CubeType)]
 pub(super) struct Metadata {
     own_scales: u32,
-    own_centre: u32,
+    own_seconds: Array<u32>,
     own_offset: Array<u32>,
-    /// Of two tiles, since the next is written while this one is read. Any centres follow.
+    /// Of two tiles, since the next is written while this one is read. Second fields follow.
     scales: Shared<[u32]>,
     pub offset: Shared<[u32]>,
     #[cube(comptime)]
@@ -147,20 +147,19 @@ pub(super) struct Metadata {
 }
 
 fn offset_passes(geometry: Geometry) -> usize {
-    geometry.blueprint.spec.layout.offset_words().div_ceil(geometry.blueprint.units)
+    geometry.page_words().div_ceil(geometry.blueprint.units)
 }
 
 #[cube]
 impl Metadata {
     pub fn new(#[comptime] geometry: Geometry) -> Metadata {
-        let blueprint = comptime!(geometry.blueprint);
         Metadata {
             own_scales: 0u32,
-            own_centre: 0u32,
+            own_seconds: Array::new(2usize),
             own_offset: Array::new(comptime!(offset_passes(geometry).max(1))),
             scales: Shared::<[u32]>::new_aligned_slice(comptime!(geometry.field_words()), 8usize),
             offset: Shared::<[u32]>::new_aligned_slice(
-                comptime!(blueprint.spec.layout.offset_words().max(1)),
+                comptime!(geometry.page_words().max(1)),
                 8usize,
             ),
             geometry,
@@ -175,15 +174,16 @@ impl Metadata {
         if is_within(unit, comptime!(blueprint.tile_tokens), comptime!(blueprint.units)) {
             let row = start as usize % comptime!(layout.page_tokens()) + unit;
             self.own_scales = pool[block + comptime!(layout.scales_start()) + row];
-            if comptime!(blueprint.spec.has_centres()) {
-                self.own_centre =
-                    field_bits(pool, block, row, comptime!(layout.values().second.unwrap()));
+            #[unroll]
+            for index in 0..comptime!(self.geometry.second_fields().len()) {
+                self.own_seconds[index] =
+                    field_bits(pool, block, row, comptime!(self.geometry.second_fields()[index]));
             }
         }
         #[unroll]
         for pass in 0..comptime!(offset_passes(self.geometry)) {
             let word = comptime!(pass * blueprint.units) + unit;
-            if is_within(word, comptime!(layout.offset_words()), comptime!(blueprint.units)) {
+            if is_within(word, comptime!(self.geometry.page_words()), comptime!(blueprint.units)) {
                 self.own_offset[pass] = pool[block + comptime!(layout.offset_start()) + word];
             }
         }
@@ -196,27 +196,27 @@ impl Metadata {
         if is_within(unit, comptime!(blueprint.tile_tokens), comptime!(blueprint.units)) {
             let at = start as usize % comptime!(2 * blueprint.tile_tokens) + unit;
             self.scales[at] = self.own_scales;
-            if comptime!(blueprint.spec.has_centres()) {
-                self.scales[comptime!(2 * blueprint.tile_tokens) + at] = self.own_centre;
+            #[unroll]
+            for index in 0..comptime!(self.geometry.second_fields().len()) {
+                self.scales[comptime!(2 * (1 + index) * blueprint.tile_tokens) + at] =
+                    self.own_seconds[index];
             }
         }
         #[unroll]
         for pass in 0..comptime!(offset_passes(self.geometry)) {
             let word = comptime!(pass * blueprint.units) + unit;
-            if is_within(
-                word,
-                comptime!(blueprint.spec.layout.offset_words()),
-                comptime!(blueprint.units),
-            ) {
+            if is_within(word, comptime!(self.geometry.page_words()), comptime!(blueprint.units)) {
                 self.offset[word] = self.own_offset[pass];
             }
         }
     }
 
-    /// The centre of a position in the tile. It may be anything if that is not coded.
-    pub fn centre_at(&self, position: u32) -> f32 {
+    /// A side's second field at a position in the tile. It may be anything if that is not coded.
+    pub fn second_at(&self, position: u32, #[comptime] side: Side) -> f32 {
         let both = comptime!(2 * self.geometry.blueprint.tile_tokens);
-        low_bf16(self.scales[both + position as usize % both])
+        let kind =
+            comptime!(if side == Side::Keys { 1 } else { self.geometry.second_fields().len() });
+        low_bf16(self.scales[comptime!(kind * both) + position as usize % both])
     }
 
     /// The scale word of a position in the tile. It may be anything if that is not coded.

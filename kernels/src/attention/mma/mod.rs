@@ -25,8 +25,8 @@ mod tile;
 mod walk;
 
 use super::plan::Blueprint;
-use super::queries::SharedQueries;
-use super::sparse::{SinkLogits, Sparse};
+use super::queries::{SharedQueries, load_balance};
+use super::sparse::SinkLogits;
 use super::work::{Call, Work, share};
 use crate::common::codes::Run;
 use crate::common::tokens::{Pages, Strided};
@@ -120,9 +120,10 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
     constants: &[u32],
     pages: &Pages,
     lengths: &[u32],
+    exact: &[E],
     partials: &mut [f32],
     call: &Call,
-    sparse: &ComptimeOption<Sparse<E>>,
+    sparse: ComptimeOption<f32>,
     #[comptime] blueprint: Blueprint,
     #[define(E)] _element: ElemType,
 ) {
@@ -146,6 +147,7 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
     let end = work.coded_end(call, comptime!(rows - 1), layout);
     let begin = work.coded_start(call, 0usize, layout);
     let span = share(begin, end, part, work.splits * planes, tokens);
+    let balance = load_balance::<E>(exact, &work, blueprint);
     let mut walk = PageWalk::new(pages, work.stream, span.start, layout);
 
     // An empty span loads a tile that it never uses.
@@ -157,7 +159,7 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
     }
     offsets.load(pool, walk.block);
 
-    queries.rotate();
+    queries.rotate::<E>(&balance);
     let mut query_operands = QueryOperands::new(blueprint);
     #[unroll]
     for block in 0..comptime!(blocks(blueprint)) {
@@ -170,13 +172,13 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
     let mut owes_values = false.runtime();
     let mut weights = softmax.no_weights();
     #[comptime]
-    if let ComptimeOption::Some(sparse) = sparse {
-        let sinks = SinkLogits::new(sparse, &queries.plain, &work, blueprint);
+    if let ComptimeOption::Some(threshold) = sparse {
+        let sinks = SinkLogits::new::<E>(exact, &queries.plain, &work, blueprint);
         #[unroll]
         for block in 0..comptime!(blocks(blueprint)) {
             softmax.reference[block] = sinks.largest(call, own_row(block, blueprint));
         }
-        negligible = sparse.negligible;
+        negligible = threshold;
     }
 
     // A plane cannot wait for one of its loads without waiting for all of them. So it takes a whole

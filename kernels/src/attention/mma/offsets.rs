@@ -1,5 +1,5 @@
-//! Each query's logit for a page's key offset. It can be far larger than the scores, so it is
-//! computed in f32 and not on the tensor cores.
+//! Each query's logits for a page's key offset and its direction. The first can be far larger than the
+//! scores, so they are computed in f32 and not on the tensor cores.
 
 use super::{LANES, block_rows, blocks};
 use crate::attention::plan::Blueprint;
@@ -10,82 +10,99 @@ use cubecl::prelude::*;
 
 #[derive(CubeType)]
 pub(super) struct Offsets {
-    /// Two words for every [`LANES`]th quad of the next offset.
+    /// For each of the next page's vectors, two words for every [`LANES`]th quad.
     words: Array<u32>,
-    /// For the lane's own row in each block.
+    /// For the lane's own row in each block: the offset's logits, and then the direction's.
     pub logits: Array<f32>,
     #[cube(comptime)]
     blueprint: Blueprint,
 }
 
-fn quads(blueprint: Blueprint) -> usize {
-    blueprint.spec.layout.offset_words() / 2
+fn passes(blueprint: Blueprint) -> usize {
+    blueprint.spec.keys.quads().div_ceil(LANES)
 }
 
 #[cube]
 impl Offsets {
     pub fn new(#[comptime] blueprint: Blueprint) -> Offsets {
-        let blocks = comptime!(blocks(blueprint));
-        let mut logits = Array::<f32>::new(blocks);
+        let mut logits = Array::<f32>::new(comptime!(2 * blocks(blueprint)));
         #[unroll]
-        for block in 0..blocks {
-            logits[block] = 0.0f32;
+        for index in 0..logits.len() {
+            logits[index] = 0.0f32;
         }
-        let words = Array::new(comptime!(2 * quads(blueprint).div_ceil(LANES).max(1)));
-        Offsets { words, logits, blueprint }
+        Offsets { words: Array::new(comptime!(4 * passes(blueprint))), logits, blueprint }
     }
 
-    /// Starts loading the offset of a block.
+    /// Starts loading those of a block.
     pub fn load(&mut self, pool: &[u32], block: usize) {
-        let quads = comptime!(quads(self.blueprint));
-        let first = block + comptime!(self.blueprint.spec.layout.offset_start());
+        let spec = comptime!(self.blueprint.spec);
+        let passes = comptime!(passes(self.blueprint));
         #[unroll]
-        for pass in 0..comptime!(quads.div_ceil(LANES)) {
-            let quad = min(pass * LANES + UNIT_POS_X as usize, comptime!(quads - 1));
-            self.words[2 * pass] = pool[first + 2 * quad];
-            self.words[2 * pass + 1] = pool[first + 2 * quad + 1];
+        for index in 0..comptime!(spec.page_vectors() * passes) {
+            let first =
+                comptime!(spec.layout.offset_start() + index / passes * spec.layout.offset_words());
+            let quad = min(
+                comptime!(index % passes * LANES) + UNIT_POS_X as usize,
+                comptime!(spec.keys.quads() - 1),
+            );
+            self.words[2 * index] = pool[block + first + 2 * quad];
+            self.words[2 * index + 1] = pool[block + first + 2 * quad + 1];
         }
     }
 
-    /// Computes the logits of the offset last loaded.
+    /// Computes the logits of those last loaded.
     pub fn update_logits(&mut self, plain: &Shared<[Quad]>) {
-        let quads = comptime!(quads(self.blueprint));
+        let quads = comptime!(self.blueprint.spec.keys.quads());
+        let vectors = comptime!(self.blueprint.spec.page_vectors());
+        let passes = comptime!(passes(self.blueprint));
         let rows = comptime!(block_rows(self.blueprint));
         let lane = UNIT_POS_X as usize;
         #[unroll]
-        for block in 0..comptime!(if quads > 0 { blocks(self.blueprint) } else { 0 }) {
-            let mut dots = Array::<f32>::new(rows);
+        for block in 0..comptime!(if vectors > 0 { blocks(self.blueprint) } else { 0 }) {
+            // `[rows, vectors]`.
+            let mut dots = Array::<f32>::new(comptime!(rows * vectors));
             #[unroll]
-            for row in 0..rows {
-                dots[row] = 0.0f32;
+            for index in 0..comptime!(rows * vectors) {
+                dots[index] = 0.0f32;
             }
             #[unroll]
-            for pass in 0..comptime!(quads.div_ceil(LANES)) {
+            for pass in 0..passes {
                 let quad = pass * LANES + lane;
                 if quad < quads {
-                    let offset = bf16_quad(self.words[2 * pass], self.words[2 * pass + 1]);
                     #[unroll]
-                    for row in 0..rows {
-                        let query = plain[comptime!((block * rows + row) * quads) + quad];
-                        dots[row] = add_dot(dots[row], query, offset);
+                    for index in 0..comptime!(rows * vectors) {
+                        let first = comptime!(2 * (index % vectors * passes + pass));
+                        let query =
+                            plain[comptime!((block * rows + index / vectors) * quads) + quad];
+                        dots[index] = add_dot(
+                            dots[index],
+                            query,
+                            bf16_quad(self.words[first], self.words[first + 1]),
+                        );
                     }
                 }
             }
-            // In each round a lane keeps half of its rows and sends the other half to the lane that
-            // keeps those. That leaves it with its own row, in a shuffle for each.
+            // In each round a lane keeps half of its sums and sends the other half to the lane that keeps
+            // those. That leaves it with one vector of its own row, in a shuffle for each.
             #[unroll]
-            for round in 1..4usize {
-                let kept = comptime!(rows >> round);
+            for round in 1..6usize {
+                let kept = comptime!((rows * vectors) >> round);
                 let partner = comptime!(LANES >> round);
                 let keeps_upper = lane & partner != 0;
                 #[unroll]
-                for row in 0..comptime!(kept.max(1)) {
-                    let sent = select(keeps_upper, dots[row], dots[row + kept]);
-                    let own = select(keeps_upper, dots[row + kept], dots[row]);
-                    dots[row] = own + plane_shuffle_xor(sent, comptime!(partner as u32));
+                for index in 0..comptime!(kept.max(1)) {
+                    let sent = select(keeps_upper, dots[index], dots[index + kept]);
+                    let own = select(keeps_upper, dots[index + kept], dots[index]);
+                    dots[index] = own + plane_shuffle_xor(sent, comptime!(partner as u32));
                 }
             }
-            self.logits[block] = super::softmax::row_sum(dots[0]);
+            if comptime!(vectors == 2) {
+                let partner = comptime!((LANES / rows / 2) as u32);
+                let direction = comptime!(blocks(self.blueprint) + block);
+                self.logits[direction] = plane_shuffle(dots[0], UNIT_POS_X | partner);
+                dots[0] = plane_shuffle(dots[0], UNIT_POS_X & comptime!(!partner));
+            }
+            self.logits[block] = dots[0];
         }
     }
 }

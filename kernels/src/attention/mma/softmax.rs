@@ -80,13 +80,14 @@ impl Softmax {
         ))
     }
 
-    /// Gives the scores of the tile at `start` their scales, offsets, cap and masks.
+    /// Gives the scores of the tile at `start` their scales, offsets, corrections, cap and masks. `page_logits`
+    /// has those of the offset for each block, and then those of the direction.
     pub fn make_logits(
         &self,
         call: &Call,
         scores: &mut Array<f32>,
         scales: &Array<u32>,
-        offset_logits: &Array<f32>,
+        page_logits: &Array<f32>,
         start: u32,
     ) {
         let tokens = comptime!(self.blueprint.tile_tokens);
@@ -96,7 +97,12 @@ impl Softmax {
         #[unroll]
         for index in 0..comptime!(blocks * count) {
             let scale = key_scale(scales[index % count], comptime!(self.blueprint.spec));
-            scores[index] = call.capped(scores[index] * scale + offset_logits[index / count]);
+            let mut rest = page_logits[index / count];
+            if comptime!(self.blueprint.spec.corrections().is_some()) {
+                rest += f32::reinterpret(scales[count + index % count])
+                    * page_logits[blocks + index / count];
+            }
+            scores[index] = call.capped(scores[index] * scale + rest);
         }
         if start < self.common_begin || start + comptime!(tokens as u32) > self.common_end {
             #[unroll]
@@ -149,13 +155,22 @@ impl Softmax {
             if comptime!(self.blueprint.spec.has_centres()) {
                 let first =
                     comptime!((field_words(self.blueprint) - 1) * count + 2 * index % count);
-                self.centres[block] += low * low_bf16(scales[first]);
-                self.centres[block] += high * low_bf16(scales[first + 1]);
+                self.centres[block] += low * self.centre(scales[first]);
+                self.centres[block] += high * self.centre(scales[first + 1]);
             }
             weights[index] = operand::<bf16>(
                 low * high_bf16(scales[2 * index % count]),
                 high * high_bf16(scales[2 * index % count + 1]),
             );
+        }
+    }
+
+    /// From a token's last word of fields. It is in the scale word if the key needs no half of that.
+    fn centre(&self, word: u32) -> f32 {
+        if comptime!(self.blueprint.spec.values.plane().is_some()) {
+            f32::reinterpret(word)
+        } else {
+            low_bf16(word)
         }
     }
 

@@ -23,9 +23,14 @@ pub(super) fn registers(blueprint: Blueprint) -> usize {
         + field_words(blueprint) * tokens.div_ceil(LANES)
 }
 
-/// Words of fields that a token has: its scale word, and one with its centre if that is not in there.
+/// The words of a block at which the planes of corrections and of centres start, of those that it has.
+fn planes(blueprint: Blueprint) -> Vec<usize> {
+    blueprint.spec.corrections().into_iter().chain(blueprint.spec.values.plane()).collect()
+}
+
+/// Words of fields that a token has: its scale word, and one for each plane.
 pub(super) fn field_words(blueprint: Blueprint) -> usize {
-    1 + usize::from(blueprint.spec.values.plane().is_some())
+    1 + planes(blueprint).len()
 }
 
 #[derive(CubeType)]
@@ -33,7 +38,7 @@ pub(super) struct Tile {
     keys: Array<u32>,
     values: Array<u32>,
     /// A token to a lane: one register, where holding each score's own would take eight. A short
-    /// tile loads its neighbour's too, so that memory is asked for the line only once. Any centres
+    /// tile loads its neighbour's too, so that memory is asked for the line only once. Any planes
     /// follow the scales.
     scales: Array<u32>,
     #[cube(comptime)]
@@ -81,10 +86,11 @@ impl Tile {
         #[unroll]
         for word in 0..comptime!(tokens.div_ceil(LANES)) {
             self.scales[word] = pool[first_scale + word * LANES + UNIT_POS_X as usize];
-            if comptime!(spec.values.plane().is_some()) {
+            #[unroll]
+            for kind in 1..comptime!(field_words(self.blueprint)) {
                 let row = first_row / LANES * LANES + word * LANES + UNIT_POS_X as usize;
-                self.scales[comptime!(tokens.div_ceil(LANES) + word)] =
-                    pool[block + comptime!(spec.values.plane().unwrap_or(0)) + row / 2];
+                self.scales[comptime!(kind * tokens.div_ceil(LANES) + word)] =
+                    pool[block + comptime!(planes(self.blueprint)[kind - 1]) + row / 2];
             }
         }
     }
@@ -132,7 +138,7 @@ impl Tile {
         take_run(&self.values, fragment_row(), index, comptime!(value_run(self.blueprint)))
     }
 
-    /// The scale word of each of this lane's scores, and then any centres, in the low halves. They
+    /// The scale word of each of this lane's scores, and then any corrections and centres, as f32. They
     /// are zero for a token outside `begin..end`, whose words may be anything, NaN included.
     pub fn scales_by_score(&self, start: u32, begin: u32, end: u32) -> Array<u32> {
         let tokens = comptime!(self.blueprint.tile_tokens);
@@ -150,8 +156,8 @@ impl Tile {
             let word = comptime!(4 * index / LANES);
             let position = start - first_lane + comptime!((word * LANES) as u32) + UNIT_POS_X;
             let mut own = self.scales[comptime!(kind * tokens.div_ceil(LANES) + word)];
-            if comptime!(kind == 1) {
-                own >>= UNIT_POS_X % 2 * 16;
+            if comptime!(kind > 0) {
+                own = select(UNIT_POS_X % 2 == 0, own << 16, own & 0xffff_0000u32);
             }
             by_score[place] = plane_shuffle(
                 select(position >= begin && position < end, own, 0u32),

@@ -2,6 +2,7 @@
 
 use super::ahead::Ahead;
 use super::{REDUCERS, key_run};
+use crate::attention::MASKED;
 use crate::attention::plan::Blueprint;
 use crate::attention::queries::add_dot;
 use crate::common::Quad;
@@ -70,7 +71,8 @@ fn add_segment(
     }
 }
 
-/// A reducer's part of each row's dot product with the page's key offset.
+/// A reducer's part of each row's dot product with the page's key offset. The next reducers take its
+/// direction.
 #[cube]
 pub(super) fn write_offset_part(
     pool: &[u32],
@@ -81,6 +83,10 @@ pub(super) fn write_offset_part(
 ) {
     let layout = comptime!(blueprint.spec.layout);
     let rows = comptime!(blueprint.rows);
+    let vector = UNIT_POS as usize / REDUCERS;
+    let reducer = UNIT_POS as usize % REDUCERS;
+    let first =
+        block + comptime!(layout.offset_start()) + vector * comptime!(layout.offset_words());
     let mut dots = Array::<f32>::new(rows);
     #[unroll]
     for row in 0..rows {
@@ -88,8 +94,8 @@ pub(super) fn write_offset_part(
     }
     #[unroll(blueprint.unrolled)]
     for step in 0..comptime!(layout.offset_words() / 2 / REDUCERS) {
-        let quad = step * REDUCERS + UNIT_POS as usize;
-        let word = block + comptime!(layout.offset_start()) + 2 * quad;
+        let quad = step * REDUCERS + reducer;
+        let word = first + 2 * quad;
         let offset = bf16_quad(pool[word], pool[word + 1]);
         #[unroll]
         for row in 0..rows {
@@ -102,6 +108,31 @@ pub(super) fn write_offset_part(
     }
     #[unroll]
     for quad in 0..comptime!(rows / 4) {
-        parts[quad * REDUCERS + UNIT_POS as usize] = quad_of(&dots, quad);
+        parts[(vector * comptime!(rows / 4) + quad) * REDUCERS + reducer] = quad_of(&dots, quad);
+    }
+}
+
+/// Adds a key's correction to each row's score for it. A masked one stays so, whatever the correction.
+#[cube]
+pub(super) fn add_corrections(
+    parts: &Shared<[Quad]>,
+    correction: f32,
+    scores: &mut Array<f32>,
+    #[comptime] rows: usize,
+) {
+    #[unroll]
+    for quad in 0..comptime!(rows / 4) {
+        let first = comptime!((rows / 4 + quad) * REDUCERS);
+        let mut along = parts[first];
+        #[unroll]
+        for reducer in 1..REDUCERS {
+            along += parts[first + reducer];
+        }
+        #[unroll]
+        for within in 0..4usize {
+            let score = scores[4 * quad + within];
+            scores[4 * quad + within] =
+                select(score == MASKED, score, score + correction * along.extract(within));
+        }
     }
 }

@@ -11,8 +11,8 @@ mod sketch;
 mod values;
 
 use super::plan::Blueprint;
-use super::queries::SharedQueries;
-use super::sparse::{SinkLogits, Sparse};
+use super::queries::{SharedQueries, load_balance};
+use super::sparse::SinkLogits;
 use super::work::{Call, Work, share};
 use super::{MASKED, NO_LOGIT};
 use crate::common::bits::{high_bf16, low_bf16};
@@ -27,7 +27,7 @@ use ahead::Ahead;
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 use epilogue::write_partials;
-use keys::{key_dots, write_offset_part};
+use keys::{add_corrections, key_dots, write_offset_part};
 use sketch::Sketch;
 use turboquant_core::SEGMENT;
 use values::{add_values, value_token};
@@ -64,7 +64,7 @@ pub(super) fn shared_bytes(blueprint: Blueprint) -> usize {
         + super::sparse::shared_bytes(blueprint)
         + 16 * sketch::shared_quads(blueprint)
         + 4 * Decoder::shared_words(spec, table_copies)
-        + 4 * rows * 2 * (units + REDUCERS)
+        + 4 * rows * (2 * units + 3 * REDUCERS)
 }
 
 #[cube(launch_unchecked, fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
@@ -76,9 +76,10 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
     constants: &[u32],
     pages: &Pages,
     lengths: &[u32],
+    exact: &[E],
     partials: &mut [f32],
     call: &Call,
-    sparse: &ComptimeOption<Sparse<E>>,
+    sparse: ComptimeOption<f32>,
     #[comptime] blueprint: Blueprint,
     #[define(E)] _element: ElemType,
 ) {
@@ -95,15 +96,16 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
     let mut tables = Shared::<[u32]>::new_slice(comptime!(Decoder::shared_words(spec, copies)));
     fill_tables(constants, &mut tables, spec, copies, units, false);
     let mut queries = SharedQueries::load(queries, constants, call, &work, blueprint);
-    queries.rotate();
+    queries.rotate::<E>(&load_balance::<E>(exact, &work, blueprint));
     let sketch = Sketch::new(constants, &queries.rotated, blueprint);
 
-    // Each is `[row_quads, ..]`. The three barriers of a tile keep each from being written while
+    // Each is `[row_quads, ..]`. The barriers of a tile keep each from being written while
     // it is still read.
     let mut logits = Shared::<[Quad]>::new_slice(comptime!(row_quads * units));
     let mut weights = Shared::<[Quad]>::new_slice(comptime!(row_quads * units));
     let mut largest = Shared::<[Quad]>::new_slice(comptime!(row_quads * REDUCERS));
-    let mut offset_parts = Shared::<[Quad]>::new_slice(comptime!(row_quads * REDUCERS));
+    // Those of the page's direction follow.
+    let mut offset_parts = Shared::<[Quad]>::new_slice(comptime!(2 * row_quads * REDUCERS));
 
     let mut begins = Array::<u32>::new(rows);
     let mut ends = Array::<u32>::new(rows);
@@ -119,15 +121,15 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
 
     let mut negligible = f32::new(0.0f32);
     #[comptime]
-    if let ComptimeOption::Some(sparse) = sparse {
-        let sinks = SinkLogits::new(sparse, &queries.plain, &work, blueprint);
+    if let ComptimeOption::Some(threshold) = sparse {
+        let sinks = SinkLogits::new::<E>(exact, &queries.plain, &work, blueprint);
         #[unroll]
         for row in 0..rows {
             let mut floors = reference[row / 4];
             floors.insert(comptime!(row % 4), sinks.largest(call, row));
             reference[row / 4] = floors;
         }
-        negligible = sparse.negligible;
+        negligible = threshold;
     }
 
     let span = share(begins[0], ends[rows - 1], work.split, work.splits, comptime!(tile as u32));
@@ -164,7 +166,11 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
                 step,
             );
         }
-        if unit < REDUCERS {
+        let mut correction = 0u32.runtime();
+        if comptime!(spec.corrections().is_some()) {
+            correction = field_bits(pool, block, row, comptime!(spec.keys.part.second.unwrap()));
+        }
+        if unit < comptime!(spec.page_vectors().max(1) * REDUCERS) {
             write_offset_part(pool, &queries.plain, &mut offset_parts, block, blueprint);
         }
 
@@ -196,6 +202,10 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
                 scores[row] =
                     select(position >= begins[row] && position < ends[row], scores[row], MASKED);
             }
+        }
+        if comptime!(spec.corrections().is_some()) {
+            sync_cube();
+            add_corrections(&offset_parts, low_bf16(correction), &mut scores, rows);
         }
         #[unroll]
         for quad in 0..row_quads {

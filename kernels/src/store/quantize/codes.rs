@@ -1,7 +1,9 @@
 //! A pair to its code, and a segment's codes to the pool.
 
 use super::{FIRST_WORD, PAIRS, Quantizer, QuantizerExpand, Seat};
-use crate::common::bits::{round_into_low_bits, to_f16_pair, to_fp8_bits};
+use crate::common::bits::{
+    high_bf16, low_bf16, low_i8, round_into_low_bits, to_f16_pair, to_fp8_bits,
+};
 use crate::common::spec::{Coding, SideSpec};
 use crate::store::StoreBlueprint;
 use cubecl::prelude::*;
@@ -47,6 +49,19 @@ impl Quantizer {
             let entry = self.encoder_word(constants, comptime!(GRID_WORDS as u32) + image, side);
             *energy += entry >> 8;
             entry & 0xffu32
+        }
+    }
+
+    /// What a table's code, or two signed bytes, decode to.
+    pub(super) fn point(&self, constants: &[u32], code: u32, #[comptime] side: Side) -> (f32, f32) {
+        let table = comptime!(self.blueprint.spec.side(side).table());
+        if comptime!(table.is_some()) {
+            let first =
+                comptime!(table.map_or(0, |table| table.points_start - table.encoder_start) as u32);
+            let point = self.encoder_word(constants, first + code, side);
+            (low_bf16(point), high_bf16(point))
+        } else {
+            (low_i8(code), low_i8(code >> 8))
         }
     }
 

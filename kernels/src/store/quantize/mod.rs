@@ -4,7 +4,8 @@ mod codes;
 mod sums;
 
 use super::StoreBlueprint;
-use crate::common::bits::{high_bf16, low_bf16, round_to_bf16};
+use super::header::Header;
+use crate::common::bits::round_to_bf16;
 use crate::common::projection::projection_quad;
 use crate::common::rotation::{Exchange, Rotator, SEGMENT_QUADS};
 use crate::common::spec::{Coding, SideSpec, Spec};
@@ -21,11 +22,17 @@ const SQUARES: usize = 0;
 const LARGEST: usize = 1;
 const ENERGY: usize = 2;
 const FIRST_WORD: usize = 3;
-const LEAST: usize = 4;
-const MOST: usize = 5;
+const KEY_ALONG: usize = 4;
+const POINTS_ALONG: usize = 5;
+const LEAST: usize = 6;
+const MOST: usize = 7;
 
 pub(super) fn partials_per_unit(spec: Spec) -> usize {
-    1 + if spec.has_centres() { MOST } else { FIRST_WORD }
+    1 + match (spec.has_centres(), spec.format().protects_keys()) {
+        (true, _) => MOST,
+        (false, true) => POINTS_ALONG,
+        (false, false) => FIRST_WORD,
+    }
 }
 
 /// What a vector has beside its codes.
@@ -56,7 +63,11 @@ pub(super) struct Quantizer {
 
 #[cube]
 impl Quantizer {
-    pub fn new(constants: &[u32], #[comptime] blueprint: StoreBlueprint) -> Quantizer {
+    pub fn new(
+        constants: &[u32],
+        scratch: Shared<[Quad]>,
+        #[comptime] blueprint: StoreBlueprint,
+    ) -> Quantizer {
         let spec = comptime!(blueprint.spec);
         let units = comptime!(blueprint.units);
         let mut encoders = Shared::<[u32]>::new_slice(comptime!(blueprint.encoder_words()));
@@ -68,7 +79,7 @@ impl Quantizer {
             }
         }
         Quantizer {
-            exchange: Exchange::new(units),
+            exchange: Exchange::over(scratch, units),
             partials: Shared::<[u32]>::new_slice(comptime!(partials_per_unit(spec) * units)),
             encoders,
             blueprint,
@@ -83,6 +94,7 @@ impl Quantizer {
         &mut self,
         channels: &mut Array<f32>,
         rotator: &Rotator,
+        header: &Header,
         constants: &[u32],
         pool: &mut [u32],
         seat: &Seat,
@@ -92,6 +104,8 @@ impl Quantizer {
         let units = comptime!(self.blueprint.units);
         let unit = UNIT_POS as usize;
         let bits = comptime!(spec.part.codec.code_bits());
+        let is_protected =
+            comptime!(side == Side::Keys && self.blueprint.spec.format().protects_keys());
 
         let mut norm = f32::new(0.0f32);
         if comptime!(spec.part.codec.is_rotated()) {
@@ -141,18 +155,38 @@ impl Quantizer {
                 ratio(comptime!(CELLS_PER_UNIT * (spec.part.padded_dim as f32).sqrt()), norm)
             };
             let mut energy = 0u32.runtime();
+            // The dot products of the key, and of its points, with the page's direction.
+            let mut key_along = f32::new(0.0f32);
+            let mut points_along = f32::new(0.0f32);
+            let mut direction = Quad::new(0.0f32);
             #[unroll]
             for pair in 0..PAIRS {
                 let x = channels[2 * pair] * gain;
                 let y = channels[2 * pair + 1] * gain;
                 let code = self.code(constants, x, y, &mut energy, side);
                 put_code(&mut words, code, pair, bits);
-                if comptime!(spec.is_qjl()) {
-                    let first = comptime!(spec.table().map_or(0, |table| table.points_start));
-                    let point = constants[first + code as usize];
-                    channels[2 * pair] -= scale * low_bf16(point);
-                    channels[2 * pair + 1] -= scale * high_bf16(point);
+                if is_protected {
+                    if comptime!(pair % 2 == 0) {
+                        direction = header.direction(seat.segment, comptime!(pair / 2));
+                    }
+                    let (x, y) = self.point(constants, code, side);
+                    let along_x = direction.extract(comptime!(pair % 2 * 2));
+                    let along_y = direction.extract(comptime!(pair % 2 * 2 + 1));
+                    key_along = fma(
+                        channels[2 * pair + 1],
+                        along_y,
+                        fma(channels[2 * pair], along_x, key_along),
+                    );
+                    points_along = fma(y, along_y, fma(x, along_x, points_along));
+                } else if comptime!(spec.is_qjl()) {
+                    let (x, y) = self.point(constants, code, side);
+                    channels[2 * pair] -= scale * x;
+                    channels[2 * pair + 1] -= scale * y;
                 }
+            }
+            if is_protected {
+                self.partials[KEY_ALONG * units + unit] = u32::reinterpret(key_along);
+                self.partials[POINTS_ALONG * units + unit] = u32::reinterpret(points_along);
             }
             self.partials[ENERGY * units + unit] = energy;
         }
@@ -180,6 +214,10 @@ impl Quantizer {
                 }
                 let step = comptime!(if spec.table().is_some() { 1.0 / ENERGY_STEPS } else { 1.0 });
                 scale = norm / (f32::cast_from(max(energy, 1u32)) * step).sqrt();
+            }
+            if is_protected {
+                let kept = round_to_bf16(scale) * self.sum_of(POINTS_ALONG, seat, spec);
+                second = header.correction(self.sum_of(KEY_ALONG, seat, spec) - kept);
             }
         }
         Fields { scale, second }

@@ -21,12 +21,22 @@ impl Quantizer {
 
     /// Of the vector whose squares were shared before the last barrier.
     pub(super) fn norm(&self, seat: &Seat, #[comptime] spec: SideSpec) -> f32 {
-        let mut squares = f32::new(0.0f32);
+        self.sum_of(SQUARES, seat, spec).sqrt()
+    }
+
+    /// One kind of partial, over the segments of the seat's vector.
+    pub(super) fn sum_of(
+        &self,
+        #[comptime] kind: usize,
+        seat: &Seat,
+        #[comptime] spec: SideSpec,
+    ) -> f32 {
+        let mut sum = f32::new(0.0f32);
         #[unroll]
         for other in 0..comptime!(spec.part.segments()) {
-            squares += f32::reinterpret(self.partial_of(SQUARES, seat, other));
+            sum += f32::reinterpret(self.partial_of(kind, seat, other));
         }
-        squares.sqrt()
+        sum
     }
 
     /// The middle of the vector's range, as it is stored. It is subtracted from all but the padding.

@@ -3,8 +3,8 @@
 use super::support::*;
 use crate::Devices;
 use crate::support::*;
-use burn::tensor::{DType, Device};
-use burn_turboquant::{KvPoolConfig, QuantizedKvConfig, Session};
+use burn::tensor::{DType, Device, Tensor};
+use burn_turboquant::{KvPool, KvPoolConfig, QuantizedKvConfig, Session};
 use std::fs;
 use tempfile::TempDir;
 use turboquant_core::verify::{Tolerance, compare_vectors};
@@ -16,7 +16,7 @@ pub fn register(devices: &mut Devices) {
     register!(devices.on_cpu:
         a_session_holds_nothing_of_the_pools_other_sequences,
         a_damaged_or_foreign_session_changes_nothing,
-        version_1_sessions_open_whole,
+        stored_sessions_open_whole_and_go_on,
     );
 }
 
@@ -91,8 +91,8 @@ fn a_damaged_or_foreign_session_changes_nothing(device: &Device) -> Outcome {
     }
     let version = bytes.windows(10).position(|text| text == br#"version\":"#).unwrap() + 10;
     assert!(
-        refusal(&[&bytes[..version], b"2", &bytes[version + 1..]].concat())
-            .contains("it is of version 2")
+        refusal(&[&bytes[..version], b"3", &bytes[version + 1..]].concat())
+            .contains("it is of version 3")
     );
 
     let with_format = |name: &str| vec![config().with_format(name.parse().unwrap()); 2];
@@ -116,12 +116,27 @@ fn a_damaged_or_foreign_session_changes_nothing(device: &Device) -> Outcome {
 }
 
 /// The files must never be written again: they stand for what users have stored.
-fn version_1_sessions_open_whole(device: &Device) -> Outcome {
+fn stored_sessions_open_whole_and_go_on(device: &Device) -> Outcome {
     // Each format, with the error that it has on normal values.
-    let files: [(_, _, &[(&str, f64)]); 2] = [
-        ("own", DType::F32, &[("k4v4", 0.1), ("k2.5v8", 0.25), ("k3v3.5", 0.18), ("k16v2", 0.35)]),
+    let files: [(_, _, &[(&str, f64)]); 3] = [
         (
-            "published",
+            "1-own",
+            DType::F32,
+            &[("k4v4", 0.1), ("k2.5v8", 0.25), ("k3v3.5", 0.18), ("k16v2", 0.35)],
+        ),
+        (
+            "2-own",
+            DType::BF16,
+            &[
+                ("k4v4", 0.1),
+                ("int8/uniform4", 0.1),
+                ("q4_0-rotated", 0.1),
+                ("fp8", 0.04),
+                ("kivi4+window=32", 0.09),
+            ],
+        ),
+        (
+            "1-published",
             DType::BF16,
             &[
                 ("vllm-3bit", 0.2),
@@ -139,21 +154,39 @@ fn version_1_sessions_open_whole(device: &Device) -> Outcome {
                 .with_sliding_window(50)
                 .with_format(format!("{name}+page=32").parse().unwrap())
         };
-        let path = format!("tests/files/session-1-{name}.safetensors");
+        let path = format!("tests/files/session-{name}.safetensors");
         let mut pool = KvPoolConfig::of_tokens(formats.iter().map(layer), 256)
             .with_max_sequences(1)
             .with_dtype(dtype)
             .init(device)?;
         let original = normal([1, 1, 110, 32], 1, device).cast(dtype);
         let session = Session::load(path)?;
-        assert_eq!((session.len(), &session.tokens, &*session.note), (110, &ids(0, 110), name));
-        let (sequence, expected) = (pool.import(&session)?, host(original).tokens(60..110));
-        for (layer, (format, error)) in formats.iter().enumerate() {
-            for side in <[_; 2]>::from(pool.dequantize(sequence, layer)?) {
-                compare_vectors(host(side).data(), expected.data(), *error)
-                    .map_err(|error| error.at(format))?;
+        assert_eq!(
+            (session.len(), &session.tokens, &*session.note),
+            (110, &ids(0, 110), &name[2..])
+        );
+        let sequence = pool.import(&session)?;
+        let check = |pool: &KvPool, all: Tensor<4>| -> Outcome {
+            let expected = host(all.clone().narrow(2, all.dims()[2] - 50, 50));
+            for (layer, (format, error)) in formats.iter().enumerate() {
+                for side in <[_; 2]>::from(pool.dequantize(sequence, layer)?) {
+                    compare_vectors(host(side).data(), expected.data(), *error)
+                        .map_err(|error| error.at(format))?;
+                }
             }
+            Ok(())
+        };
+        check(&pool, original.clone())?;
+
+        // These finish a page that the file began, and open two more.
+        let more = normal([1, 1, 40, 32], 2, device).cast(dtype);
+        let mut step = pool.step(&[(sequence, 40)])?;
+        for layer in 0..formats.len() {
+            let output = step.forward_padded(layer, more.clone(), more.clone(), more.clone())?;
+            assert!(host(output).data().iter().all(|value| value.is_finite()));
         }
+        drop(step);
+        check(&pool, Tensor::cat(vec![original, more], 2))?;
     }
     Ok(())
 }

@@ -20,11 +20,14 @@ pub fn inputs(tokens: &[u32], layer: usize, device: &Device) -> [Tensor<3>; 3] {
                 [1, 1, heads, DIM],
                 64 * u64::from(token) + 4 * layer as u64 + part,
             );
-            normal
-                .data()
-                .iter()
-                .map(|&value| if token == POISON { f32::NAN } else { value })
-                .collect::<Vec<_>>()
+            // Uneven channels, so that a lost balance shows.
+            let gain = |channel: usize| {
+                if channel % 32 == 5 { [0.05, 20.0, 1.0][part as usize] } else { 1.0 }
+            };
+            let shaped = |[.., channel]: [usize; 4], value| {
+                if token == POISON { f32::NAN } else { value * gain(channel) }
+            };
+            normal.map(shaped).data().to_vec()
         };
         Tensor::from_data(
             TensorData::new(tokens.iter().flat_map(of_token).collect(), [tokens.len(), heads, DIM]),
@@ -85,13 +88,11 @@ impl Served {
         let mut kv = self.layers[layer].init(self.pool.device()).unwrap();
         let ([queries, keys, values], earlier) =
             (inputs(tokens, layer, kv.device()).map(batched), tokens.len() - last);
+        let all = Tokens { queries, keys, values };
         if earlier > 0 {
-            kv.append(keys.clone().narrow(2, 0, earlier), values.clone().narrow(2, 0, earlier))
-                .unwrap();
+            let _ = all.slice(0..earlier).forward(&mut kv);
         }
-        let [queries, keys, values] =
-            [queries, keys, values].map(|all| all.narrow(2, earlier, last));
-        let output = kv.forward(queries, keys, values).unwrap();
+        let output = all.slice(earlier..tokens.len()).forward(&mut kv);
         (kv, output)
     }
 

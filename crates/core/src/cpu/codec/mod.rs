@@ -2,11 +2,13 @@
 
 mod bits;
 mod blocks;
+mod kivi;
 mod outlier;
 mod polar;
 mod scalars;
 pub(crate) mod table;
 
+pub(super) use kivi::write_channel_ranges;
 pub(super) use outlier::mark_largest;
 
 use crate::codebook::Codebook;
@@ -34,6 +36,7 @@ enum Coder {
     Outlier(Outliers),
     Q8Blocks,
     Q4Blocks,
+    Kivi(crate::ScalarWidth),
 }
 
 #[derive(Debug)]
@@ -64,8 +67,9 @@ impl VectorCodec {
             Codec::Fp8 => Coder::Fp8,
             Codec::Polar => Coder::Polar,
             Codec::Outlier(width) => Coder::Outlier(Outliers::new(seed, side, size, width)),
-            Codec::Q8Blocks => Coder::Q8Blocks,
-            Codec::Q4Blocks => Coder::Q4Blocks,
+            Codec::Q8Blocks | Codec::RotatedQ8Blocks => Coder::Q8Blocks,
+            Codec::Q4Blocks | Codec::RotatedQ4Blocks => Coder::Q4Blocks,
+            Codec::Kivi(width) => Coder::Kivi(width),
         };
         Self { part, transform, coder }
     }
@@ -92,10 +96,11 @@ impl VectorCodec {
         }
     }
 
-    /// Codes a padded `vector` as token `row` of `block`. `vector` is used up.
+    /// Codes a padded `vector` as token `row` of `block`. `vector` is left rotated, but by QJL used up.
     pub fn encode(&self, vector: &mut [f32], block: &mut [u32], row: usize) {
-        let SideLayout { codec, dim, row_bytes, codes_start, mask_start, .. } = self.part;
-        let (rows, masks) = block.split_at_mut(mask_start);
+        let SideLayout { codec, dim, row_bytes, codes_start, header_start, .. } = self.part;
+        let (rows, header) = block.split_at_mut(header_start);
+        let header = &header[..self.part.header_words()];
         let codes = &mut bytemuck::cast_slice_mut(rows)[4 * codes_start + row * row_bytes..];
         let (codes, bits) = (&mut codes[..row_bytes], codec.code_bits());
         codes.fill(0);
@@ -120,22 +125,44 @@ impl VectorCodec {
             Coder::Float16 => scale = scalars::encode_float16(vector, codes),
             Coder::Fp8 => scalars::encode_fp8(vector, codes),
             Coder::Polar => polar::encode(vector, codes),
-            Coder::Outlier(outliers) => outliers.encode(masks, vector, codes),
+            Coder::Outlier(outliers) => outliers.encode(header, vector, codes),
             Coder::Q8Blocks => blocks::encode_q8(vector, codes),
             Coder::Q4Blocks => blocks::encode_q4(vector, codes),
+            &Coder::Kivi(width) => kivi::encode(width, header, vector, codes),
         }
         for (field, value) in [(self.part.scale, scale), (self.part.second, second)] {
-            if let Some(Field { first, stride }) = field {
-                bytemuck::cast_slice_mut(block)[first + row * stride] = bf16::from_f32(value);
-            }
+            field.into_iter().for_each(|field| write(field, block, row, value));
         }
+    }
+
+    /// What the codes of token `row` miss of its `rotated` vector.
+    pub fn error(&self, block: &[u32], row: usize, rotated: &[f32], error: &mut [f32]) {
+        let mut scale = 0.0;
+        self.scales(block, row, std::slice::from_mut(&mut scale));
+        self.decode(block, row, error);
+        error.iter_mut().zip(rotated).for_each(|(point, value)| *point = value - scale * *point);
+    }
+
+    /// Of a protected key.
+    pub fn write_correction(&self, block: &mut [u32], row: usize, correction: f32) {
+        self.part.second.into_iter().for_each(|field| write(field, block, row, correction));
+    }
+
+    /// Zero for a key that is not protected, and for a value.
+    #[inline(always)]
+    pub fn correction(&self, block: &[u32], row: usize) -> f32 {
+        let field = self.part.second.filter(|_| !self.decodes_its_fields());
+        field.map_or(0.0, |field| read(field, block, row))
+    }
+
+    fn decodes_its_fields(&self) -> bool {
+        matches!(self.coder, Coder::Qjl(..) | Coder::Uniform(..))
     }
 
     /// What the decoded vectors of the tokens from `first_row` must be multiplied by.
     #[inline(always)]
     pub fn scales(&self, block: &[u32], first_row: usize, scales: &mut [f32]) {
-        // A codec with a second field applies both as it decodes.
-        let field = self.part.scale.filter(|_| self.part.second.is_none());
+        let field = self.part.scale.filter(|_| !self.decodes_its_fields());
         for (row, scale) in (first_row..).zip(scales) {
             *scale = field.map_or(1.0, |field| read(field, block, row));
         }
@@ -145,7 +172,8 @@ impl VectorCodec {
     /// [`scales`](Self::scales).
     #[inline(always)]
     pub fn decode(&self, block: &[u32], first_row: usize, vectors: &mut [f32]) {
-        let SideLayout { codec, padded_dim, row_bytes, codes_start, mask_start, .. } = self.part;
+        let SideLayout { codec, padded_dim, row_bytes, codes_start, header_start, .. } = self.part;
+        let header = &block[header_start..][..self.part.header_words()];
         let rows =
             &bytemuck::cast_slice::<u32, u8>(block)[4 * codes_start + first_row * row_bytes..];
         let tokens = vectors.chunks_exact_mut(padded_dim).zip(rows.chunks_exact(row_bytes));
@@ -169,9 +197,10 @@ impl VectorCodec {
                 Coder::Float16 => scalars::decode_float16(codes, vector),
                 Coder::Fp8 => scalars::decode_fp8(codes, vector),
                 Coder::Polar => polar::decode(codes, vector),
-                Coder::Outlier(outliers) => outliers.decode(&block[mask_start..], codes, vector),
+                Coder::Outlier(outliers) => outliers.decode(header, codes, vector),
                 Coder::Q8Blocks => blocks::decode_q8(codes, vector),
                 Coder::Q4Blocks => blocks::decode_q4(codes, vector),
+                &Coder::Kivi(width) => kivi::decode(width, header, codes, vector),
             }
         }
     }
@@ -181,6 +210,10 @@ impl VectorCodec {
 fn read(field: Field, block: &[u32], row: usize) -> f32 {
     let half = bytemuck::cast_slice::<u32, u16>(block)[field.first + row * field.stride];
     f32::from_bits(u32::from(half) << 16)
+}
+
+fn write(field: Field, block: &mut [u32], row: usize, value: f32) {
+    bytemuck::cast_slice_mut(block)[field.first + row * field.stride] = bf16::from_f32(value);
 }
 
 pub(crate) fn norm(vector: &[f32]) -> f32 {

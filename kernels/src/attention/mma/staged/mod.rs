@@ -54,6 +54,7 @@ pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size>(
     constants: &[u32],
     pages: &Pages,
     lengths: &[u32],
+    exact: &[E],
     partials: &mut [Quad],
     call: &Call,
     #[comptime] cube: Blueprint,
@@ -79,7 +80,7 @@ pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size>(
     tables::fill(constants, &mut pair_tables, blueprint);
     let mut stage = Stage::new(blueprint);
     let query_operands =
-        queries::load(queries, constants, call, &work, &mut stage.quads, blueprint);
+        queries::load(queries, exact, constants, call, &work, &mut stage.quads, blueprint);
     let mut softmax = Softmax::new(call, &work, blueprint);
     let mut offsets = OffsetLogits::new(blueprint);
 

@@ -1,4 +1,4 @@
-//! Each query's logits for the key offsets of the pages ahead, as one more matrix product.
+//! Each query's logits for the key offsets and directions of the pages ahead, as one more matrix product.
 //!
 //! They can be far larger than the scores, so nothing may be rounded. An offset is bf16 as it is,
 //! and a query is the sum of three.
@@ -15,18 +15,23 @@ use crate::common::{Quad, opaque};
 use cubecl::prelude::*;
 use half::bf16;
 
-/// Pages whose logits are computed at once, eight to a product.
-const PAGES: u32 = 32;
-const GROUPS: usize = PAGES as usize / 8;
+/// Vectors whose logits are computed at once, eight to a product: some pages' offsets, and then any
+/// directions.
+const VECTORS: usize = 32;
+const GROUPS: usize = VECTORS / 8;
 const TERMS: usize = 3;
 
+fn pages_at_once(blueprint: Blueprint) -> usize {
+    VECTORS / blueprint.spec.page_vectors().max(1)
+}
+
 pub(super) fn floats(blueprint: Blueprint) -> usize {
-    planes(blueprint) * PAGES as usize * blueprint.rows
+    planes(blueprint) * VECTORS * blueprint.rows
 }
 
 #[derive(CubeType)]
 pub(super) struct OffsetLogits {
-    /// `[planes, PAGES, rows]`.
+    /// `[planes, VECTORS, rows]`.
     logits: Shared<[f32]>,
     /// The page after the last that they are of, or zero at first.
     end_page: u32,
@@ -60,7 +65,8 @@ impl OffsetLogits {
         if comptime!(format.has_key_offsets()) {
             if (stop - 1) / page_tokens >= self.end_page {
                 self.compute(queries, pool, pages, call, work, start);
-                self.end_page = start / page_tokens + PAGES;
+                self.end_page =
+                    start / page_tokens + comptime!(pages_at_once(self.blueprint) as u32);
             }
         }
     }
@@ -80,9 +86,14 @@ impl OffsetLogits {
         let mut starts = Array::<usize>::new(GROUPS);
         #[unroll]
         for group in 0..GROUPS {
-            let ahead = (8 * group + fragment_row()) * comptime!(layout.page_tokens());
+            let (vector, first) = comptime!((
+                8 * group / pages_at_once(blueprint),
+                8 * group % pages_at_once(blueprint)
+            ));
+            let ahead = (first + fragment_row()) * comptime!(layout.page_tokens());
             let id = pages.id(work.stream, position as usize + ahead, layout);
-            starts[group] = block_start(id, work.stream, layout) + comptime!(layout.offset_start());
+            starts[group] = block_start(id, work.stream, layout)
+                + comptime!(layout.offset_start() + vector * layout.offset_words());
         }
         sync_plane();
         // Unrolled, these loops would have their addresses kept in the hot loop's registers.
@@ -123,23 +134,26 @@ impl OffsetLogits {
             }
             #[unroll]
             for index in 0..comptime!(4 * GROUPS) {
-                let page = comptime!(index / 4 * 8 + index % 2) + 2 * fragment_column();
-                let at = self.place(page, row + comptime!(index / 2 % 2 * 8));
+                let vector = comptime!(index / 4 * 8 + index % 2) + 2 * fragment_column();
+                let at = self.place(vector, row + comptime!(index / 2 % 2 * 8));
                 self.logits[at] = sums[index / 2].extract(comptime!(index % 2)) * call.scale;
             }
         }
         sync_plane();
     }
 
-    /// At a position that is covered, for the lane's own row in each block.
+    /// At a position that is covered, for the lane's own row in each block: the offset's logits, and then
+    /// the direction's.
     pub fn at(&self, position: u32) -> Array<f32> {
         let blueprint = comptime!(self.blueprint);
         let page = position / comptime!(blueprint.spec.layout.page_tokens() as u32) - self.end_page;
-        let mut logits = Array::<f32>::new(comptime!(blocks(blueprint)));
+        let (blocks, pages) = comptime!((blocks(blueprint), pages_at_once(blueprint)));
+        let mut logits = Array::<f32>::new(comptime!(2 * blocks));
         #[unroll]
-        for block in 0..comptime!(blocks(blueprint)) {
-            logits[block] = if comptime!(blueprint.spec.format().has_key_offsets()) {
-                self.logits[self.place((page % PAGES) as usize, own_row(block, blueprint))]
+        for index in 0..comptime!(2 * blocks) {
+            logits[index] = if comptime!(index / blocks < blueprint.spec.page_vectors()) {
+                let vector = comptime!(index / blocks * pages) + page as usize % pages;
+                self.logits[self.place(vector, own_row(comptime!(index % blocks), blueprint))]
             } else {
                 f32::new(0.0f32)
             };
@@ -147,9 +161,8 @@ impl OffsetLogits {
         logits
     }
 
-    fn place(&self, page: usize, row: usize) -> usize {
-        (UNIT_POS_Y as usize * comptime!(PAGES as usize) + page) * comptime!(self.blueprint.rows)
-            + row
+    fn place(&self, vector: usize, row: usize) -> usize {
+        (UNIT_POS_Y as usize * VECTORS + vector) * comptime!(self.blueprint.rows) + row
     }
 }
 

@@ -1,4 +1,4 @@
-//! A plane's queries, rotated with a segment in each lane of their fragment row.
+//! A plane's queries, balanced and rotated with a segment in each lane of their fragment row.
 
 use crate::attention::mma::products::QueryOperands;
 use crate::attention::mma::{blocks, fragment_column, own_row};
@@ -6,7 +6,7 @@ use crate::attention::plan::Blueprint;
 use crate::attention::work::{Call, Work};
 use crate::common::Quad;
 use crate::common::rotation::{Exchange, Rotator, SEGMENT_QUADS, quad_of};
-use crate::common::tokens::Strided;
+use crate::common::tokens::{Strided, balance_of};
 use cubecl::prelude::*;
 use turboquant_core::SEGMENT;
 
@@ -14,6 +14,7 @@ use turboquant_core::SEGMENT;
 #[cube]
 pub(super) fn load<E: Float>(
     queries: &Strided<E, Const<1>>,
+    exact: &[E],
     constants: &[u32],
     call: &Call,
     work: &Work,
@@ -38,6 +39,14 @@ pub(super) fn load<E: Float>(
                 channel,
                 comptime!(blueprint.spec.layout),
             ) * call.scale;
+            if comptime!(blueprint.spec.format().protects_keys()) {
+                channels[index] *= f32::cast_from(balance_of::<E>(
+                    exact,
+                    work.home,
+                    channel,
+                    comptime!(blueprint.spec.layout),
+                ));
+            }
         }
         if comptime!(side.part.codec.is_rotated()) {
             sync_cube();

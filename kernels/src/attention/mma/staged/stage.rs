@@ -2,7 +2,7 @@
 //!
 //! A slab is `[fragments, lanes]` quads, each four registers of one lane, so every access is as wide
 //! as can be and free of conflicts. The keys come first, then the values, and then a quad of scale
-//! words for each fragment column, and another of any centres.
+//! words for each fragment column, and another for any corrections or centres.
 
 use super::planes;
 use crate::attention::mma::products::{QueryOperands, add_fragment, key_operands, value_fragment};
