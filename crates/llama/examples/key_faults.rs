@@ -1,12 +1,13 @@
 //! What the default format loses when a model's keys are given a fault that leaves its function as it is.
 //!
-//! usage: key_faults MODEL TEXT WINDOWS. It prints JSON, as `benches/quality/run.sh` keeps it.
+//! usage: key_faults MODEL TEXT WINDOWS DEVICE. It prints JSON, as `benches/quality/run.sh` keeps it.
 
 use burn::tensor::activation::{log_softmax, softmax};
-use burn::tensor::{Bool, Device, FloatDType, Tensor, TensorData};
+use burn::tensor::{Device, FloatDType, Int, Tensor, TensorData};
 use burn_turboquant::QuantizedKv;
 use serde_json::json;
 use std::error::Error;
+use turboquant_kernels::Gpu;
 use turboquant_llama::quality::Windows;
 use turboquant_llama::{AttentionInputs, Checkpoint, Llama, Tokenizer};
 
@@ -53,19 +54,15 @@ fn turning(
     let (coded_keys, coded_values) = cache.dequantize()?;
 
     let (format, rows) = (cache.format(), heads / kv_heads * tokens);
-    let mask = |holds: &dyn Fn(usize, usize) -> bool| {
-        let all = (0..rows * tokens).map(|index| holds(index / tokens % tokens, index % tokens));
-        let data = TensorData::new(all.collect(), [1, 1, rows, tokens]);
-        Tensor::<4, Bool>::from_data(data, &keys.device()).expand([1, kv_heads, rows, tokens])
-    };
-    let is_coded =
-        mask(&|query, key| key >= format.sink_tokens() && key + format.window_tokens() <= query);
+    let positions = Tensor::<1, Int>::arange(0..tokens as i64, &keys.device());
+    let of_key = positions.clone().reshape([1, 1, 1, tokens]).expand([1, kv_heads, rows, tokens]);
+    let age = positions.repeat_dim(0, heads / kv_heads).reshape([1, 1, rows, 1]) - of_key.clone();
+    let is_coded = (age.clone().greater_equal_elem(format.window_tokens() as i64))
+        .bool_and(of_key.greater_equal_elem(format.sink_tokens() as i64));
     let queries = queries.reshape([1, kv_heads, rows, dim]) / (dim as f32).sqrt();
     let [exact, coded] =
         [keys.clone(), coded_keys - bias].map(|keys| queries.clone().matmul(keys.swap_dims(2, 3)));
-    let logits = exact
-        .mask_where(is_coded.clone(), coded)
-        .mask_fill(mask(&|query, key| key > query), f32::MIN);
+    let logits = exact.mask_where(is_coded.clone(), coded).mask_fill(age.lower_elem(0), f32::MIN);
     let weights = softmax(logits, 3);
     let on_exact = weights.clone().mask_fill(is_coded, 0.0);
     let output = (weights - on_exact.clone()).matmul(coded_values) + on_exact.matmul(values);
@@ -96,15 +93,17 @@ fn predict(
 
 fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let [name, path, count] = &arguments[..] else {
-        return Err("usage: key_faults MODEL TEXT WINDOWS".into());
+    let [name, path, count, device] = &arguments[..] else {
+        return Err("usage: key_faults MODEL TEXT WINDOWS DEVICE".into());
     };
     let (checkpoint, count) = (Checkpoint::open(name)?, count.parse()?);
     let tokenizer = Tokenizer::load(&checkpoint)?;
     let tokens = tokenizer.encode(&std::fs::read_to_string(path)?)?;
     let windows =
         Windows::spread(&tokens, CONTEXT, count)?.starting_with(&tokenizer.start_tokens()?);
-    let model = Llama::load(&checkpoint, FloatDType::F32, &Device::flex())?;
+    let device =
+        if device == "cpu" { Device::flex() } else { Device::new(Gpu::named(device)?.device) };
+    let model = Llama::load(&checkpoint, FloatDType::F32, &device)?;
 
     let faults: [(&str, Attend); 3] =
         [("none", plain), ("rescaled", rescaled), ("turning", turning)];
