@@ -1,4 +1,4 @@
-//! A quantized KV cache for [burn](https://burn.dev) models: 3.8 times smaller than bf16, close to
+//! A quantized KV cache for [burn](https://burn.dev) models: 3.7 times smaller than bf16, close to
 //! lossless, and faster to attend over.
 //!
 //! [`QuantizedKv`] replaces one layer's dense cache and its attention. [`KvPool`] serves many

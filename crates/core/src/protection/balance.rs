@@ -28,9 +28,9 @@ pub const BLIND_LEAST_ENERGY: f32 = 0.25;
 /// The least energy that is believed of one.
 pub const BLIND_FLOOR: f32 = 1.0 / 16_384.0;
 /// RoPE may yet turn a large channel into its partner, which so gets its size over this, up to
-/// [`BLIND_MOST_HEDGE`].
+/// the next constant.
 pub const BLIND_HEDGE: f32 = 10.0;
-/// See [`BLIND_HEDGE`].
+/// The most that a partner gets so.
 pub const BLIND_MOST_HEDGE: f32 = 2.5;
 
 /// What 16 tokens show of a channel.

@@ -1,7 +1,7 @@
 //! What keeps a rotation's even error away from where attention would magnify it.
 //!
-//! A key is coded less its page's offset, and divided by its sequence's [`balance`]. Its error along the
-//! page's [`direction`] is then stored beside it. All three are taken from 16 tokens, one [`Channel`] at a
+//! A key is coded less its page's offset, and divided by its sequence's balance. Its error along the
+//! page's direction is then stored beside it. All three are taken from 16 tokens, one channel at a
 //! time. `docs/format.md` has the reasons, and the store kernel has the same rules.
 
 mod balance;

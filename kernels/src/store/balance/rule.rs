@@ -85,16 +85,16 @@ pub(super) fn moments_to_factors(
     }
     sync_cube();
     for pair in range_stepped(UNIT_POS as usize, half, units) {
-        let mut own = channels[pair];
-        let mut other = channels[pair + half];
+        let first = channels[pair];
+        let second = channels[pair + half];
+        #[unroll]
         for side in 0..2usize {
+            let own = if comptime!(side == 0) { first } else { second };
+            let other = if comptime!(side == 0) { second } else { first };
             let chosen =
                 if has_queries { factor(own, other) } else { blind_factor(own, other, cut) };
             channels[pair + side * half] =
                 Quad::new(select(is_flat, 1.0f32, round_to_bf16(chosen)));
-            let done = own;
-            own = other;
-            other = done;
         }
     }
     sync_cube();
