@@ -11,7 +11,7 @@ use half::bf16;
 pub const PLACE_VARIANCE: f32 = (SAMPLES * SAMPLES - 1) as f32 / 12.0;
 /// The share of its mean's square that a channel is taken to vary by at least. Tokens that are alike would
 /// otherwise make the few channels that RoPE turns fast look huge.
-pub const LEAST_VARIATION: f32 = 0.02;
+pub const LEAST_VARIATION: f32 = 0.03;
 /// A pair has a bias if it has this many times the usual energy.
 pub const BIAS_ENERGY: f32 = 16.0;
 /// A factor from 1 over this up to this becomes 1, and one up to its square is weakened.
