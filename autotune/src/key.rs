@@ -38,7 +38,7 @@ pub struct Key {
     /// The kind of call.
     pub call: Call,
     /// The two codecs. A format's other settings share their plans.
-    #[serde(with = "crate::text")]
+    #[serde(with = "crate::text::StoredFormat")]
     pub format: Format,
     /// The heads. A store has as many query heads as KV heads.
     pub heads: Heads,

@@ -2,6 +2,7 @@
 
 use super::{Batch, Heads, InvalidInput, require};
 use serde::{Deserialize, Serialize};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::{fmt, str::FromStr};
@@ -39,7 +40,7 @@ impl fmt::Display for Work {
 }
 
 /// Where queries, keys and values come from.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
 #[non_exhaustive]
 pub enum Data {
     /// Standard normal values, which spread attention evenly.
@@ -86,7 +87,7 @@ pub struct Cell {
     /// The model's heads.
     pub heads: Heads,
     /// The cache's format.
-    #[serde(with = "crate::text::format")]
+    #[serde(with = "crate::text::StoredFormat")]
     pub format: Format,
     /// What the tensors hold.
     pub data: Data,

@@ -1,6 +1,7 @@
 //! Sizes as people write them.
 
 use super::{InvalidInput, require};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
 use std::{fmt, str::FromStr};
 use turboquant_core::{Format, HeadShape, Layout};
 
@@ -10,7 +11,7 @@ const MAX_TOKENS: usize = 1 << 24;
 const MAX_HEADS: usize = 1 << 10;
 
 /// A model's attention heads, written `32/8x128`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
 pub struct Heads {
     /// Query heads.
     pub query: usize,
@@ -60,7 +61,7 @@ impl fmt::Display for Heads {
 }
 
 /// The lengths of a batch's sequences, written `32x8K`, or `1x128K+31x1K` if they differ.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
 pub struct Batch {
     lengths: Vec<usize>,
 }

@@ -61,7 +61,7 @@ pub(crate) enum Processor {
 }
 
 #[derive(Clone, Copy, Deserialize)]
-struct FormatName(#[serde(with = "turboquant_autotune::text")] Format);
+struct FormatName(#[serde(with = "serde_with::As::<serde_with::DisplayFromStr>")] Format);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -2,6 +2,7 @@
 
 mod codec;
 mod conformance;
+mod file;
 mod format;
 mod fuzz;
 mod index;
