@@ -194,7 +194,7 @@ impl<'a> DeviceIndex<'a> {
                 }
             }
         }
-        Ok(found)
+        Ok(self.index.with_mean(queries, found))
     }
 
     /// A place that no vector takes has the id `u32::MAX`.

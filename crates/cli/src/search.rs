@@ -13,7 +13,7 @@ use turboquant_kernels::DeviceIndex;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The vectors to search: .npy, .fvecs, or GloVe or word2vec text
+    /// The vectors to search: .npy, .fvecs, CSV, or GloVe or word2vec text
     #[arg(long, value_name = "FILE")]
     base: PathBuf,
     /// The queries, in any of those forms

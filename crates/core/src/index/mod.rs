@@ -2,6 +2,7 @@
 //! added at any time.
 
 mod files;
+mod text;
 
 pub use files::{VectorFileError, Vectors};
 
@@ -19,6 +20,10 @@ pub const MAX_DIM: usize = 16_384;
 /// Queries that share the decoding of a vector.
 const QUERIES_PER_TASK: usize = 64;
 const VECTORS_PER_TASK: usize = 8192;
+/// One round of signs and Hadamard leaves a sparse vector with few distinct values, far from normal.
+const ROTATIONS: usize = 3;
+/// Vectors that give a mean to within a sixteenth of their spread.
+const MEAN_SAMPLES: usize = 256;
 
 /// Why vectors were refused. The index is then as it was.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -56,7 +61,10 @@ pub fn keep_best(hits: &mut Vec<Hit>, count: usize) {
     hits.sort_unstable_by(better_first);
 }
 
-/// Vectors, each rotated and coded as a cache's keys are.
+/// Vectors, each less their mean, rotated, and coded with the tables of a cache's keys.
+///
+/// The mean is that of all vectors so far when an [`add`](Self::add) first brings them to 256, so a large
+/// first batch should be typical of the rest.
 ///
 /// ```
 /// use turboquant_core::PairWidth;
@@ -72,7 +80,10 @@ pub fn keep_best(hits: &mut Vec<Hit>, count: usize) {
 pub struct VectorIndex {
     dim: usize,
     width: PairWidth,
-    rotation: Rotation,
+    rotations: [Rotation; ROTATIONS],
+    mean: Vec<f32>,
+    /// All vectors, for as long as they are too few to fix the mean.
+    early: Vec<f32>,
     codes: Vec<u32>,
     scales: Vec<bf16>,
 }
@@ -86,8 +97,11 @@ impl VectorIndex {
         if !(1..=MAX_DIM).contains(&dim) {
             return Err(IndexError::Dim { given: dim });
         }
-        let rotation = Rotation::new(Some(0), Side::Keys, dim.div_ceil(SEGMENT));
-        Ok(Self { dim, width, rotation, codes: Vec::new(), scales: Vec::new() })
+        let rotations = std::array::from_fn(|round| {
+            Rotation::new(Some(round as u64), Side::Keys, dim.div_ceil(SEGMENT))
+        });
+        let (early, codes, scales) = Default::default();
+        Ok(Self { dim, width, rotations, mean: vec![0.0; dim], early, codes, scales })
     }
 
     /// Adds vectors that lie one after another.
@@ -96,19 +110,44 @@ impl VectorIndex {
     /// If they are not whole or not finite.
     pub fn add(&mut self, vectors: &[f32]) -> Result<(), IndexError> {
         self.check(vectors)?;
+        if self.len() >= MEAN_SAMPLES {
+            self.encode_all(vectors);
+            return Ok(());
+        }
+        let early = std::mem::take(&mut self.early);
+        let all = early.chunks_exact(self.dim).chain(vectors.chunks_exact(self.dim));
+        self.mean = mean(&all.collect::<Vec<_>>(), self.dim);
+        (self.codes, self.scales) = Default::default();
+        self.encode_all(&early);
+        self.encode_all(vectors);
+        if self.len() < MEAN_SAMPLES {
+            self.early = [&early, vectors].concat();
+        }
+        Ok(())
+    }
+
+    fn encode_all(&mut self, vectors: &[f32]) {
         let (words, mut codes) = (self.row_words(), std::mem::take(&mut self.codes));
         let start = codes.len();
         codes.resize(start + vectors.len() / self.dim * words, 0);
-        let encode = |(vector, row): (&[f32], &mut [u32])| {
-            let (table, bits) = (Codebook::of(self.width), self.width.code_bits());
-            let row = bytemuck::cast_slice_mut(row);
-            bf16::from_f32(table::encode(table, bits, &self.rotated(vector), norm(vector), row))
-        };
-        let rows = codes[start..].par_chunks_exact_mut(words);
-        let scales: Vec<bf16> = vectors.par_chunks_exact(self.dim).zip(rows).map(encode).collect();
+        let rows =
+            vectors.par_chunks_exact(self.dim).zip(codes[start..].par_chunks_exact_mut(words));
+        let scales: Vec<bf16> = rows.map(|(vector, row)| self.encode(vector, row)).collect();
         self.scales.extend(scales);
         self.codes = codes;
-        Ok(())
+    }
+
+    /// Returns the scale under which the vector's product with itself is right. One that restored its norm
+    /// would leave every score too small, by the cosine of the coding's error.
+    fn encode(&self, vector: &[f32], row: &mut [u32]) -> bf16 {
+        let (table, bits) = (Codebook::of(self.width), self.width.code_bits());
+        let centred = vector.iter().zip(&self.mean).map(|(value, mean)| value - mean);
+        let (rotated, row) = (self.rotated(centred.collect()), bytemuck::cast_slice_mut(row));
+        let (energy, mut points) = (dot(&rotated, &rotated), vec![0.0; rotated.len()]);
+        table::encode(table, bits, &rotated, energy.sqrt() as f32, row);
+        table::decode(table, bits, row, &mut points);
+        let overlap = dot(&rotated, &points);
+        bf16::from_f64(if overlap > 0.0 { energy / overlap } else { 0.0 })
     }
 
     /// The `top` vectors of the largest inner product with each query, the best first.
@@ -132,10 +171,18 @@ impl VectorIndex {
             let none = || vec![Vec::new(); queries.len() / self.padded_dim()];
             (0..self.len()).into_par_iter().step_by(VECTORS_PER_TASK).map(scan).reduce(none, join)
         };
-        Ok(rotated
-            .par_chunks(QUERIES_PER_TASK * self.padded_dim())
-            .flat_map_iter(search_block)
-            .collect())
+        let blocks = rotated.par_chunks(QUERIES_PER_TASK * self.padded_dim());
+        Ok(self.with_mean(queries, blocks.flat_map_iter(search_block).collect()))
+    }
+
+    /// Adds to each query's scores what the mean gives them all.
+    #[doc(hidden)]
+    pub fn with_mean(&self, queries: &[f32], mut found: Vec<Vec<Hit>>) -> Vec<Vec<Hit>> {
+        for (query, hits) in queries.chunks_exact(self.dim).zip(&mut found) {
+            let shared = dot(query, &self.mean) as f32;
+            hits.iter_mut().for_each(|hit| hit.score += shared);
+        }
+        found
     }
 
     /// Vectors in it.
@@ -168,7 +215,10 @@ impl VectorIndex {
     #[doc(hidden)]
     pub fn rotate_queries(&self, queries: &[f32]) -> Result<Vec<f32>, IndexError> {
         self.check(queries)?;
-        Ok(queries.par_chunks_exact(self.dim).flat_map_iter(|query| self.rotated(query)).collect())
+        Ok(queries
+            .par_chunks_exact(self.dim)
+            .flat_map_iter(|query| self.rotated(query.to_vec()))
+            .collect())
     }
 
     fn check(&self, vectors: &[f32]) -> Result<(), IndexError> {
@@ -181,11 +231,10 @@ impl VectorIndex {
         }
     }
 
-    fn rotated(&self, vector: &[f32]) -> Vec<f32> {
-        let mut padded = vector.to_vec();
-        padded.resize(self.padded_dim(), 0.0);
-        self.rotation.forward(&mut padded);
-        padded
+    fn rotated(&self, mut vector: Vec<f32>) -> Vec<f32> {
+        vector.resize(self.padded_dim(), 0.0);
+        self.rotations.iter().for_each(|rotation| rotation.forward(&mut vector));
+        vector
     }
 
     fn padded_dim(&self) -> usize {
@@ -195,6 +244,23 @@ impl VectorIndex {
     fn row_words(&self) -> usize {
         (self.padded_dim() / 2 * self.width.code_bits()).div_ceil(32)
     }
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+/// A vector counts as at most twice the median's length, so that a few long ones cannot spoil it.
+fn mean(vectors: &[&[f32]], dim: usize) -> Vec<f32> {
+    let mut norms: Vec<f32> = vectors.iter().map(|vector| norm(vector)).collect();
+    norms.sort_unstable_by(f32::total_cmp);
+    let (longest, mut sums) =
+        (norms.get(norms.len() / 2).map_or(0.0, |median| 2.0 * median), vec![0.0; dim]);
+    for vector in vectors {
+        let weight = f64::from((longest / norm(vector)).min(1.0)) / vectors.len() as f64;
+        sums.iter_mut().zip(*vector).for_each(|(sum, &value)| *sum += weight * f64::from(value));
+    }
+    sums.into_iter().map(|sum| sum as f32).collect()
 }
 
 /// Some queries over some vectors. It gives at least the `top` best of each, in no order.

@@ -45,6 +45,7 @@ fn vector_files_give_whole_vectors_or_an_error() {
         ("a.npy", npy("<f4", "True", "(2, 3)", &[1; 24])),
         ("a.fvecs", [2, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1].repeat(3)),
         ("a.txt", b"2 3\none 1 2 3\ntwo 4 5 6\n".to_vec()),
+        ("a.csv", b"# note\n,word,0,1\n0,\"a\",1.5,2\n1,b,3,4\n".to_vec()),
     ];
     for (name, good) in files {
         let read = |path: &Path| {
@@ -63,7 +64,11 @@ fn vector_files_give_whole_vectors_or_an_error() {
 /// Each has a right checksum, so that it gets past that to the checks behind.
 #[test]
 fn session_headers_never_panic() {
-    let good = std::fs::read("../burn/tests/files/session-1-own.safetensors").unwrap();
+    [("1-own", 4), ("2-own", 5)].into_iter().for_each(fuzz_session);
+}
+
+fn fuzz_session((name, layers): (&str, usize)) {
+    let good = std::fs::read(format!("../burn/tests/files/session-{name}.safetensors")).unwrap();
     let (header, data) =
         good[8..].split_at(u64::from_le_bytes(*good.first_chunk().unwrap()) as usize);
     let file = |header: Vec<u8>| {
@@ -71,7 +76,8 @@ fn session_headers_never_panic() {
             [&(header.len() as u64).to_le_bytes()[..], &header, &data[..data.len() - 4]].concat();
         [&content[..], &crc32fast::hash(&content).to_le_bytes()].concat()
     };
-    let read =
-        |path: &Path| Session::load(path).is_ok_and(|session| session.format().layers(4).is_ok());
+    let read = |path: &Path| {
+        Session::load(path).is_ok_and(|session| session.format().layers(layers).is_ok())
+    };
     assert!(accepted("session", mutations(header, 4).map(file), read) > 0);
 }
