@@ -40,6 +40,11 @@ pub enum Error {
     /// Two parts of a softmax have the shapes `first` and `other`.
     #[error("expected partial results of one shape, got {first:?} and {other:?}")]
     Partials { first: [usize; 4], other: [usize; 4] },
+    /// A cache with a sliding window was asked for a part of a softmax over several caches.
+    #[error(
+        "a sliding window cannot be split by tokens among caches: keep the layer in one, or split it by heads"
+    )]
+    PartialWindow,
     /// The driver reported a fault. The cache may be lost.
     #[error("the device failed: {reason}")]
     DeviceFailed { reason: String },

@@ -138,7 +138,7 @@ impl QuantizedKv {
     /// If the cache is empty, or the queries have the wrong shape, dtype or device.
     pub fn attend(&self, queries: Tensor<4>) -> Result<Tensor<4>, Error> {
         if self.layer.settings.mode == Mode::PreDequant {
-            return Ok(self.attend_partial(queries)?.output);
+            return Ok(self.attend_with_sums(queries)?.output);
         }
         let attention = self.prepare_attend(&queries)?;
         let (storage, context) = self.context()?;
@@ -151,8 +151,15 @@ impl QuantizedKv {
     /// [`attend`](Self::attend), as one part of a softmax whose other tokens are in other caches.
     ///
     /// # Errors
-    /// The same.
+    /// The same, or if it has a sliding window: it cannot know how far after its own tokens the queries are.
     pub fn attend_partial(&self, queries: Tensor<4>) -> Result<Partial, Error> {
+        match self.layer.settings.layout.sliding_window() {
+            Some(_) => Err(Error::PartialWindow),
+            None => self.attend_with_sums(queries),
+        }
+    }
+
+    fn attend_with_sums(&self, queries: Tensor<4>) -> Result<Partial, Error> {
         self.layer.engine.check_options()?;
         let attention = self.prepare_attend(&queries)?;
         match self.layer.settings.mode {

@@ -128,9 +128,10 @@ impl KvPoolConfig {
         let groups = pagings
             .into_iter()
             .map(|paging| (paging, self.pages(&layouts, &paging.0, tokens) as u32));
+        let formats = kinds.iter().map(|(own, _)| own.layout.format()).collect();
         Ok(KvPool {
             layers: settings.iter().zip(places).map(layer).collect::<Result<_, Error>>()?,
-            ledger: Ledger::new(groups, self.max_sequences as u32),
+            ledger: Ledger::new(groups, formats, self.max_sequences as u32),
             device: device.clone(),
             precision: batch.precision,
             bytes: self.bytes(&layouts, batch, tokens),

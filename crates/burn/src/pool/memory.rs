@@ -11,6 +11,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use turboquant_core::PageTable;
 use turboquant_core::pool::{Edits, Listing};
+use turboquant_core::protection::read_anchor;
 
 /// A listing that is ready for the engine. All layers of one kind can share it.
 pub(super) struct Uploaded {
@@ -39,13 +40,9 @@ impl KvPool {
         let mut session = Session::new(self.ledger.progress(sequence)?, self.precision);
         let slot = self.ledger.slot(sequence)?;
         for own in &self.layers {
-            let read = |part, ids: &[u32]| -> Result<Vec<u32>, Error> {
-                let Some(words) = self.gather(own, part, ids) else { return Ok(Vec::new()) };
-                let data = words.try_into_data().map_err(Error::device_failed)?;
-                Ok(bytemuck::pod_collect_to_vec(data.as_bytes()))
-            };
             let (first, pages) = self.ledger.pages(sequence, own.group)?;
-            let (pages, exact) = (read(Part::Pages, pages)?, read(Part::Slots, &[slot])?);
+            let (pages, exact) =
+                (self.read(own, Part::Pages, pages)?, self.read(own, Part::Slots, &[slot])?);
             session.push_layer(
                 own.layer.settings.layout,
                 first,
@@ -83,9 +80,34 @@ impl KvPool {
         Ok(sequence)
     }
 
-    pub(super) fn apply(&self, edits: &Edits, is_meant: impl Fn(usize) -> bool) {
+    /// Where each head of each layer took a sequence's balance. It waits for the device.
+    pub(super) fn anchors(&self, sequence: SequenceId) -> Result<Vec<usize>, Error> {
+        let (slot, mut anchors) = (self.ledger.slot(sequence)?, Vec::new());
+        for own in &self.layers {
+            let layout = own.layer.settings.layout;
+            if layout.format().protects_keys() {
+                let words = self.read(own, Part::Slots, &[slot])?;
+                let exact = self.precision.from_bytes(bytemuck::cast_slice(&words));
+                let rows = exact.chunks_exact(layout.exact_elements_per_head());
+                anchors.extend(rows.map(|row| read_anchor(&row[layout.anchor_start()..])));
+            }
+        }
+        Ok(anchors)
+    }
+
+    /// A copy of a sequence's exact tokens in a layer, on the device.
+    pub(super) fn save_slot(&self, layer: usize, sequence: SequenceId) -> Tensor<1, Int> {
+        let slot = self.ledger.slot(sequence).expect("a step's sequences are open");
+        self.gather(&self.layers[layer], Part::Slots, &[slot]).expect("there is a row")
+    }
+
+    pub(super) fn restore_slot(&self, layer: usize, slot: u32, saved: Tensor<1, Int>) {
+        self.scatter(&self.layers[layer], Part::Slots, &[slot], saved);
+    }
+
+    pub(super) fn apply(&self, edits: &Edits) {
         let mut uploads = HashMap::new();
-        for (_, own) in self.layers.iter().enumerate().filter(|&(layer, _)| is_meant(layer)) {
+        for own in &self.layers {
             let pages = edits.pages.get(own.group).map(|copies| (Part::Pages, copies));
             for (part, copies) in pages.into_iter().chain([(Part::Slots, &edits.slots)]) {
                 if let Some(words) = self.gather(own, part, &copies.from) {
@@ -101,6 +123,12 @@ impl KvPool {
                 own.tensors.run(|buffers| (Dispatch::kv_refill(buffers, context, positions), ()));
             }
         }
+    }
+
+    fn read(&self, own: &PoolLayer, part: Part, ids: &[u32]) -> Result<Vec<u32>, Error> {
+        let Some(words) = self.gather(own, part, ids) else { return Ok(Vec::new()) };
+        let data = words.try_into_data().map_err(Error::device_failed)?;
+        Ok(bytemuck::pod_collect_to_vec(data.as_bytes()))
     }
 
     fn gather(&self, own: &PoolLayer, part: Part, ids: &[u32]) -> Option<Tensor<1, Int>> {

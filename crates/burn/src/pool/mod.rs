@@ -29,7 +29,7 @@ struct PoolLayer {
 ///
 /// Sequences share the pages that they have in common, and a page is copied when one of them writes to
 /// it. A call that returns an error changes nothing. None waits for the device but
-/// [`export`](Self::export).
+/// [`export`](Self::export) and a deep [rollback](Self::roll_back).
 ///
 /// ```
 /// use burn::tensor::{Device, Distribution, Tensor};
@@ -116,7 +116,7 @@ impl KvPool {
     /// If the pool has its most sequences.
     pub fn fork(&mut self, sequence: SequenceId) -> Result<SequenceId, Error> {
         let (copy, edits) = self.ledger.fork(sequence)?;
-        self.apply(&edits, |_| true);
+        self.apply(&edits);
         Ok(copy)
     }
 
@@ -126,25 +126,29 @@ impl KvPool {
     /// If there is not one source for each beam.
     pub fn reorder(&mut self, beams: &[SequenceId], sources: &[usize]) -> Result<(), Error> {
         let edits = self.ledger.reorder(beams, sources)?;
-        self.apply(&edits, |_| true);
+        self.apply(&edits);
         Ok(())
     }
 
-    /// Takes back a sequence's last `tokens`.
+    /// Takes back a sequence's last `tokens`. Nothing depends on them afterwards.
     ///
     /// Up to 16 from the longest that it has been, that is as if they had never come. Further back,
     /// the exact window is made from the codes, and the sequence is no longer [exact](Self::is_exact).
     ///
     /// # Errors
     /// If it has fewer, or a sliding window has freed what the shorter sequence would read.
+    /// [`PoolError::Dependent`](crate::PoolError::Dependent) if it would end among the tokens that a
+    /// page's statistics were taken from; the error says how many can be taken back instead.
     pub fn roll_back(&mut self, sequence: SequenceId, tokens: usize) -> Result<(), Error> {
-        let edits = self.ledger.roll_back(sequence, tokens)?;
-        self.apply(&edits, |_| true);
+        let is_deep = self.ledger.is_deep(sequence, tokens)?;
+        let anchors = if is_deep { self.anchors(sequence)? } else { Vec::new() };
+        let edits = self.ledger.roll_back(sequence, tokens, &anchors)?;
+        self.apply(&edits);
         Ok(())
     }
 
     /// Keeps a sequence as it is now for [`resume`](Self::resume), until its room is needed. `tokens`
-    /// are the ids of all that it holds.
+    /// are the ids of all that it holds. A sequence that is not [exact](Self::is_exact) is not kept.
     ///
     /// # Errors
     /// If they are not as many, or open sequences take all of the pool's places.
@@ -155,7 +159,7 @@ impl KvPool {
         tokens: &[u32],
     ) -> Result<(), Error> {
         let edits = self.ledger.remember(sequence, namespace, tokens)?;
-        self.apply(&edits, |_| true);
+        self.apply(&edits);
         Ok(())
     }
 
@@ -172,14 +176,17 @@ impl KvPool {
         Ok(self.ledger.retire(sequence, namespace, tokens)?)
     }
 
-    /// A new sequence that has the longest start of `prompt` that is remembered in `namespace`, if any
-    /// is. The caller runs the rest.
+    /// A new sequence that has the longest start of `prompt` whose exact state is kept in `namespace`, and
+    /// so gives just what a cold run gives. The caller must go on with the rest of that prompt.
+    ///
+    /// Where the prompt parts from a remembered one in mid-turn, the pool remembers the sequence as it
+    /// passes that point, so that later prompts hit there.
     ///
     /// # Errors
     /// If the pool has its most sequences.
     pub fn resume(&mut self, namespace: &str, prompt: &[u32]) -> Result<Resumed, Error> {
         let (resumed, edits) = self.ledger.resume(namespace, prompt)?;
-        self.apply(&edits, |_| true);
+        self.apply(&edits);
         Ok(resumed)
     }
 
@@ -218,7 +225,8 @@ impl KvPool {
         if seen.is_empty() {
             return Err(Error::Empty);
         }
-        let context = own.context(&own.upload(self.ledger.listing(&[sequence], own.group, 0)?));
+        let context =
+            own.context(&own.upload(self.ledger.listing(&[sequence], own.group, 0..0)?));
         let decode = |side| {
             own.layer.decode(&own.tensors, context.clone(), self.batch(1), side, seen.clone())
         };

@@ -7,9 +7,10 @@ use crate::inputs::Expected;
 use crate::ops::{Attention, Context, KvOps};
 use crate::{Error, SequenceId};
 use burn::backend::Dispatch;
-use burn::tensor::Tensor;
+use burn::tensor::{Int, Tensor};
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::ops::Range;
 use turboquant_core::QueryShape;
 
 /// Neighbouring sequences that get as many tokens. They are one batch to the kernels.
@@ -19,8 +20,18 @@ struct Run {
     /// Of the step's sequences and tokens, those before it.
     first_sequence: usize,
     first_token: usize,
-    /// By the layers' kind and their query heads per KV head.
-    plans: HashMap<[usize; 2], Planned>,
+    /// After how many tokens the prefix cache takes its one sequence.
+    checkpoint: Option<usize>,
+    /// By the layers' kind, their query heads per KV head, and the piece's first token.
+    plans: HashMap<[usize; 3], Planned>,
+}
+
+impl Run {
+    /// Its tokens, in one piece or on either side of the checkpoint.
+    fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let cut = self.checkpoint.unwrap_or(self.tokens);
+        [0..cut, cut..self.tokens].into_iter().filter(|piece| !piece.is_empty())
+    }
 }
 
 struct Planned {
@@ -28,10 +39,18 @@ struct Planned {
     plan: Plan,
 }
 
-/// New tokens on their way into a [`KvPool`]. They count once every layer has run.
-///
-/// Dropping it before then takes them back. That is exact unless some layer has stored more than 16 for
-/// a sequence, which is then as after a deep [rollback](KvPool::roll_back).
+/// The call of each piece of a run.
+type Calls = Vec<(Context, Attention)>;
+
+/// A copy of a sequence's exact tokens in one layer.
+struct Saved {
+    sequence: SequenceId,
+    layer: usize,
+    words: Tensor<1, Int>,
+}
+
+/// New tokens on their way into a [`KvPool`]. They count once every layer has run. Dropping it before then
+/// takes them back, as if they had never come.
 #[must_use]
 pub struct Step<'a> {
     pool: &'a mut KvPool,
@@ -40,6 +59,9 @@ pub struct Step<'a> {
     lengths: Vec<usize>,
     runs: Vec<Run>,
     has_run: Vec<bool>,
+    /// What it has overwritten, in case it is dropped.
+    backups: Vec<Saved>,
+    checkpoints: Vec<Saved>,
 }
 
 impl<'a> Step<'a> {
@@ -50,9 +72,10 @@ impl<'a> Step<'a> {
         let lengths =
             added.iter().map(|&(sequence, _)| pool.len(sequence)).collect::<Result<_, _>>()?;
         let edits = pool.ledger.begin(added)?;
-        pool.apply(&edits, |_| true);
+        pool.apply(&edits);
+        let checkpoint = |&(sequence, tokens): &(_, _)| pool.ledger.checkpoint_in(sequence, tokens);
         let (mut runs, mut first_sequence, mut first_token) = (Vec::new(), 0, 0);
-        for run in added.chunk_by(|a, b| a.1 == b.1) {
+        for run in added.chunk_by(|a, b| a.1 == b.1 && checkpoint(a).or(checkpoint(b)).is_none()) {
             let (sequences, tokens) =
                 (run.iter().map(|&(sequence, _)| sequence).collect(), run[0].1);
             runs.push(Run {
@@ -60,6 +83,7 @@ impl<'a> Step<'a> {
                 tokens,
                 first_sequence,
                 first_token,
+                checkpoint: checkpoint(&run[0]),
                 plans: HashMap::new(),
             });
             (first_sequence, first_token) =
@@ -71,6 +95,8 @@ impl<'a> Step<'a> {
             added: added.to_vec(),
             lengths,
             runs,
+            backups: Vec::new(),
+            checkpoints: Vec::new(),
         })
     }
 
@@ -108,7 +134,7 @@ impl<'a> Step<'a> {
             let own = inputs[index].clone().narrow(0, run.first_token, sequences * run.tokens);
             own.reshape([sequences, run.tokens, heads, dim]).swap_dims(1, 2)
         });
-        Ok(joined(outputs.into_iter().map(|output| output.swap_dims(1, 2).flatten(0, 1)).collect()))
+        Ok(joined(outputs.into_iter().map(|output| output.swap_dims(1, 2).flatten(0, 1)), 0))
     }
 
     /// The same for a left-padded batch, `[sequences, heads, most tokens, dim]`. The padding is not read,
@@ -140,17 +166,17 @@ impl<'a> Step<'a> {
             }
             _ => output,
         };
-        Ok(joined(outputs.into_iter().map(padded).collect()))
+        Ok(joined(outputs.into_iter().map(padded), 0))
     }
 
-    /// Checks a layer's inputs, and gives each run its call.
+    /// Checks a layer's inputs, and gives each run its calls.
     fn prepare(
         &mut self,
         layer: usize,
         [queries, keys, values]: &[Tensor<4>; 3],
         sequences: usize,
         tokens: usize,
-    ) -> Result<Vec<(Context, Attention)>, Error> {
+    ) -> Result<Vec<Calls>, Error> {
         let (pool, own) = (&*self.pool, self.pool.layer(layer)?);
         if self.has_run[layer] {
             return Err(Error::LayerDone { layer });
@@ -161,13 +187,13 @@ impl<'a> Step<'a> {
         expected.chunk_of(keys, values, tokens)?;
         let shape = expected.queries(queries, Some(tokens))?;
 
-        let call = |run: &mut Run| {
+        let call = |run: &mut Run, piece: Range<usize>| {
             let (batch, shape) =
-                (pool.batch(run.sequences.len()), QueryShape { tokens: run.tokens, ..shape });
+                (pool.batch(run.sequences.len()), QueryShape { tokens: piece.len(), ..shape });
             let lengths = &self.lengths[run.first_sequence..][..batch.sequences];
-            let workload = |length: &usize| own.layer.workload(batch, length + shape.tokens, shape);
+            let workload = |length: &usize| own.layer.workload(batch, length + piece.end, shape);
             let longest = workload(lengths.iter().max().expect("a run has sequences"))?;
-            let planned = match run.plans.entry([own.kind, shape.group]) {
+            let planned = match run.plans.entry([own.kind, shape.group, piece.start]) {
                 Entry::Occupied(planned) => planned.into_mut(),
                 Entry::Vacant(place) => {
                     let contexts = lengths.iter().map(|length| Ok(workload(length)?.context));
@@ -175,47 +201,76 @@ impl<'a> Step<'a> {
                         .layer
                         .engine
                         .plan(longest, &contexts.collect::<Result<Vec<_>, Error>>()?)?;
-                    let listing = pool.ledger.listing(&run.sequences, own.group, run.tokens)?;
+                    let listing = pool.ledger.listing(&run.sequences, own.group, piece.clone())?;
                     place.insert(Planned { uploaded: own.upload(listing), plan })
                 }
             };
             Ok((own.context(&planned.uploaded), own.layer.attention(longest, planned.plan.clone())))
         };
-        self.runs.iter_mut().map(call).collect()
+        self.runs
+            .iter_mut()
+            .map(|run| run.pieces().map(|piece| call(run, piece)).collect())
+            .collect()
     }
 
     /// `input` gives a run's queries, keys or values.
     fn run(
         &mut self,
         layer: usize,
-        calls: Vec<(Context, Attention)>,
+        calls: Vec<Calls>,
         input: impl Fn(&Run, usize) -> Tensor<4>,
     ) -> Vec<Tensor<4>> {
-        let attend = |(run, (context, attention)): (&Run, (Context, Attention))| {
-            let [queries, keys, values] = [0, 1, 2].map(|index| input(run, index).into_dispatch());
-            Tensor::from_dispatch(self.pool.layers[layer].tensors.run(|buffers| {
-                Dispatch::kv_forward(buffers, queries, keys, values, context, attention)
-            }))
-        };
-        let outputs = self.runs.iter().zip(calls).map(attend).collect();
         self.has_run[layer] = true;
-        if !self.has_run.contains(&false) {
-            self.pool.ledger.commit(&self.added);
+        let (pool, is_last) = (&*self.pool, !self.has_run.contains(&false));
+        let save = |sequence| Saved { sequence, layer, words: pool.save_slot(layer, sequence) };
+        for &(sequence, tokens) in &self.added {
+            if !is_last && pool.ledger.needs_backup(sequence, tokens) {
+                self.backups.push(save(sequence));
+            }
+        }
+
+        let mut outputs = Vec::new();
+        for (run, calls) in self.runs.iter().zip(calls) {
+            let attend = |(piece, (context, attention)): (Range<usize>, _)| {
+                let [queries, keys, values] = [0, 1, 2].map(|index| match input(run, index) {
+                    whole if piece.len() == run.tokens => whole.into_dispatch(),
+                    whole => whole.narrow(2, piece.start, piece.len()).into_dispatch(),
+                });
+                let output = pool.layers[layer].tensors.run(|buffers| {
+                    Dispatch::kv_forward(buffers, queries, keys, values, context, attention)
+                });
+                if run.checkpoint == Some(piece.end) {
+                    self.checkpoints.push(save(run.sequences[0]));
+                }
+                Tensor::from_dispatch(output)
+            };
+            outputs.push(joined(run.pieces().zip(calls).map(attend), 2));
+        }
+        if is_last {
+            for (sequence, slot) in self.pool.ledger.commit(&self.added) {
+                for saved in self.checkpoints.extract_if(.., |saved| saved.sequence == sequence) {
+                    self.pool.restore_slot(saved.layer, slot, saved.words);
+                }
+            }
         }
         outputs
     }
 }
 
 /// `cat` would copy even a single one.
-fn joined<const D: usize>(mut parts: Vec<Tensor<D>>) -> Tensor<D> {
-    if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(parts, 0) }
+fn joined<const D: usize>(parts: impl Iterator<Item = Tensor<D>>, axis: usize) -> Tensor<D> {
+    let mut parts: Vec<_> = parts.collect();
+    if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(parts, axis) }
 }
 
 impl Drop for Step<'_> {
     fn drop(&mut self) {
         if self.has_run.contains(&false) && !std::thread::panicking() {
-            let edits = self.pool.ledger.abandon(&self.added, self.has_run.contains(&true));
-            self.pool.apply(&edits, |layer| self.has_run[layer]);
+            self.pool.ledger.abandon(&self.added, self.has_run.contains(&true));
+            for Saved { sequence, layer, words } in self.backups.drain(..) {
+                let slot = self.pool.ledger.slot(sequence).expect("a step's sequences are open");
+                self.pool.restore_slot(layer, slot, words);
+            }
         }
     }
 }

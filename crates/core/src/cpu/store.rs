@@ -4,7 +4,7 @@ use super::codec::{mark_largest, write_channel_ranges};
 use super::{Buffers, Chunk, Engine, Originals, exact_start, read_vector, widen_into};
 use crate::cpu::simd::dot;
 use crate::protection::{self, Channel, LEAST_ENERGY};
-use crate::{Codec, Element, Format, Side, SideLayout};
+use crate::{Codec, Element, Side, SideLayout};
 use half::bf16;
 use rayon::prelude::*;
 use std::ops::Range;
@@ -187,7 +187,7 @@ fn residual<E: Element>(vector: &[E], offset: &[f32], channel: usize) -> f32 {
     vector.get(channel).map_or(0.0, |value| value.widen() - offset.get(channel).unwrap_or(&0.0))
 }
 
-/// Of each channel, over the 16 tokens nearest the page's start that exist when `start` is coded.
+/// Of each channel, over the samples of the page that opens at `start`.
 fn energies<E: Element>(
     originals: &Originals<E>,
     stream: usize,
@@ -195,10 +195,8 @@ fn energies<E: Element>(
     part: SideLayout,
     offset: &[f32],
 ) -> Vec<f32> {
-    let format = originals.layout.format();
-    let end = start + Format::OFFSET_TOKENS.min(format.window_tokens() + 1);
     let mut sums = vec![0.0; part.padded_dim];
-    for position in end.saturating_sub(Format::OFFSET_TOKENS).max(format.sink_tokens())..end {
+    for position in originals.layout.format().header_samples(start) {
         for (channel, sum) in sums.iter_mut().enumerate() {
             *sum += residual(originals.get(part.side, stream, position), offset, channel).powi(2);
         }

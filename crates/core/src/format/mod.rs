@@ -166,6 +166,17 @@ impl Format {
         (0..self.sink_tokens.min(visible)).chain(self.coded_positions(visible).end..visible)
     }
 
+    /// The exact window at `length`, less the positions that are still exact at `intact`.
+    pub(crate) fn lost_positions(&self, intact: usize, length: usize) -> Range<usize> {
+        self.coded_positions(length).end..self.coded_positions(intact).end.min(length)
+    }
+
+    /// The 16 positions nearest the `start` of a page that exist when it is coded.
+    pub(crate) fn header_samples(&self, start: usize) -> Range<usize> {
+        let end = start + Self::OFFSET_TOKENS.min(self.window_tokens + 1);
+        end.saturating_sub(Self::OFFSET_TOKENS).max(self.sink_tokens)..end
+    }
+
     /// How many of the latest tokens are kept exact.
     #[doc(hidden)]
     pub const fn ring_tokens(&self) -> usize {

@@ -33,6 +33,13 @@ pub enum PoolError {
         "cannot take back {given} tokens: the sequence, or its sliding window, has {most} to give"
     )]
     RollBack { given: usize, most: usize },
+    /// Tokens that would stay were coded with the help of the `given` ones. `allowed` is the next number
+    /// that can be taken back.
+    #[error(
+        "cannot take back {given} tokens, since those just before them were coded with their help; take \
+         back {allowed}, and run the difference again"
+    )]
+    Dependent { given: usize, allowed: usize },
     /// There are `given` ids for a sequence of `expected` tokens.
     #[error("expected the ids of the sequence's {expected} tokens, got {given}")]
     TokenIds { expected: usize, given: usize },

@@ -1,7 +1,7 @@
 //! The pages of the layers that page alike.
 
 use super::{Listing, PageCounts, PoolError};
-use crate::{Layout, PageTable};
+use crate::{Format, Layout, PageTable};
 use std::ops::Range;
 
 /// The part of a layout that decides which pages a sequence holds. Layers with equal ones can share
@@ -104,12 +104,17 @@ impl Group {
     }
 
     pub fn trim(&mut self, held: &mut Held, length: usize) {
+        let kept = self.kept_of(held, length);
+        held.ids.drain(kept.end..).for_each(|page| self.count(page, Holder::Sequence, -1));
+        held.ids.drain(..kept.start).for_each(|page| self.count(page, Holder::Sequence, -1));
+        held.first += kept.start;
+    }
+
+    /// Where in `held.ids` the pages of a sequence of `length` are.
+    fn kept_of(&self, held: &Held, length: usize) -> Range<usize> {
         let kept = self.layout.kept_pages(length);
         let end = kept.end.saturating_sub(held.first).min(held.ids.len());
-        let behind = kept.start.saturating_sub(held.first).min(end);
-        held.ids.drain(end..).for_each(|page| self.count(page, Holder::Sequence, -1));
-        held.ids.drain(..behind).for_each(|page| self.count(page, Holder::Sequence, -1));
-        held.first += behind;
+        kept.start.saturating_sub(held.first).min(end)..end
     }
 
     /// The least length that still finds all the pages in its reach.
@@ -120,10 +125,15 @@ impl Group {
         }
     }
 
-    /// The exact window at `length`, less the positions that are still exact at `intact`.
-    pub fn lost_positions(&self, intact: usize, length: usize) -> Range<usize> {
-        let format = self.layout.format();
-        format.coded_positions(length).end..format.coded_positions(intact).end.min(length)
+    /// That of any of its layers, for what they have in common.
+    pub fn format(&self) -> Format {
+        self.layout.format()
+    }
+
+    /// Those of a sequence's pages that it holds at `length`.
+    pub fn kept(&self, held: &Held, length: usize) -> Held {
+        let kept = self.kept_of(held, length);
+        Held { first: held.first + kept.start, ids: held.ids[kept].to_vec() }
     }
 
     /// Of each sequence's pages, slot and length. A place with no page has page 0, which no query

@@ -7,6 +7,7 @@
 mod error;
 mod group;
 mod prefix;
+mod rollback;
 mod step;
 
 pub use error::PoolError;
@@ -15,7 +16,7 @@ pub use prefix::Resumed;
 
 use crate::{Format, PageTable};
 use group::{Group, Held, Holder};
-use prefix::Entry;
+use prefix::{Checkpoint, Entry};
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -45,6 +46,16 @@ pub struct Progress {
 
 impl Progress {
     const START: Self = Self { length: 0, spare: Format::SPARE_TOKENS, is_exact: true };
+
+    /// The least length whose exact window it still has.
+    fn intact(&self) -> usize {
+        self.length.saturating_sub(self.spare)
+    }
+
+    fn after(self, added: usize) -> Self {
+        let spare = (self.spare + added).min(Format::SPARE_TOKENS);
+        Self { length: self.length + added, spare, ..self }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -53,6 +64,7 @@ struct State {
     slot: u32,
     /// By group.
     held: Vec<Held>,
+    checkpoint: Option<Box<Checkpoint>>,
 }
 
 /// Some sequences, as one group's layers see them.
@@ -120,6 +132,8 @@ pub struct PageCounts {
 #[derive(Debug)]
 pub struct Ledger {
     groups: Vec<Group>,
+    /// Each that some layer has.
+    formats: Vec<Format>,
     sequences: HashMap<SequenceId, State>,
     slots: usize,
     free_slots: Vec<u32>,
@@ -128,10 +142,15 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    /// For groups of so many pages, and so many slots.
-    pub fn new(groups: impl IntoIterator<Item = (Paging, u32)>, slots: u32) -> Self {
+    /// For groups of so many pages, whose layers have these formats, and so many slots.
+    pub fn new(
+        groups: impl IntoIterator<Item = (Paging, u32)>,
+        formats: Vec<Format>,
+        slots: u32,
+    ) -> Self {
         Self {
             groups: groups.into_iter().map(|(paging, pages)| Group::new(paging, pages)).collect(),
+            formats,
             sequences: HashMap::new(),
             slots: slots as usize,
             free_slots: (0..slots).rev().collect(),
@@ -162,7 +181,7 @@ impl Ledger {
         let held =
             self.groups.iter_mut().zip(pages).map(|(group, pages)| group.take(pages)).collect();
         let slot = self.take_slot();
-        Ok(self.admit(State { progress, slot, held }))
+        Ok(self.admit(State { progress, slot, held, checkpoint: None }))
     }
 
     /// Ends a sequence.
@@ -189,28 +208,13 @@ impl Ledger {
         }
         let mut edits = Edits::default();
         for ((id, own), &source) in ids.iter().zip(&old).zip(sources) {
-            let state = State { slot: own.slot, ..old[source].clone() };
+            let state = State { slot: own.slot, checkpoint: None, ..old[source].clone() };
             edits.slots.push(old[source].slot, own.slot);
             self.count(&state, Holder::Sequence, 1);
             self.sequences.insert(*id, state);
         }
         old.iter().for_each(|state| self.count(state, Holder::Sequence, -1));
         Ok(edits)
-    }
-
-    /// Takes back the last `tokens` of a sequence.
-    pub fn roll_back(&mut self, id: SequenceId, tokens: usize) -> Result<Edits, PoolError> {
-        let state = self.state(id)?;
-        let (now, most) = (state.progress, state.progress.length - self.shortest(state));
-        if tokens > most {
-            return Err(PoolError::RollBack { given: tokens, most });
-        }
-        let length = now.length - tokens;
-        let refills = self.refills(state, now.length, now.spare, length);
-        let is_exact = now.is_exact && refills.is_empty();
-        let progress = Progress { length, spare: now.spare.saturating_sub(tokens), is_exact };
-        self.set_progress(id, if length == 0 { Progress::START } else { progress });
-        Ok(Edits { refills, ..Edits::default() })
     }
 
     /// How far a sequence has come.
@@ -229,19 +233,18 @@ impl Ledger {
         Ok((held.first, &held.ids))
     }
 
-    /// Some sequences, with room in the table for `added` more tokens each.
+    /// Some sequences as they are before the tokens `added` of a step, with room in the table for those.
     pub fn listing(
         &self,
         ids: &[SequenceId],
         group: usize,
-        added: usize,
+        added: Range<usize>,
     ) -> Result<Listing, PoolError> {
-        Ok(self.groups[group].listing(
-            self.distinct(ids.iter().copied())?
-                .iter()
-                .map(|state| (&state.held[group], state.slot, state.progress.length)),
-            added,
-        ))
+        let states = self.distinct(ids.iter().copied())?;
+        let rows = states
+            .iter()
+            .map(|state| (&state.held[group], state.slot, state.progress.length + added.start));
+        Ok(self.groups[group].listing(rows, added.len()))
     }
 
     /// A group's pages.
@@ -256,6 +259,10 @@ impl Ledger {
 
     fn state(&self, id: SequenceId) -> Result<&State, PoolError> {
         self.sequences.get(&id).ok_or(PoolError::UnknownSequence { id })
+    }
+
+    fn state_mut(&mut self, id: SequenceId) -> &mut State {
+        self.sequences.get_mut(&id).expect("the id was checked")
     }
 
     fn distinct(&self, ids: impl Iterator<Item = SequenceId>) -> Result<Vec<&State>, PoolError> {
@@ -282,7 +289,7 @@ impl Ledger {
         self.count(&source, holder, 1);
         let (slot, mut edits) = (self.take_slot(), Edits::default());
         edits.slots.push(source.slot, slot);
-        (State { slot, ..source }, edits)
+        (State { slot, checkpoint: None, ..source }, edits)
     }
 
     fn check_slot(&self) -> Result<(), PoolError> {
@@ -298,22 +305,6 @@ impl Ledger {
             self.evict(self.least_needed());
         }
         self.free_slots.pop().expect("an entry has just given up its slot")
-    }
-
-    /// The length that a sequence can go back to. Sliding windows have freed what a shorter one reads.
-    fn shortest(&self, state: &State) -> usize {
-        let of_group = |(group, held): (&Group, &Held)| group.shortest(held);
-        self.groups.iter().zip(&state.held).map(of_group).max().unwrap_or(0)
-    }
-
-    /// The exact tokens that `length` needs, and that were overwritten on the way to `reached`.
-    fn refills(&self, state: &State, reached: usize, spare: usize, length: usize) -> Vec<Refill> {
-        let refill = |(index, (group, held)): (usize, (&Group, &Held))| {
-            let positions = group.lost_positions(reached.saturating_sub(spare), length);
-            let listing = || group.listing([(held, state.slot, reached)].into_iter(), 0);
-            (!positions.is_empty()).then(|| Refill { group: index, listing: listing(), positions })
-        };
-        self.groups.iter().zip(&state.held).enumerate().filter_map(refill).collect()
     }
 
     /// Gives back the pages that the sequence does not need there.

@@ -1,17 +1,29 @@
-//! The prefix cache. An entry is a frozen sequence with its token ids, and a hit is a fork of it that
-//! is rolled back to what the prompt shares. Ids are compared whole, so there is no hash to collide.
+//! The prefix cache. An entry is a frozen sequence with its token ids, and a hit is a fork of it, which is
+//! just what a cold run gives. Ids are compared whole, so there is no hash to collide.
 
 use super::group::Holder;
+use super::rollback::Return;
 use super::{Edits, Ledger, PoolError, SequenceId, State};
 use crate::Format;
 use std::cmp::Reverse;
+
+/// An entry that this many requests have gone on from is shared, and not just an earlier turn.
+const SHARED_HITS: usize = 2;
+
+/// Where a prompt parts from an earlier one in mid-turn. Nothing exact is kept there yet, so the sequence is
+/// remembered when it passes.
+#[derive(Clone, Debug)]
+pub(super) struct Checkpoint {
+    namespace: String,
+    tokens: Vec<u32>,
+}
 
 #[derive(Debug)]
 pub(super) struct Entry {
     namespace: String,
     tokens: Vec<u32>,
     state: State,
-    /// Those at its end, which no other entry could have served exactly.
+    /// Requests that it has served.
     hits: usize,
     /// Whether a later entry goes on from it, and so holds nearly all of its pages.
     is_outgrown: bool,
@@ -25,7 +37,7 @@ pub struct Resumed {
     pub sequence: SequenceId,
     /// How many of the prompt's tokens it has. That is never all, so that the last gives logits.
     pub tokens: usize,
-    /// Whether it is just what a cold run of those gives.
+    /// Whether it is just what a cold run of those gives, as every hit is.
     pub is_exact: bool,
 }
 
@@ -39,8 +51,11 @@ impl Ledger {
     ) -> Result<Edits, PoolError> {
         let state = self.named(id, tokens)?.clone();
         self.check_slot()?;
+        if !state.progress.is_exact {
+            return Ok(Edits::default());
+        }
         let (copy, edits) = self.copy(state, Holder::Cache);
-        self.insert(namespace, tokens, copy);
+        self.insert(namespace, tokens, copy, 0);
         Ok(edits)
     }
 
@@ -51,15 +66,17 @@ impl Ledger {
         namespace: &str,
         tokens: &[u32],
     ) -> Result<(), PoolError> {
-        self.named(id, tokens)?;
+        if !self.named(id, tokens)?.progress.is_exact {
+            return self.close(id);
+        }
         let state = self.sequences.remove(&id).expect("it was just found");
         self.count(&state, Holder::Cache, 1);
         self.count(&state, Holder::Sequence, -1);
-        self.insert(namespace, tokens, state);
+        self.insert(namespace, tokens, State { checkpoint: None, ..state }, 0);
         Ok(())
     }
 
-    /// A new sequence with the longest start of `prompt` that is remembered in `namespace`.
+    /// A new sequence with the longest start of `prompt` whose exact state is kept in `namespace`.
     pub fn resume(
         &mut self,
         namespace: &str,
@@ -67,44 +84,76 @@ impl Ledger {
     ) -> Result<(Resumed, Edits), PoolError> {
         self.check_slot()?;
         let wanted = &prompt[..prompt.len().saturating_sub(1)];
-        let hit = |(index, entry): (usize, &Entry)| {
-            let shared =
-                entry.tokens.iter().zip(wanted).take_while(|(own, given)| own == given).count();
-            let (state, progress) = (&entry.state, entry.state.progress);
-            let is_exact = progress.is_exact && progress.length - shared <= progress.spare;
-            // Running a few tokens again is worth an exact result.
-            let worth = shared + if is_exact { Format::SPARE_TOKENS } else { 0 };
-            (shared >= self.shortest(state).max(1)).then_some((
-                worth,
-                is_exact,
-                Reverse(progress.length),
-                index,
-                shared,
-            ))
-        };
+        let (mut best, mut longest) = (None, 0);
         let own = self.entries.iter().enumerate().filter(|(_, entry)| entry.namespace == namespace);
-        let Some((.., index, tokens)) = own.filter_map(hit).max() else {
-            return Ok((
-                Resumed { sequence: self.open()?, tokens: 0, is_exact: true },
-                Edits::default(),
-            ));
-        };
+        for (index, Entry { tokens, state, .. }) in own {
+            let shared = tokens.iter().zip(wanted).take_while(|(own, given)| own == given).count();
+            longest = longest.max(shared);
+            if shared >= self.shortest(state).max(1)
+                && self.return_to(state.progress.intact(), shared) == Return::Exact
+            {
+                best = best.max(Some((shared, Reverse(tokens.len()), index)));
+            }
+        }
 
-        let mut entry = self.entries.remove(index);
-        let state = entry.state.clone();
-        entry.hits += usize::from(tokens + state.progress.spare >= state.progress.length);
-        self.entries.push(entry);
-        let (copy, edits) = self.copy(state, Holder::Sequence);
-        let (extra, sequence) = (copy.progress.length - tokens, self.admit(copy));
-        let refills = self.roll_back(sequence, extra)?.refills;
-        let is_exact = self.progress(sequence)?.is_exact;
-        Ok((Resumed { sequence, tokens, is_exact }, Edits { refills, ..edits }))
+        let (tokens, sequence, edits) = match best {
+            None => (0, self.open()?, Edits::default()),
+            Some((tokens, Reverse(length), index)) => {
+                let mut entry = self.entries.remove(index);
+                let state = entry.state.clone();
+                entry.hits += 1;
+                self.entries.push(entry);
+                let (copy, edits) = self.copy(state, Holder::Sequence);
+                let sequence = self.admit(copy);
+                let _exact = self.roll_back(sequence, length - tokens, &[])?;
+                (tokens, sequence, edits)
+            }
+        };
+        // Running a few tokens again costs less than a slot.
+        if longest > tokens + Format::SPARE_TOKENS {
+            let (namespace, tokens) = (namespace.to_owned(), wanted[..longest].to_vec());
+            self.state_mut(sequence).checkpoint = Some(Box::new(Checkpoint { namespace, tokens }));
+        }
+        Ok((Resumed { sequence, tokens, is_exact: true }, edits))
+    }
+
+    /// After how many of its `added` tokens a sequence is to be remembered, if it is.
+    pub fn checkpoint_in(&self, id: SequenceId, added: usize) -> Option<usize> {
+        let state = &self.sequences[&id];
+        Some(state.checkpoint.as_ref()?.tokens.len() - state.progress.length)
+            .filter(|&before| before <= added)
+    }
+
+    /// Makes the entry of such a sequence, before its step is counted, and returns the slot. Later tokens of
+    /// the step share its last page, in rows that the entry does not read.
+    pub(super) fn keep_checkpoint(&mut self, id: SequenceId, added: usize) -> Option<u32> {
+        let before = self.checkpoint_in(id, added)?;
+        let Checkpoint { namespace, tokens } = *self.state_mut(id).checkpoint.take()?;
+        let is_twin = |entry: &Entry| entry.namespace == namespace && entry.tokens == tokens;
+        if self.check_slot().is_err() || self.entries.iter().any(is_twin) {
+            return None;
+        }
+        let State { progress, slot, ref held, .. } = self.sequences[&id];
+        let held = self.groups.iter().zip(held).map(|(group, held)| group.kept(held, tokens.len()));
+        let state = State {
+            progress: progress.after(before),
+            slot,
+            held: held.collect(),
+            checkpoint: None,
+        };
+        let (copy, _) = self.copy(state, Holder::Cache);
+        let slot = copy.slot;
+        self.insert(&namespace, &tokens, copy, SHARED_HITS);
+        Some(slot)
     }
 
     /// Drops all that is remembered in `namespace`.
     pub fn forget(&mut self, namespace: &str) {
         while let Some(index) = self.entries.iter().position(|entry| entry.namespace == namespace) {
             self.evict(index);
+        }
+        for state in self.sequences.values_mut() {
+            state.checkpoint.take_if(|checkpoint| checkpoint.namespace == namespace);
         }
     }
 
@@ -116,7 +165,10 @@ impl Ledger {
 
     /// The entry to give up for its slot. A conversation's earlier turns go before any one's latest.
     pub(super) fn least_needed(&self) -> usize {
-        self.entries.iter().position(|entry| entry.is_outgrown && entry.hits < 2).unwrap_or(0)
+        self.entries
+            .iter()
+            .position(|entry| entry.is_outgrown && entry.hits < SHARED_HITS)
+            .unwrap_or(0)
     }
 
     fn named(&self, id: SequenceId, tokens: &[u32]) -> Result<&State, PoolError> {
@@ -125,33 +177,19 @@ impl Ledger {
         if given == expected { Ok(state) } else { Err(PoolError::TokenIds { expected, given }) }
     }
 
-    /// Of two entries of the same tokens, the newer stays unless only the older is exact.
-    fn insert(&mut self, namespace: &str, tokens: &[u32], state: State) {
-        let is_start =
-            |entry: &Entry| entry.namespace == namespace && tokens.starts_with(&entry.tokens);
-        let twin = self
-            .entries
-            .iter()
-            .position(|entry| entry.tokens.len() == tokens.len() && is_start(entry));
-        self.entries
-            .iter_mut()
-            .filter(|entry| is_start(entry))
-            .for_each(|entry| entry.is_outgrown = true);
-        let last = self.entries.len();
-        self.entries.push(Entry {
-            namespace: namespace.to_owned(),
-            tokens: tokens.to_vec(),
-            state,
-            hits: 0,
-            is_outgrown: false,
-        });
-        if let Some(twin) = twin {
-            let [older, newer] = self.entries.get_disjoint_mut([twin, last]).expect("they differ");
-            if older.state.progress.is_exact && !newer.state.progress.is_exact {
-                std::mem::swap(&mut older.state, &mut newer.state);
+    /// Of two entries of the same tokens, the newer stays.
+    fn insert(&mut self, namespace: &str, tokens: &[u32], state: State, mut hits: usize) {
+        let mut twin = None;
+        for (index, entry) in self.entries.iter_mut().enumerate() {
+            if entry.namespace == namespace && tokens.starts_with(&entry.tokens) {
+                entry.is_outgrown = true;
+                if entry.tokens.len() == tokens.len() {
+                    (twin, hits) = (Some(index), entry.hits);
+                }
             }
-            newer.hits = older.hits;
-            self.evict(twin);
         }
+        let (namespace, tokens) = (namespace.to_owned(), tokens.to_vec());
+        self.entries.push(Entry { namespace, tokens, state, hits, is_outgrown: false });
+        twin.into_iter().for_each(|twin| self.evict(twin));
     }
 }

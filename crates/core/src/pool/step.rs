@@ -1,6 +1,7 @@
 //! Making room for a step, and counting it once every layer has run.
 
 use super::group::Holder;
+use super::rollback::Return;
 use super::{Copies, Edits, Ledger, PoolError, Progress, SequenceId};
 use crate::{Format, MAX_TOKENS};
 use std::collections::HashMap;
@@ -61,30 +62,32 @@ impl Ledger {
         Ok(Edits { pages, ..Edits::default() })
     }
 
-    /// Counts a step that has begun.
-    pub fn commit(&mut self, step: &[(SequenceId, usize)]) {
+    /// Counts a step that has begun. Returns each sequence whose [checkpoint](Self::checkpoint_in) is kept,
+    /// with the slot that its exact tokens go to, in this order.
+    pub fn commit(&mut self, step: &[(SequenceId, usize)]) -> Vec<(SequenceId, u32)> {
+        let mut kept = Vec::new();
         for &(id, added) in step {
-            let now = self.sequences[&id].progress;
-            let spare = (now.spare + added).min(Format::SPARE_TOKENS);
-            self.set_progress(id, Progress { length: now.length + added, spare, ..now });
+            kept.extend(self.keep_checkpoint(id, added).map(|slot| (id, slot)));
+            self.set_progress(id, self.sequences[&id].progress.after(added));
         }
+        kept
     }
 
-    /// Undoes a step that has begun. The edits are for those layers that have run, if any has.
-    pub fn abandon(&mut self, step: &[(SequenceId, usize)], has_run: bool) -> Edits {
-        let mut edits = Edits::default();
+    /// Whether so many more tokens overwrite exact ones that the sequence would need without them.
+    pub fn needs_backup(&self, id: SequenceId, added: usize) -> bool {
+        let now = self.sequences[&id].progress;
+        self.return_to(now.after(added).intact(), now.length) != Return::Exact
+    }
+
+    /// Undoes a step that has begun. In any layer that has run, the caller restores the exact tokens of each
+    /// sequence that [needs that](Self::needs_backup).
+    pub fn abandon(&mut self, step: &[(SequenceId, usize)], has_run: bool) {
         for &(id, added) in step {
-            let state = &self.sequences[&id];
-            let (now, added) = (state.progress, if has_run { added } else { 0 });
-            let refills = self.refills(state, now.length + added, Format::SPARE_TOKENS, now.length);
-            let spare = now.spare.min(Format::SPARE_TOKENS.saturating_sub(added));
-            self.set_progress(
-                id,
-                Progress { spare, is_exact: now.is_exact && refills.is_empty(), ..now },
-            );
-            edits.refills.extend(refills);
+            let now = self.sequences[&id].progress;
+            let overwritten = if has_run && !self.needs_backup(id, added) { added } else { 0 };
+            let spare = now.spare.min(Format::SPARE_TOKENS.saturating_sub(overwritten));
+            self.set_progress(id, Progress { spare, ..now });
         }
-        edits
     }
 
     fn needs(&self, step: &[(SequenceId, usize)], index: usize) -> Needs {

@@ -1,7 +1,7 @@
 //! The session file, which `docs/format.md` describes.
 
 use super::{Layer, Session, SessionError, version_1};
-use crate::file::{read_bytes, write_whole};
+use crate::file::{read_bytes, write_private};
 use crate::pool::{Paging, Progress};
 use crate::{Format, HeadShape, Layout, MAX_TOKENS, Precision};
 use safetensors::tensor::TensorView;
@@ -49,13 +49,13 @@ fn names(layer: usize) -> [String; 2] {
 }
 
 impl Session {
-    /// Writes it as a safetensors file, whole or not at all.
+    /// Writes it as a safetensors file, whole or not at all. Only its owner can read a new one.
     ///
     /// # Errors
     /// If the file cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), SessionError> {
         let path = path.as_ref();
-        let write = || Ok(write_whole(path, self.to_bytes()?)?);
+        let write = || Ok(write_private(path, self.to_bytes()?)?);
         write().map_err(|error: Box<dyn Error>| SessionError::Write {
             path: path.to_owned(),
             reason: error.to_string(),
@@ -180,6 +180,8 @@ impl Session {
                 bytemuck::pod_collect_to_vec(tensor(&names[0], Dtype::U32, Some(&shapes[0]))?);
             let mut exact = tensor(&names[1], exact_dtype, Some(&shapes[1]))?.to_vec();
             if version == Some(1) {
+                // A cold run would give its keys a balance and corrections.
+                session.progress.is_exact &= !format.protects_keys();
                 words = version_1::pages(&layout, &words);
                 exact = version_1::exact(&layout, precision, &exact);
             }

@@ -14,7 +14,7 @@ pub fn register(suite: &mut Suite) {
         smollm2_unquantized_gives_the_reply_of_transformers,
         smollm2_at_k4v4_is_within_a_kl_of_one_hundredth,
         smollm2_with_channels_rescaled_loses_no_more,
-        smollm2_after_a_hit_in_mid_turn_is_close_to_a_cold_run,
+        smollm2_replies_to_a_shared_system_prompt_as_it_does_alone,
     );
 }
 
@@ -63,35 +63,21 @@ fn smollm2_unquantized_gives_the_reply_of_transformers() -> Outcome {
     Ok(())
 }
 
-/// Such a hit reads its last 16 tokens through their codes, where a cold run reads them exactly.
-fn smollm2_after_a_hit_in_mid_turn_is_close_to_a_cold_run() -> Outcome {
-    const HITS: [usize; 4] = [100, 160, 220, 280];
+fn smollm2_replies_to_a_shared_system_prompt_as_it_does_alone() -> Outcome {
     let tokens = Tokenizer::load(&CHECKPOINT)?.encode(include_str!("../reference/story.txt"))?;
-    let cold = logits(&MODEL, "k4v4", &tokens[..320], &[320]);
     let layers = MODEL.cache_configs(&ModelFormat::default())?;
     let mut pool =
         KvPoolConfig::of_tokens(layers, 2048).with_max_sequences(5).init(MODEL.device())?;
-    let whole = pool.open()?;
-    MODEL.step(&mut pool, &[(whole, &tokens[..320])])?;
-    pool.retire(whole, "", &tokens[..320])?;
-
-    let hits = HITS.map(|hit| pool.resume("", &tokens[..=hit]).unwrap());
-    assert!(hits.iter().zip(HITS).all(|(resumed, hit)| resumed.tokens == hit && !resumed.is_exact));
-    let mut means = Vec::new();
-    for later in 0..24 {
-        let parts = hits.map(|hit| (hit.sequence, &tokens[hit.tokens + later..][..1]));
-        let given = MODEL.step(&mut pool, &parts)?.into_data().try_to_vec::<f32>()?;
-        let rows = given.chunks(MODEL.config().vocab_size).zip(HITS);
-        means.push(
-            rows.map(|(given, hit)| kl(&cold[hit + later], given)).sum::<f64>() / HITS.len() as f64,
-        );
+    for (own, expected_hits) in [(300, 0), (400, 0), (500, 135)] {
+        let prompt = [&tokens[..135], &tokens[own..own + 30]].concat();
+        let resumed = pool.resume("", &prompt)?;
+        assert_eq!(resumed.tokens, expected_hits);
+        let given = MODEL.step(&mut pool, &[(resumed.sequence, &prompt[resumed.tokens..])])?;
+        pool.retire(resumed.sequence, "", &prompt)?;
+        let alone = logits(&MODEL, "k4v4", &prompt, &[prompt.len()]).pop().unwrap();
+        let kl = kl(&alone, &given.into_data().try_to_vec::<f32>()?);
+        assert!(kl < 1e-6, "{kl}");
     }
-    let [soon, later] =
-        [&means[..16], &means[16..]].map(|some| some.iter().sum::<f64>() / some.len() as f64);
-    println!(
-        "KL from a cold run: {soon:.4} over the next 16 tokens, and {later:.4} over the 8 after"
-    );
-    assert!(soon < 0.01 && later < 0.01, "{soon}, {later}");
     Ok(())
 }
 

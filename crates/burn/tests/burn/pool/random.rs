@@ -136,22 +136,25 @@ impl Run {
             .nth(back)
             .map_or(Vec::new(), |(_, plain)| plain.tokens.clone());
         prompt.truncate(prompt.len().saturating_sub([0, 0, 40][self.below(3)]));
-        prompt.push(POISON);
+        prompt.extend(ids(self.below(1 << 20) as u32, 1));
         let resumed = self.served.pool.resume(namespace, &prompt)?;
-        prompt.truncate(resumed.tokens);
+        let (sequence, known) = (resumed.sequence, &prompt[..resumed.tokens]);
         if resumed.tokens > 0 {
             assert!(
                 self.remembered
                     .iter()
-                    .any(|(own, plain)| *own == namespace && plain.tokens.starts_with(&prompt))
+                    .any(|(own, plain)| *own == namespace && plain.tokens.starts_with(known))
             );
             self.note("hit");
         }
+        if let Err(error) = self.served.step(&[(sequence, &prompt[known.len()..])]) {
+            // The refusal has changed nothing, but the hit may have evicted a prefix.
+            assert!(matches!(error, Error::Pool(PoolError::Full { .. })), "{error}");
+            return self.served.pool.close(sequence);
+        }
         // How far it can go back depends on which entry it came from.
-        self.live.insert(
-            resumed.sequence,
-            Plain { longest: prompt.len() + 16, tokens: prompt, may_differ: !resumed.is_exact },
-        );
+        let longest = prompt.len() + 16;
+        self.live.insert(sequence, Plain { longest, tokens: prompt, may_differ: false });
         Ok(())
     }
 
@@ -208,7 +211,8 @@ fn random_operations_agree_with_a_plain_model(device: &Device) -> Outcome {
                 Err(Error::Pool(
                     PoolError::Full { .. }
                     | PoolError::Sequences { .. }
-                    | PoolError::RollBack { .. },
+                    | PoolError::RollBack { .. }
+                    | PoolError::Dependent { .. },
                 )) => {
                     assert_eq!(run.served.pool.usage(), before);
                     run.note("refusal");

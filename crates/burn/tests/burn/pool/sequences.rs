@@ -20,7 +20,7 @@ pub fn register(devices: &mut Devices) {
         a_full_pool_changes_nothing,
         an_abandoned_step_is_taken_back,
     );
-    register!(devices.on_cpu: layers_of_any_kind_share_one_budget, misuse_of_a_pool_is_refused);
+    register!(devices.on_cpu: nothing_depends_on_the_tokens_that_were_taken_back, layers_of_any_kind_share_one_budget, misuse_of_a_pool_is_refused);
     register!(devices.on_each_gpu: a_layer_past_the_largest_buffer_is_refused);
 }
 
@@ -93,6 +93,40 @@ fn a_deeper_rollback_is_close(device: &Device) -> Outcome {
     Ok(())
 }
 
+/// Two sequences differ only in what is taken back. The second kind of start has its balance taken late.
+fn nothing_depends_on_the_tokens_that_were_taken_back(device: &Device) -> Outcome {
+    let formats = ["k4v4", "k3v2+window=40", "vllm-4bit", "paper-outlier", "kivi2+window=32"];
+    for (format, alike) in formats.map(|format| (format, 0)).into_iter().chain([("k4v4", 50)]) {
+        let layers = vec![config().with_format(format!("{format}+page=32").parse()?)];
+        let (mut served, mut refusals) = (Served::new(layers, 512, 2, device), 0);
+        for (kept, back) in (1..90).step_by(3).flat_map(|kept| [(kept, 9), (kept, 70)]) {
+            let start = &[vec![7; alike], ids(100, 90)].concat()[..kept];
+            let pair = [1000, 2000].map(|first| served.open(&[start, &ids(first, back)].concat()));
+            let mut taken = back;
+            if let Err(error) = served.pool.roll_back(pair[0], back) {
+                let Error::Pool(PoolError::Dependent { allowed, .. }) = error else {
+                    panic!("{error}")
+                };
+                (taken, refusals) = (allowed, refusals + 1);
+                served.pool.roll_back(pair[0], taken)?;
+            }
+            served.pool.roll_back(pair[1], taken)?;
+            let [first, second] = pair.map(|sequence| {
+                served.step(&[(sequence, &ids(500, 60))]).unwrap();
+                let contents = served.contents(sequence, 0);
+                served.pool.close(sequence).unwrap();
+                contents
+            });
+            assert!(first == second, "{format}: {back} back to {kept}");
+        }
+        assert!(
+            refusals < 40 && (refusals == 0) == (format == "vllm-4bit"),
+            "{format}: {refusals}"
+        );
+    }
+    Ok(())
+}
+
 fn reordered_beams_go_their_own_ways(device: &Device) -> Outcome {
     let mut served = Served::usual(8, device);
     let old = [0, 1000, 2000].map(|first| ids(first, 150));
@@ -152,17 +186,14 @@ fn a_full_pool_changes_nothing(device: &Device) -> Outcome {
 fn an_abandoned_step_is_taken_back(device: &Device) -> Outcome {
     let mut served = Served::usual(4, device);
     let sequence = served.open(&ids(0, 140));
-    let (usage, before) = (served.pool.usage(), served.contents(sequence, 0));
-    for (added, is_exact) in [(16, true), (200, false)] {
-        let [queries, keys, values] = inputs(&ids(500, added), 0, device);
+    let usage = served.pool.usage();
+    for added in [16, 200] {
+        let [queries, keys, values] = inputs(&vec![POISON; added], 0, device);
         served.pool.step(&[(sequence, added)])?.forward(0, queries, keys, values)?;
-        assert_eq!(
-            (served.pool.len(sequence)?, served.pool.is_exact(sequence)?, served.pool.usage()),
-            (140, is_exact, usage)
-        );
-        let error = relative_error(served.contents(sequence, 0)[1].data(), before[1].data());
-        assert!(if is_exact { error == 0.0 } else { error < 0.04 }, "{error}");
+        assert_eq!(served.pool.usage(), usage);
+        served.assert_holds(sequence, &ids(0, 140));
     }
+    served.assert_goes_on(&[(sequence, &ids(0, 200))]);
     Ok(())
 }
 
