@@ -15,6 +15,7 @@ mod attention;
 mod common;
 mod dequantize;
 mod host;
+mod pack;
 mod rows;
 mod search;
 mod store;

@@ -97,6 +97,8 @@ pub fn kernels(
         for plan in [default].into_iter().chain(others) {
             kernels.forward(&mut cache, &chunk, &queries, plan)?;
             let mut launched = device.launched();
+            let pack =
+                (kernels.capabilities().has_few_bindings()).then(|| ("pack", launched.remove(0)));
             // Only a long chunk of protected keys has that launch, which comes first.
             let balance = (launched.len() == 5).then(|| ("balance", launched.remove(0)));
             add(
@@ -107,8 +109,11 @@ pub fn kernels(
                 plan == default,
             );
             if plan == default {
-                for (role, code) in
-                    ["store", "merge", "commit"].into_iter().zip(launched).chain(balance)
+                for (role, code) in ["store", "merge", "commit"]
+                    .into_iter()
+                    .zip(launched)
+                    .chain(balance)
+                    .chain(pack)
                 {
                     add(format!("{call}-{role}"), code, None, PlanSource::Heuristic, true);
                 }

@@ -111,7 +111,8 @@ impl Target {
             vector_register_count: None,
             plane_size_min: self.plane_width(),
             plane_size_max: self.plane_width(),
-            max_bindings: if is_wgsl { 8 } else { 1024 },
+            // The scalars take the eighth.
+            max_bindings: if is_wgsl { 7 } else { 1024 },
             max_shared_memory_size: self.shared_bytes(),
             max_cube_count: (65_535, 65_535, 65_535),
             max_units_per_cube: units,

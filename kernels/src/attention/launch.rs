@@ -115,6 +115,24 @@ impl Kernels {
         // cache's sequences, and no more splits than the plan.
         unsafe {
             match plan.routine {
+                Routine::Portable if self.capabilities.has_few_bindings() => {
+                    portable::decode_by_words::launch_unchecked(
+                        &self.client,
+                        self.grid(cubes),
+                        CubeDim::new_1d(units),
+                        queries.tensor.argument(1),
+                        whole(&handles.pool, 4),
+                        whole(&self.constants, 4),
+                        cache.pages_argument(),
+                        whole(&handles.lengths, 4),
+                        whole(&handles.exact, precision.bytes()),
+                        whole(&partials, 4),
+                        call(),
+                        negligible.into(),
+                        Blueprint { vector_words: 1, ..blueprint },
+                        element_type(precision),
+                    )
+                }
                 Routine::Portable => {
                     launch!(portable::decode_portable, CubeDim::new_1d(units), negligible.into())
                 }
@@ -154,7 +172,7 @@ impl Kernels {
                 width,
                 queries.tensor.argument(width),
                 keys.argument(width),
-                values.argument(width),
+                self.values_argument(values, width),
                 whole(&handles.exact, precision.bytes()),
                 whole(&self.constants, 4),
                 whole(&handles.lengths, 4),

@@ -15,6 +15,7 @@ use crate::common::small_rotation::{across_segments, flip_signs, within_segment}
 use crate::common::spec::Spec;
 use crate::common::tokens::{Strided, coded_end, exact_start, first_seen, home_of, read_original};
 use crate::common::{Quad, cube_index, excess};
+use crate::pack::values_of;
 use cubecl::prelude::*;
 use turboquant_core::SideLayout;
 
@@ -148,7 +149,7 @@ impl ExactTokens {
 pub(super) fn merge<E: Float, N: Size>(
     queries: &Strided<E, N>,
     chunk_keys: &Strided<E, N>,
-    chunk_values: &Strided<E, N>,
+    chunk_values: &ComptimeOption<Strided<E, N>>,
     exact: &[Vector<E, N>],
     constants: &[u32],
     lengths: &[u32],
@@ -176,6 +177,7 @@ pub(super) fn merge<E: Float, N: Size>(
     if stream >= call.streams as usize {
         terminate!();
     }
+    let chunk_values = values_of(chunk_keys, chunk_values, layout);
     let splits = call.splits_of(stream / heads) as usize;
     let row = cube_index() as u32 % call.rows();
     let head = stream % heads * call.group as usize + (row % call.group) as usize;
@@ -195,7 +197,7 @@ pub(super) fn merge<E: Float, N: Size>(
     let mut values = Array::<Vector<E, N>>::new(comptime!(BATCH * 4 / width));
     let mut split_sums = Array::<Quad>::new(comptime!(blueprint.split_batch));
     if count > 0 {
-        tokens.read_values(exact, chunk_values, slice, &mut values, blueprint);
+        tokens.read_values(exact, &chunk_values, slice, &mut values, blueprint);
     }
     read_splits(partials, first_partial, slice, splits, &mut split_sums, blueprint);
 
@@ -257,7 +259,7 @@ pub(super) fn merge<E: Float, N: Size>(
     let mut coded_sum = Quad::new(0.0f32);
     for first in range_stepped(slice, count, comptime!(BATCH * slices)) {
         if first != slice {
-            tokens.read_values(exact, chunk_values, first, &mut values, blueprint);
+            tokens.read_values(exact, &chunk_values, first, &mut values, blueprint);
         }
         #[unroll]
         for index in 0..BATCH {

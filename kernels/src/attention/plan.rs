@@ -202,6 +202,10 @@ impl AttentionPlan {
             spec.keys.coding != Coding::Float16 && spec.values.coding != Coding::Float16;
         require(is_quantized || routine != Routine::Cooperative, "quantized keys and values")?;
         require(!spec.keys.is_qjl() || routine == Routine::Portable, "keys without QJL signs")?;
+        require(
+            routine == Routine::Portable || !device.has_few_bindings(),
+            "9 buffers in a kernel",
+        )?;
         let require_tensor_cores = || {
             require(device.register_mma, "m16n8k16 tensor cores")?;
             require(

@@ -27,7 +27,26 @@ impl<E: Float, N: Size> Strided<E, N> {
         self.data[row + if comptime!(width == 1) { column * self.channel_stride } else { column }]
     }
 
-    /// The same, of keys or values.
+    /// The tensor of the same strides whose first vector is this one's `first`.
+    pub fn starting_at(&self, #[comptime] first: usize) -> Strided<E, N> {
+        // SAFETY: a kernel's buffers outlive all of its code.
+        let data = unsafe {
+            if comptime!(first == 0) {
+                self.data.as_boxed_unchecked()
+            } else {
+                self.data[first..].as_boxed_unchecked()
+            }
+        };
+        Strided::<E, N> {
+            data,
+            sequence_stride: self.sequence_stride,
+            head_stride: self.head_stride,
+            token_stride: self.token_stride,
+            channel_stride: self.channel_stride,
+        }
+    }
+
+    /// The `column`th vector of a token's key or value.
     pub fn read_stream(
         &self,
         stream: usize,

@@ -1,6 +1,6 @@
 //! Whether a call's tensors suit its cache. The unchecked launches rest on this.
 
-use super::limits::{BINDINGS, check_bindings};
+use super::limits::{BINDINGS, LEAST_BINDINGS, check_bindings};
 use crate::{AttentionPlan, Chunk, DeviceCache, DeviceTensor, KernelError, Kernels, Queries};
 use turboquant_core::{Format, Masking, Precision, QueryShape};
 
@@ -52,8 +52,11 @@ impl Kernels {
         }
         let in_merge =
             usize::from(queries.sink_logits.is_some()) + usize::from(queries.log_sum_exp.is_some());
-        let extras = usize::from(queries.split_table.is_some()) + in_merge.saturating_sub(1);
-        check_bindings(&self.client, BINDINGS + extras)?;
+        let needed = match self.capabilities.has_few_bindings() {
+            true => LEAST_BINDINGS + in_merge,
+            false => BINDINGS + in_merge.saturating_sub(1),
+        };
+        check_bindings(&self.capabilities, needed + usize::from(queries.split_table.is_some()))?;
         let [_, heads, tokens, _] = queries.tensor.dims();
         let group = self.check_query_tensor(&queries.tensor, cache.sequences(), tokens, cache)?;
         let sinks = ("sink logits", &queries.sink_logits, [1, heads, 1, 1]);

@@ -25,6 +25,8 @@ pub struct Capabilities {
     pub shared_bytes: usize,
     /// The largest buffer.
     pub buffer_bytes: u64,
+    /// The most buffers that a kernel can bind, besides that of its scalars.
+    pub bindings: usize,
     /// The float types that queries, keys and values can have.
     pub precisions: Vec<Precision>,
     /// Whether it has 16-bit `m16n8k16` products with the layout that the register routine assumes.
@@ -56,11 +58,18 @@ impl Capabilities {
             max_units: hardware.max_units_per_cube.min(hardware.max_cube_dim.0) as usize,
             shared_bytes: hardware.max_shared_memory_size,
             buffer_bytes: properties.memory.max_page_size,
+            bindings: hardware.max_bindings as usize,
             precisions: Precision::ALL.into_iter().filter(is_supported).collect(),
             register_mma: has_register_mma(client),
             matrix_cores: MatrixCores::of(client),
             is_software,
         }
+    }
+
+    /// Whether kernels must make do with fewer buffers than is fastest.
+    #[doc(hidden)]
+    pub fn has_few_bindings(&self) -> bool {
+        self.bindings < super::limits::BINDINGS
     }
 }
 

@@ -24,16 +24,19 @@ pub struct KernelSubject {
     pub planner: PlanOf,
     /// Cores to use in place of the device's own.
     pub matrix_cores: Option<MatrixCores>,
+    /// Whether to bind only as many buffers as WebGPU promises.
+    pub has_least_bindings: bool,
 }
 
 impl KernelSubject {
     /// The routine on the device as it is.
     pub fn new(client: Client, routine: Routine, planner: PlanOf) -> Self {
-        Self { client, routine, planner, matrix_cores: None }
+        Self { client, routine, planner, matrix_cores: None, has_least_bindings: false }
     }
 
     fn kernels(&self, setup: &Setup) -> Result<Kernels, KernelError> {
         let kernels = Kernels::new(&self.client, setup.layout)?;
+        let kernels = if self.has_least_bindings { kernels.with_least_bindings() } else { kernels };
         self.matrix_cores.into_iter().try_fold(kernels, Kernels::with_matrix_cores)
     }
 

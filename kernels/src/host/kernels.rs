@@ -1,7 +1,7 @@
 //! The operations on a cache: each checks its arguments, and then launches.
 
 use super::arguments::check_causal;
-use super::limits::{BINDINGS, check_bindings};
+use super::limits::{LEAST_BINDINGS, check_bindings};
 use crate::common::spec::Spec;
 use crate::store::Phase;
 use crate::{
@@ -35,11 +35,12 @@ impl Kernels {
     /// # Errors
     /// If the kernels lack the format, or the device has too few bindings.
     pub fn new(client: &Client, layout: Layout) -> Result<Self, KernelError> {
-        check_bindings(client, BINDINGS)?;
+        let capabilities = Capabilities::of(client);
+        check_bindings(&capabilities, LEAST_BINDINGS)?;
         let (spec, constants) = Spec::new(layout)?;
         Ok(Self {
             client: client.clone(),
-            capabilities: Capabilities::of(client),
+            capabilities,
             spec,
             constants: client.create_from_slice(bytemuck::cast_slice(&constants)),
         })
@@ -55,6 +56,13 @@ impl Kernels {
         }
         self.capabilities.matrix_cores = Some(cores);
         Ok(self)
+    }
+
+    /// The same kernels as on a device with WebGPU's least limit on buffers.
+    #[must_use]
+    pub fn with_least_bindings(mut self) -> Self {
+        self.capabilities.bindings = LEAST_BINDINGS;
+        self
     }
 
     /// The device's client.
@@ -75,7 +83,7 @@ impl Kernels {
     /// Adds `chunk` to the end of every sequence.
     pub fn append(&self, cache: &mut DeviceCache, chunk: &Chunk) -> Result<(), KernelError> {
         self.check_chunk(cache, chunk, cache.sequences())?;
-        self.store_around(cache, chunk, 0..cache.sequences(), |_| ());
+        self.store_around(cache, &self.packed(chunk)?, 0..cache.sequences(), |_| ());
         Ok(())
     }
 
@@ -90,6 +98,7 @@ impl Kernels {
         if sequence >= cache.sequences() {
             return Err(KernelError::Sequence { given: sequence, sequences: cache.sequences() });
         }
+        let chunk = &self.packed(chunk)?;
         let [keys, values] =
             [&chunk.keys, &chunk.values].map(|side| side.repeated(cache.sequences()));
         let queries = chunk.queries.as_ref().map(|queries| queries.repeated(cache.sequences()));
@@ -121,7 +130,8 @@ impl Kernels {
         )?;
         let output = self.attention_output(queries)?;
         let own = (queries.tensor.dims()[2] == chunk.tokens()).then(|| queries.tensor.clone());
-        let chunk = &Chunk { queries: own.or_else(|| chunk.queries.clone()), ..chunk.clone() };
+        let chunk =
+            &Chunk { queries: own.or_else(|| chunk.queries.clone()), ..self.packed(chunk)? };
         self.store_around(cache, chunk, 0..cache.sequences(), |pending| {
             let uncounted = if pending.is_some() || cache.homes() > 0 { chunk.tokens() } else { 0 };
             self.launch_attention(cache, queries, pending, uncounted, &attention, &output)
@@ -256,7 +266,7 @@ impl Kernels {
         self.allocate("attention's output", dims, queries.tensor.precision())
     }
 
-    fn allocate(
+    pub(crate) fn allocate(
         &self,
         what: &'static str,
         dims: [usize; 4],

@@ -1,11 +1,12 @@
 //! Whether a device can hold a buffer, or run a plan.
 
-use crate::{AttentionPlan, Footprint, KernelError, Kernels, StorePlan};
-use cubecl::prelude::*;
+use crate::{AttentionPlan, Capabilities, Footprint, KernelError, Kernels, StorePlan};
 use turboquant_core::{Precision, QueryShape};
 
 /// Buffers of a decode routine. The merge has one less, and each optional argument takes one more.
 pub(super) const BINDINGS: usize = 9;
+/// Those of every kernel where the device has fewer: WebGPU's eight, less the one of the scalars.
+pub(super) const LEAST_BINDINGS: usize = 7;
 
 impl Kernels {
     /// Whether the device can hold a cache of this size and precision.
@@ -56,7 +57,7 @@ impl Kernels {
 
     /// Whether the device has the bindings for every optional part of [`Queries`] at once.
     pub fn check_options(&self) -> Result<(), KernelError> {
-        check_bindings(&self.client, BINDINGS + 2)
+        check_bindings(&self.capabilities, BINDINGS + 2)
     }
 
     /// Whether the device can hold a contiguous tensor.
@@ -105,7 +106,7 @@ impl Kernels {
     }
 }
 
-pub(super) fn check_bindings(client: &Client, needed: usize) -> Result<(), KernelError> {
-    let available = client.properties().hardware.max_bindings as usize;
+pub(super) fn check_bindings(device: &Capabilities, needed: usize) -> Result<(), KernelError> {
+    let available = device.bindings;
     if needed <= available { Ok(()) } else { Err(KernelError::Bindings { needed, available }) }
 }

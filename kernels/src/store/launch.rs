@@ -45,7 +45,7 @@ impl Kernels {
                 CubeDim::new_1d(blueprint.units as u32),
                 width,
                 chunk.keys.argument(width),
-                chunk.values.argument(width),
+                self.values_argument(&chunk.values, width),
                 queries.argument(width),
                 whole(&self.constants, 4),
                 cache.pages_argument(),

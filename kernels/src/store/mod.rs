@@ -20,6 +20,7 @@ use crate::common::rotation::SEGMENT_QUADS;
 use crate::common::spec::Spec;
 use crate::common::tokens::{Pages, Strided, home_of, length_after};
 use crate::common::{Quad, cube_index};
+use crate::pack::values_of;
 use cubecl::prelude::*;
 
 /// What one launch of the store does.
@@ -94,7 +95,7 @@ impl Growth {
 #[cube(launch_unchecked)]
 fn store<E: Float, N: Size>(
     keys: &Strided<E, N>,
-    values: &Strided<E, N>,
+    values: &ComptimeOption<Strided<E, N>>,
     queries: &Strided<E, N>,
     constants: &[u32],
     pages: &Pages,
@@ -115,6 +116,7 @@ fn store<E: Float, N: Size>(
     if stream >= end_stream {
         terminate!();
     }
+    let values = values_of(keys, values, comptime!(blueprint.spec.layout));
     let stored = lengths[stream] as usize;
     let length = length_after(stored as u32, tokens as u32, capacity as u32) as usize;
     let growth = Growth { stream, homes, stored, length };
@@ -129,7 +131,7 @@ fn store<E: Float, N: Size>(
         let cube = cube_index() % cubes_per_stream;
         encode::encode_pages(
             keys,
-            values,
+            &values,
             queries,
             group,
             &*exact,
@@ -148,7 +150,7 @@ fn store<E: Float, N: Size>(
         // With all phases the chunk is short: it only overwrites the ring's spare slots.
         commit::keep_exact(
             keys,
-            values,
+            &values,
             queries,
             group,
             exact,

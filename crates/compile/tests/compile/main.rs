@@ -138,6 +138,7 @@ fn portable_kernels_know_nothing_of_planes() -> Outcome {
         let source = fs::read_to_string(output.file)?;
         assert!(source.contains("@compute") && !source.contains("subgroup"), "{}", kernel.name());
         assert!(output.shared_bytes <= 16 << 10, "{}", kernel.name());
+        assert!((3..=8).contains(&source.matches("var<storage").count()), "{}", kernel.name());
     }
     Ok(())
 }

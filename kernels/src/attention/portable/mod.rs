@@ -67,7 +67,7 @@ pub(super) fn shared_bytes(blueprint: Blueprint) -> usize {
         + 4 * rows * (2 * units + 3 * REDUCERS)
 }
 
-#[cube(launch_unchecked, fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
+#[cube(launch_unchecked)]
 pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
     queries: &Strided<E, Const<1>>,
     key_codes: &[Vector<u32, K>],
@@ -82,6 +82,59 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
     sparse: ComptimeOption<f32>,
     #[comptime] blueprint: Blueprint,
     #[define(E)] _element: ElemType,
+) {
+    decode::<E, K, V>(
+        queries,
+        key_codes,
+        value_codes,
+        pool,
+        constants,
+        pages,
+        lengths,
+        exact,
+        partials,
+        call,
+        sparse,
+        blueprint,
+    );
+}
+
+/// The same with one view of the pool, and so two buffers fewer. Its blueprint loads a word at a time.
+#[cube(launch_unchecked)]
+pub(super) fn decode_by_words<E: Float>(
+    queries: &Strided<E, Const<1>>,
+    pool: &[Vector<u32, Const<1>>],
+    constants: &[u32],
+    pages: &Pages,
+    lengths: &[u32],
+    exact: &[E],
+    partials: &mut [f32],
+    call: &Call,
+    sparse: ComptimeOption<f32>,
+    #[comptime] blueprint: Blueprint,
+    #[define(E)] _element: ElemType,
+) {
+    let words = pool.downcast::<u32>();
+    decode::<E, Const<1>, Const<1>>(
+        queries, pool, pool, words, constants, pages, lengths, exact, partials, call, sparse,
+        blueprint,
+    );
+}
+
+#[cube(fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
+fn decode<E: Float, K: Size, V: Size>(
+    queries: &Strided<E, Const<1>>,
+    key_codes: &[Vector<u32, K>],
+    value_codes: &[Vector<u32, V>],
+    pool: &[u32],
+    constants: &[u32],
+    pages: &Pages,
+    lengths: &[u32],
+    exact: &[E],
+    partials: &mut [f32],
+    call: &Call,
+    sparse: ComptimeOption<f32>,
+    #[comptime] blueprint: Blueprint,
 ) {
     let spec = comptime!(blueprint.spec);
     let layout = comptime!(spec.layout);
