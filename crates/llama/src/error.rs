@@ -19,6 +19,9 @@ pub enum Error {
         "the architecture {name} is not supported; gpt_neox, llama, mistral, qwen2, qwen3 and smollm3 are"
     )]
     Architecture { name: String },
+    /// Nothing is known of the layers of the `model_type` `name`.
+    #[error("the family `{name}` is not known, so neither is the shape of its cache")]
+    Family { name: String },
     /// The model has `what`, and this crate or the device does not.
     #[error("{what} is not supported")]
     Unsupported { what: String },

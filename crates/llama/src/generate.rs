@@ -54,6 +54,18 @@ impl<'a> Generator<'a> {
         Self { stop_tokens, ..self }
     }
 
+    /// Only runs the prompt. `progress` is given the number of tokens in each chunk, once that has run.
+    ///
+    /// # Errors
+    /// If it does not fit, or has a token that the model lacks.
+    pub fn read(mut self, mut progress: impl FnMut(usize)) -> Result<(), Error> {
+        let tokens = self.pending.take().unwrap_or_default();
+        self.model.config().check_context(self.length() + tokens.len())?;
+        tokens
+            .chunks(PROMPT_CHUNK)
+            .try_for_each(|chunk| self.token_after(chunk).map(|_| progress(chunk.len())))
+    }
+
     /// Whether it has ended at a stop token.
     pub fn is_stopped(&self) -> bool {
         self.is_stopped

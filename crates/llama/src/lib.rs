@@ -30,16 +30,14 @@ mod model;
 pub mod quality;
 pub mod replay;
 mod sampling;
-mod template;
 mod tokenizer;
 
 pub use cache::{AttentionInputs, ModelCache};
 pub use checkpoint::Checkpoint;
-pub use checkpoint::cache_shape::CacheShape;
+pub use checkpoint::cache_shape::{CacheShape, LayerShape};
 pub use checkpoint::config::{LlamaConfig, ModelShape};
 pub use error::Error;
 pub use generate::Generator;
 pub use model::Llama;
 pub use sampling::Sampling;
-pub use template::Message;
-pub use tokenizer::{TextStream, Tokenizer};
+pub use tokenizer::{Message, TextStream, Tokenizer};

@@ -1,6 +1,7 @@
 //! `config.json`.
 
-use super::cache_shape::{CacheShape, LayerKinds};
+use super::cache_shape::{CacheShape, LayerShape};
+use super::families::{Fields, check_layers};
 use super::rope::RopeParameters;
 use super::{parse_json, require_text};
 use crate::Error;
@@ -94,8 +95,6 @@ struct ConfigFile {
     intermediate_size: usize,
     num_hidden_layers: usize,
     num_attention_heads: usize,
-    num_key_value_heads: Option<usize>,
-    head_dim: Option<usize>,
     max_position_embeddings: Option<usize>,
     rms_norm_eps: Option<f64>,
     layer_norm_eps: Option<f64>,
@@ -109,9 +108,6 @@ struct ConfigFile {
     rotary_emb_base: Option<f64>,
     rotary_pct: Option<f64>,
     use_parallel_residual: Option<bool>,
-    /// 1 for a layer that has RoPE, despite the name.
-    no_rope_layers: Option<Vec<u8>>,
-    no_rope_layer_interval: Option<usize>,
     tie_word_embeddings: Option<bool>,
     attention_bias: Option<bool>,
     mlp_bias: Option<bool>,
@@ -139,8 +135,9 @@ impl LlamaConfig {
             });
         };
         let file: ConfigFile = parse_json(&text, path)?;
-        let kinds: LayerKinds = parse_json(&text, path)?;
-        file.into_config(family, &kinds, path)
+        let fields = Fields::parse(&text, path)?;
+        let has_rope = |layer| family != Family::SmolLm3 || fields.has_rope(layer);
+        file.into_config(family, &fields.layers(path)?, has_rope, path)
     }
 
     /// A Llama of this shape, for [`Llama::seeded`](crate::Llama::seeded).
@@ -154,13 +151,15 @@ impl LlamaConfig {
             intermediate_size: shape.intermediate_size,
             num_hidden_layers: shape.layers,
             num_attention_heads: shape.heads,
-            num_key_value_heads: Some(shape.kv_heads),
-            head_dim: Some(shape.head_dim),
             max_position_embeddings: Some(MAX_SIZE),
             rope_theta: Some(500_000.0),
             ..ConfigFile::default()
         };
-        file.into_config(Family::Llama, &LayerKinds::default(), Path::new("the model's shape"))
+        let ModelShape { heads, kv_heads, head_dim, layers, .. } = shape;
+        let path = Path::new("the model's shape");
+        let layer = LayerShape { heads, kv_heads, head_dim, window: None };
+        let layers = check_layers(layers).map_err(|reason| Error::file(path, reason))?;
+        file.into_config(Family::Llama, &vec![layer; layers], |_| true, path)
     }
 
     /// Whether a sequence can have so many tokens.
@@ -189,11 +188,9 @@ impl LlamaConfig {
 
     /// The shape of its cache.
     pub fn cache_shape(&self) -> CacheShape {
-        CacheShape {
-            kv_heads: self.kv_heads,
-            head_dim: self.head_dim,
-            windows: self.windows.clone(),
-        }
+        let Self { heads, kv_heads, head_dim, .. } = *self;
+        let layer = |&window| LayerShape { heads, kv_heads, head_dim, window };
+        CacheShape { layers: self.windows.iter().map(layer).collect() }
     }
 }
 
@@ -233,7 +230,8 @@ impl ConfigFile {
     fn into_config(
         self,
         family: Family,
-        kinds: &LayerKinds,
+        shapes: &[LayerShape],
+        has_rope: impl Fn(usize) -> bool,
         path: &Path,
     ) -> Result<LlamaConfig, Error> {
         let size = |name: &str, value: usize| match value {
@@ -249,12 +247,17 @@ impl ConfigFile {
         let (is_gpt_neox, feed_forward) = (family == Family::GptNeoX, self.feed_forward(family)?);
         let hidden_size = size("hidden_size", self.hidden_size)?;
         let heads = size("num_attention_heads", self.num_attention_heads)?;
-        let kv_heads = size("num_key_value_heads", self.num_key_value_heads.unwrap_or(heads))?;
-        let head_dim = self.head_dim.unwrap_or(if family == Family::Qwen3 {
-            128
-        } else {
-            hidden_size / heads
-        });
+        let layers = self.num_hidden_layers;
+        let is_alike = |own: &LayerShape| {
+            (own.kv_heads, own.head_dim) == (shapes[0].kv_heads, shapes[0].head_dim)
+        };
+        if shapes.len() != layers || shapes.is_empty() || !shapes.iter().all(is_alike) {
+            return Err(Error::Unsupported {
+                what: "a model whose layers differ in their heads".into(),
+            });
+        }
+        let (kv_heads, head_dim) =
+            (size("num_key_value_heads", shapes[0].kv_heads)?, shapes[0].head_dim);
         if !heads.is_multiple_of(kv_heads) {
             return Err(Error::file(
                 path,
@@ -270,25 +273,14 @@ impl ConfigFile {
 
         let rotary_dim = self.rotary_dim(family, head_dim)?;
         let theta = self.rotary_emb_base.filter(|_| is_gpt_neox).or(self.rope_theta);
-        let trained = self.max_position_embeddings.unwrap_or(2048);
+        let theta = theta.or((family == Family::SmolLm3).then_some(2e6));
+        let trained = self.max_position_embeddings.unwrap_or(match family {
+            Family::Llama | Family::GptNeoX => 2048,
+            Family::Qwen2 | Family::Qwen3 | Family::SmolLm3 => 32_768,
+            Family::Mistral => 131_072,
+        });
         let rope = self.rope_scaling.or(self.rope_parameters).unwrap_or_default();
         let rope = rope.frequencies(theta, rotary_dim, trained, path)?;
-        let layers = self.num_hidden_layers;
-        let windows = kinds.windows(layers, path)?;
-        let has_rope: Vec<bool> = match (family, self.no_rope_layers) {
-            (Family::SmolLm3, Some(listed)) => listed.into_iter().map(|flag| flag != 0).collect(),
-            (Family::SmolLm3, None) => {
-                let interval = self.no_rope_layer_interval.unwrap_or(4);
-                (1..=layers).map(|layer| !layer.is_multiple_of(interval)).collect()
-            }
-            _ => vec![true; layers],
-        };
-        if windows.len() != layers || has_rope.len() < layers {
-            return Err(Error::file(
-                path,
-                "its `layer_types` or `no_rope_layers` leave out a layer",
-            ));
-        }
         let is_llama = matches!(family, Family::Llama | Family::SmolLm3);
         let attention_bias = self.attention_bias.unwrap_or(is_gpt_neox)
             && (is_llama || is_gpt_neox || family == Family::Qwen3);
@@ -297,8 +289,8 @@ impl ConfigFile {
             hidden_size,
             intermediate_size: size("intermediate_size", self.intermediate_size)?,
             layers,
-            windows,
-            has_rope,
+            windows: shapes.iter().map(|shape| shape.window).collect(),
+            has_rope: (0..layers).map(has_rope).collect(),
             heads,
             kv_heads,
             head_dim,
@@ -310,7 +302,7 @@ impl ConfigFile {
                 self.rms_norm_eps.unwrap_or(1e-6)
             },
             rope,
-            tied_embeddings: self.tie_word_embeddings == Some(true),
+            tied_embeddings: self.tie_word_embeddings.unwrap_or(family == Family::SmolLm3),
             qkv_bias: attention_bias || family == Family::Qwen2,
             output_bias: attention_bias,
             mlp_bias: self.mlp_bias == Some(true) && is_llama || is_gpt_neox,

@@ -4,12 +4,14 @@ use super::read_json;
 use crate::Error;
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use memmap2::Mmap;
-use safetensors::tensor::Metadata;
+use rayon::prelude::*;
+use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use xxhash_rust::xxh3::Xxh3;
 
 pub(super) const WEIGHTS: &str = "model.safetensors";
 pub(super) const SHARD_INDEX: &str = "model.safetensors.index.json";
@@ -23,6 +25,11 @@ pub(crate) trait Weights {
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor<1>, Error>;
+
+    /// Whether it has a tensor called `name` that is no copy of `original`.
+    fn has_own(&self, _name: &str, _original: &str) -> bool {
+        false
+    }
 }
 
 /// The names of a folder's weight files.
@@ -80,9 +87,32 @@ impl SafetensorsFiles {
             shards: weight_files(folder)?.into_iter().map(open).collect::<Result<_, Error>>()?,
         })
     }
+
+    /// Adds every tensor to `hash`, however they are divided among the files.
+    pub fn hash_into(&self, hash: &mut Xxh3) {
+        let names = self.shards.iter().flat_map(|shard| shard.header.tensors().into_keys());
+        let digest = |name: &String| {
+            let (_, info, bytes) = self.find(name).expect("a shard lists it");
+            format!("{name} {} {:?} {}\n", info.dtype, info.shape, crc32fast::hash(bytes))
+        };
+        let digests: String = names.collect::<BTreeSet<_>>().par_iter().map(digest).collect();
+        hash.update(digests.as_bytes());
+    }
+
+    fn find(&self, name: &str) -> Option<(&Shard, &TensorInfo, &[u8])> {
+        let (shard, info) =
+            self.shards.iter().find_map(|shard| Some((shard, shard.header.info(name)?)))?;
+        let (start, end) = info.data_offsets;
+        Some((shard, info, &shard.bytes[shard.data_start..][start..end]))
+    }
 }
 
 impl Weights for SafetensorsFiles {
+    fn has_own(&self, name: &str, original: &str) -> bool {
+        let [own, original] = [name, original].map(|name| self.find(name).map(|(.., bytes)| bytes));
+        own.is_some() && own != original
+    }
+
     fn tensor(
         &mut self,
         name: &str,
@@ -90,8 +120,7 @@ impl Weights for SafetensorsFiles {
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor<1>, Error> {
-        let found = self.shards.iter().find_map(|shard| Some((shard, shard.header.info(name)?)));
-        let (shard, info) = found
+        let (shard, info, bytes) = (self.find(name))
             .ok_or_else(|| Error::file(&self.folder, format!("its weights have no `{name}`")))?;
         let refuse = |reason: String| Err(Error::file(&shard.path, reason));
         let stored = match info.dtype {
@@ -106,7 +135,6 @@ impl Weights for SafetensorsFiles {
                 info.shape
             ));
         }
-        let bytes = &shard.bytes[shard.data_start..][info.data_offsets.0..info.data_offsets.1];
         let data =
             TensorData::from_bytes_vec(bytes.to_vec(), [dims.iter().product::<usize>()], stored);
         Ok(Tensor::from_data(data, (device, dtype)))

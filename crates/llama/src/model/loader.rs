@@ -54,7 +54,10 @@ impl Loader<'_> {
         let (Names { embedding, head, .. }, config) = (self.names(), self.config);
         let table =
             self.tensor(&format!("{embedding}.weight"), [config.vocab_size, config.hidden_size])?;
-        let head = if config.tied_embeddings {
+        // Transformers does not tie a head that was saved with other values.
+        let has_own =
+            self.weights.has_own(&format!("{head}.weight"), &format!("{embedding}.weight"));
+        let head = if config.tied_embeddings && !has_own {
             Projection::new(table.clone(), None)
         } else {
             self.linear(&[(head.into(), config.vocab_size)], config.hidden_size, false)?

@@ -6,7 +6,6 @@ use crate::checkpoint::cache_shape::bits_per_value;
 use crate::{AttentionInputs, CacheShape, Error};
 use burn::tensor::Tensor;
 use burn_turboquant::{Codec, Format, ModelFormat, PairWidth, Side};
-use turboquant_core::{HeadShape, Layout};
 
 /// The widths to choose from, each with its Gaussian error from `docs/format.md`.
 const LADDER: [(Codec, f64); 6] = [
@@ -134,10 +133,7 @@ impl Sensitivity {
                 .expect("the narrowest was built")
         };
         let cost = |steps| {
-            let layout = Layout::new(
-                format(steps),
-                HeadShape::new(self.shape.kv_heads, self.shape.head_dim),
-            );
+            let layout = self.shape.layers[0].layout(format(steps));
             bits_per_value(&layout.expect("the model has this shape"), self.context)
                 / self.kl.len() as f64
         };
@@ -168,7 +164,8 @@ mod tests {
 
     #[test]
     fn bits_go_where_they_gain_the_most_and_stay_in_the_budget() {
-        let shape = CacheShape { kv_heads: 2, head_dim: 64, windows: vec![None; 3] };
+        let layer = crate::LayerShape { heads: 2, kv_heads: 2, head_dim: 64, window: None };
+        let shape = CacheShape { layers: vec![layer; 3] };
         let kl = vec![[1e-3, 1e-3], [1e-1, 1e-3], [1e-3, 4e-3]];
         let sensitivity =
             Sensitivity { shape: shape.clone(), like: Format::default(), context: 4096, kl };
