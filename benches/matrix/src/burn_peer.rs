@@ -29,6 +29,18 @@ impl BurnDevice<'_> {
         Tensor::random(dims, Distribution::Normal(0.0, 1.0), (self.device, self.dtype()))
     }
 
+    /// On the CPU, burn aborts where it cannot allocate. Its attention takes about as much again as one of
+    /// the `caches`, and so does making one.
+    pub fn require_memory(self, cell: &Cell, caches: usize) -> anyhow::Result<()> {
+        let sizes = cache_dims(cell).into_iter().chain([2, self.precision.bytes(), caches + 1]);
+        let bytes = sizes.fold(1, usize::saturating_mul);
+        ensure!(
+            self.is_gpu || turboquant_core::can_allocate(bytes),
+            "its dense caches need {bytes} bytes, which is more than this machine's memory"
+        );
+        Ok(())
+    }
+
     /// A baseline has to be burn at its best.
     pub fn require_autotune(self) -> anyhow::Result<()> {
         ensure!(
@@ -85,6 +97,7 @@ pub(crate) fn time(burn: BurnDevice, cell: &Cell) -> anyhow::Result<Timing> {
         2 * dims.iter().product::<usize>() * burn.precision.bytes(),
         if burn.is_gpu { Rounds::AMORTIZING } else { 1 },
     );
+    burn.require_memory(cell, rounds.copies)?;
     let caches: Vec<_> =
         (0..rounds.copies).map(|_| [burn.normal(dims), burn.normal(dims)]).collect();
     let queries = burn.normal([dims[0], cell.heads.query, 1, cell.heads.dim]);

@@ -64,6 +64,7 @@ pub(crate) fn time_quantized(
     cell: &Cell,
 ) -> anyhow::Result<Timing> {
     let (dims, mut cache) = (cache_dims(cell), model.new_cache(cell.format)?);
+    burn.require_memory(cell, 1)?;
     let (keys, values) = (burn.normal(dims), burn.normal(dims));
     let max_tokens = dims[2] + SPARE_TOKENS;
     let fill = |cache: &mut ModelCache| {
@@ -95,6 +96,7 @@ pub(crate) fn time_quantized(
 /// not even written to it.
 pub(crate) fn time_dense(model: &Llama, burn: BurnDevice, cell: &Cell) -> anyhow::Result<Timing> {
     burn.require_autotune()?;
+    burn.require_memory(cell, model.config().layers)?;
     let (dims, tokens) = (cache_dims(cell), first_tokens(model, cell)?);
     let caches: Vec<_> =
         (0..model.config().layers).map(|_| [burn.normal(dims), burn.normal(dims)]).collect();

@@ -43,7 +43,7 @@ fn series(devices: &[Results], cells: &[&Row]) -> Vec<Series> {
 }
 
 fn text(x: f64, y: f64, anchor: &str, content: &str) -> String {
-    let content = content.replace('&', "&amp;").replace('<', "&lt;");
+    let content = super::escape::xml(content);
     format!(
         r#"<text x="{x:.0}" y="{:.0}" text-anchor="{anchor}">{content}</text>"#,
         y + 0.72 * LINE

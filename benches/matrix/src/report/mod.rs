@@ -1,6 +1,7 @@
 //! The results of several devices, as Markdown and as a chart.
 
 mod chart;
+mod escape;
 mod tables;
 
 use crate::input::{read_text, write_whole};

@@ -1,5 +1,6 @@
 //! The report's Markdown.
 
+use super::escape::markdown;
 use crate::results::Outcome;
 use crate::{Library, Results, Row};
 use turboquant_autotune::trial::Work;
@@ -41,12 +42,7 @@ fn gpus(devices: &[Results]) -> impl Iterator<Item = &Results> {
 
 /// Nothing, if there are no rows.
 fn table(header: &[impl AsRef<str>], rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let line = |cells: Vec<&str>| {
-        format!(
-            "| {} |\n",
-            cells.iter().map(|cell| cell.replace('|', "\\|")).collect::<Vec<_>>().join(" | ")
-        )
-    };
+    let line = |cells: Vec<&str>| format!("| {} |\n", cells.join(" | "));
     let body: String =
         rows.into_iter().map(|row| line(row.iter().map(String::as_str).collect())).collect();
     if body.is_empty() {
@@ -88,13 +84,14 @@ pub(super) fn leading_rows(devices: &[Results]) -> impl Iterator<Item = &Row> {
 pub(super) fn headline(devices: &[Results]) -> String {
     let row = |row: &Row| {
         vec![
-            row.label(),
+            markdown(&row.label()),
             or_nothing(row.time.median_us(), microseconds),
             or_nothing(row.baseline_us(), microseconds),
             or_nothing(row.speed_up(), times_as_fast),
         ]
     };
-    let device = devices.first().map(|results| results.machine.label()).unwrap_or_default();
+    let device =
+        devices.first().map(|results| markdown(&results.machine.label())).unwrap_or_default();
     table(
         &[&device, "turboquant, µs", "Fastest dense peer, µs", "Speed-up"],
         leading_rows(devices).map(row),
@@ -106,12 +103,12 @@ pub(super) fn devices(devices: &[Results]) -> String {
         let peers: Vec<String> =
             peer_versions.iter().map(|(library, version)| format!("{library} {version}")).collect();
         vec![
-            machine.label(),
-            machine.driver.as_deref().unwrap_or(NOTHING).into(),
-            machine.commit.clone(),
-            machine.dtype.clone(),
+            markdown(&machine.label()),
+            markdown(machine.driver.as_deref().unwrap_or(NOTHING)),
+            markdown(&machine.commit),
+            markdown(&machine.dtype),
             format!("{:.0} GB/s", machine.read_bandwidth_gb_s),
-            if peers.is_empty() { NOTHING.into() } else { peers.join(", ") },
+            if peers.is_empty() { NOTHING.into() } else { markdown(&peers.join(", ")) },
         ]
     });
     let missing = unmeasured(devices)
@@ -156,11 +153,11 @@ fn times_on(devices: &[&Results], unmeasured: &[&Vendor]) -> String {
         }
     };
     let mut header = vec!["µs (share of read bandwidth)".to_owned()];
-    header.extend(devices.iter().map(|results| results.machine.label()));
+    header.extend(devices.iter().map(|results| markdown(&results.machine.label())));
     header.extend(unmeasured.iter().map(|vendor| vendor.name.to_owned()));
     let row = |label: &String| {
         let measured = devices.iter().map(|results| time(results, label));
-        [label.clone()]
+        [markdown(label)]
             .into_iter()
             .chain(measured)
             .chain(unmeasured.iter().map(|_| "not measured".into()))
@@ -181,8 +178,9 @@ fn peers_on(results: &Results) -> String {
     let kernels: std::collections::BTreeSet<(Library, &str)> =
         measured.map(|peer| (peer.library, &*peer.kernel)).collect();
 
-    let mut header = vec![format!("{}, µs", results.machine.label()), "Our speed-up".into()];
-    header.extend(kernels.iter().map(|(library, kernel)| format!("{library} {kernel}")));
+    let mut header =
+        vec![format!("{}, µs", markdown(&results.machine.label())), "Our speed-up".into()];
+    header.extend(kernels.iter().map(|(library, kernel)| markdown(&format!("{library} {kernel}"))));
     header.push("Bytes alone: FP8, `q8_0`".into());
     let line = |row: &Row| {
         let time = |&(library, kernel): &(Library, &str)| {
@@ -194,7 +192,7 @@ fn peers_on(results: &Results) -> String {
             2 * row.cell.heads.kv * row.cell.heads.dim * row.cell.lengths_after().sum::<usize>();
         let fp8 = (row.cell.work == Work::Decode)
             .then(|| values as f64 / results.machine.read_bandwidth_gb_s / 1e3);
-        let mut cells = vec![row.label(), or_nothing(row.speed_up(), times_as_fast)];
+        let mut cells = vec![markdown(&row.label()), or_nothing(row.speed_up(), times_as_fast)];
         cells.extend(kernels.iter().map(time));
         cells.push(or_nothing(fp8, |fp8| {
             format!("{}, {}", microseconds(fp8), microseconds(fp8 * Q8_0_BYTES))
@@ -231,8 +229,8 @@ pub(super) fn model(devices: &[Results]) -> String {
         let title = format!(
             "{} layers, {}, on {}",
             model.size.layers,
-            row.label(),
-            results.machine.label()
+            markdown(&row.label()),
+            markdown(&results.machine.label())
         );
         Some(table(&[&title, "Step, ms", "Tokens per second", "Our speed-up"], steps.map(line)))
     };
