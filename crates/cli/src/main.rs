@@ -1,5 +1,6 @@
 //! The `turboquant` command.
 
+mod allowance;
 mod attend;
 mod bench;
 mod compile;

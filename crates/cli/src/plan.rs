@@ -2,9 +2,10 @@
 
 use crate::model::{DEFAULT_MODEL, NamedFormat};
 use crate::output::{Output, note};
-use crate::table::Table;
+use crate::table::table;
 use burn_turboquant::Preset;
 use serde::Serialize;
+use std::collections::BTreeMap;
 use turboquant_llama::Checkpoint;
 
 #[derive(clap::Args)]
@@ -33,13 +34,17 @@ struct Row {
 
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     let shape = Checkpoint::open_cache_shape(&arguments.model)?;
-    note(format_args!(
-        "{}: {} layers of {} KV heads of dim {}",
-        arguments.model,
-        shape.windows.len(),
-        shape.kv_heads,
-        shape.head_dim
-    ));
+    let mut kinds = BTreeMap::<_, usize>::new();
+    for layer in &shape.layers {
+        *kinds.entry((layer.window, layer.kv_heads, layer.head_dim)).or_default() += 1;
+    }
+    for ((window, kv_heads, dim), count) in kinds {
+        let window = window.map_or(String::new(), |tokens| format!(", with a window of {tokens}"));
+        note(format_args!(
+            "{}: {count} layers of {kv_heads} KV heads of dim {dim}{window}",
+            arguments.model
+        ));
+    }
     let mut formats = arguments.format;
     if formats.is_empty() {
         formats.extend(Preset::all().iter().map(|preset| preset.format().into()));
@@ -67,9 +72,6 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     };
     output.either(
         &rows,
-        &Table::new(
-            ["format", "bits", "tokens per sequence", "against bf16"],
-            rows.iter().map(cells),
-        ),
+        &table(["format", "bits", "tokens per sequence", "against bf16"], rows.iter().map(cells)),
     )
 }

@@ -3,7 +3,7 @@
 use crate::device::DeviceArgument;
 use crate::model::{DtypeArgument, NamedFormat};
 use crate::output::{Output, note, progress};
-use crate::table::Table;
+use crate::table::table;
 use anyhow::Context;
 use burn_turboquant::FormatError;
 use indicatif::HumanBytes;
@@ -133,5 +133,5 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     };
     let headings =
         ["format", "memory", "hit rate, %", "median first token, s", "90th percentile", "tokens/s"];
-    output.either(&rows, &Table::new(headings, rows.iter().map(cells)))
+    output.either(&rows, &table(headings, rows.iter().map(cells)))
 }

@@ -9,10 +9,16 @@ use crate::model::{ModelArguments, NamedFormat};
 use crate::output::{Output, note};
 use burn::tensor::DType;
 use burn_turboquant::{Format, ModelFormat};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use turboquant_autotune::trial::Tokens;
+use turboquant_core::file;
 use turboquant_llama::quality::{Estimate, Evaluator, NeedleTask};
 use turboquant_llama::{Checkpoint, Llama, Tokenizer};
+
+const USUAL_OUT: &str = "turboquant-format.toml";
+const USUAL_WINDOWS: usize = 4;
+/// Of a longer text, only the parts that are used are tokenized.
+const WHOLE_TEXT_BYTES: usize = 2 << 20;
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("input").required(true).multiple(true).args(["text", "recall", "needle", "last_word"])))]
@@ -45,14 +51,9 @@ pub struct Arguments {
     /// The format whose pages and exact tokens the fitted ones have
     #[arg(long, value_name = "FORMAT", default_value = "k4v4", requires = "fit_bits")]
     fit_like: Format,
-    /// Where the fitted format goes
-    #[arg(
-        long,
-        value_name = "FILE",
-        default_value = "turboquant-format.toml",
-        requires = "fit_bits"
-    )]
-    out: PathBuf,
+    /// Where the fitted format goes [default: turboquant-format.toml, unless that exists]
+    #[arg(long, value_name = "FILE", requires = "fit_bits")]
+    out: Option<PathBuf>,
     /// Ask for a code that is hidden in a long text
     #[arg(long)]
     needle: bool,
@@ -93,8 +94,13 @@ struct Job {
 }
 
 pub fn run(mut arguments: Arguments, output: Output) -> anyhow::Result<()> {
+    if arguments.fit_bits.is_some() && arguments.out.is_none() && Path::new(USUAL_OUT).exists() {
+        Err(BadInput(format!(
+            "{USUAL_OUT} exists; name it with --out to replace it, or another file"
+        )))?;
+    }
     let read = |path: &PathBuf| {
-        let text = turboquant_core::file::read_text(path);
+        let text = file::read_text(path).map(|text| file::with_unix_line_ends(&text));
         text.map_err(|error| BadInput(format!("{}: {error}", path.display())))
     };
     let text = arguments.text.as_ref().map(read).transpose()?;
@@ -110,14 +116,34 @@ pub fn run(mut arguments: Arguments, output: Output) -> anyhow::Result<()> {
             .map_err(|error| BadInput(format!("{named}: {error}")))?;
     }
     let tokenizer = Tokenizer::load(&checkpoint)?;
-    let encode = |text: String| tokenizer.encode(&text.replace("\r\n", "\n").replace('\r', "\n"));
-    let tokens = text.map(encode).transpose()?.unwrap_or_default();
+    let (count, length) = arguments.stretches();
+    let tokens = match text {
+        Some(text) if text.len() > WHOLE_TEXT_BYTES => {
+            checkpoint.config().check_context(length)?;
+            tokenizer.excerpts(&text, count.min(text.len() / length.max(1)), length)?
+        }
+        Some(text) => tokenizer.encode(&text)?,
+        None => Vec::new(),
+    };
 
     let job = Job { arguments, checkpoint, tokenizer, tokens, chosen };
     match &job.arguments.last_word {
         Some(path) => tasks::last_words(&job, path, output),
         None if job.arguments.needle => tasks::needles(&job, output),
         None => text::run(&job, output),
+    }
+}
+
+impl Arguments {
+    /// How many stretches of the text it needs, and their tokens.
+    fn stretches(&self) -> (usize, usize) {
+        let windows = self.windows.map_or(USUAL_WINDOWS, |count| count as usize);
+        match self.lengths.iter().map(|length| length.0).max().filter(|_| self.needle) {
+            Some(longest) => (USUAL_WINDOWS, longest),
+            None => {
+                (windows + self.fit_bits.map_or(0, |_| self.fit_windows as usize), self.context.0)
+            }
+        }
     }
 }
 

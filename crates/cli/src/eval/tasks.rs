@@ -2,7 +2,7 @@
 
 use super::{Job, shown};
 use crate::output::{Output, progress};
-use crate::table::Table;
+use crate::table::table;
 use serde::Serialize;
 use std::path::Path;
 use turboquant_autotune::trial::Tokens;
@@ -112,7 +112,7 @@ fn report(job: &Job, quizzes: &[Quiz], output: Output) -> anyhow::Result<()> {
     let lengths = quizzes[0].places.chunk_by(|a, b| a.0 == b.0);
     let headings = (task.into_iter().chain(scores).map(String::from))
         .chain(lengths.map(|places| format!("{} by depth", Tokens(places[0].0))));
-    output.either(&rows, &Table::new(headings, lines))
+    output.either(&rows, &table(headings, lines))
 }
 
 impl Quiz {

@@ -1,16 +1,15 @@
 //! `turboquant eval --text`, `--recall` and `--fit-bits`.
 
-use super::{Job, shown};
+use super::{Job, USUAL_OUT, USUAL_WINDOWS, shown};
 use crate::model::NamedFormat;
 use crate::output::{Output, note, progress};
-use crate::table::Table;
+use crate::table::table;
 use anyhow::Context;
 use burn_turboquant::Mode;
 use serde::Serialize;
 use turboquant_core::SplitMix64;
 use turboquant_llama::quality::{Comparison, Estimate, Evaluator, Sensitivity, Windows};
 
-const USUAL_WINDOWS: usize = 4;
 /// Ids from which random words are drawn. Vocabularies start with special tokens and bytes, and then
 /// have their commonest words.
 const COMMON_WORDS: std::ops::Range<usize> = 1000..9000;
@@ -103,7 +102,7 @@ pub(super) fn run(job: &Job, output: Output) -> anyhow::Result<()> {
         });
     }
     lines.push(scores.floor_cells());
-    output.either(&rows, &Table::new(scores.headings(), lines))
+    output.either(&rows, &table(scores.headings(), lines))
 }
 
 fn random_words(job: &Job) -> Vec<u32> {
@@ -124,8 +123,9 @@ fn fit(
     let bar = progress("fitting", 2 * job.checkpoint.config().layers * windows.tokens().len());
     let format =
         evaluator.sensitivity(windows, job.arguments.fit_like, || bar.inc(1))?.fit(bits)?;
-    let name = job.arguments.out.display().to_string();
-    format.save(&job.arguments.out).with_context(|| format!("cannot write {name}"))?;
+    let out = job.arguments.out.as_deref().unwrap_or(USUAL_OUT.as_ref());
+    let name = out.display().to_string();
+    format.save(out).with_context(|| format!("cannot write {name}"))?;
     drop(bar);
     note(format_args!("wrote {name}; it is scored on other windows than it was fitted to"));
     Ok(NamedFormat { name, format })

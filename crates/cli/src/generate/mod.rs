@@ -1,26 +1,37 @@
 //! `turboquant generate`.
 
 mod chat;
+mod lock;
+mod report;
 
 use crate::failure::BadInput;
 use crate::model::{ModelArguments, NamedFormat};
-use crate::output::{Output, note};
+use crate::output::{Output, note, progress};
 use anyhow::Context;
 use burn::tensor::DType;
+use burn_turboquant::Format;
 use chat::Chat;
-use indicatif::{HumanBytes, ProgressBar};
-use serde::Serialize;
+use indicatif::ProgressBar;
+use report::{Finish, Report};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use std::{fmt, fs};
+use turboquant_core::file;
 use turboquant_core::verify::tensor_file;
 use turboquant_llama::{Checkpoint, Generator, Llama, Message, ModelCache, Sampling, Tokenizer};
 
+/// What a chat's template and tokenizer may allocate in all, and for each byte of its messages.
+const ALLOWANCE: [usize; 2] = [768 << 20, 4096];
+
 #[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("input").required(true).multiple(true).args(["prompt", "prompt_file"])))]
 pub struct Arguments {
     /// What to say to the model
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    prompt: String,
+    prompt: Option<String>,
+    /// The same from a file, or with `-` from standard input; any --prompt follows it
+    #[arg(long, value_name = "FILE")]
+    prompt_file: Option<PathBuf>,
     /// The cache's format: a name, or a format file [default: the session's, or k4v4]
     #[arg(long)]
     format: Option<NamedFormat>,
@@ -52,40 +63,9 @@ pub struct Arguments {
     model: ModelArguments,
 }
 
-#[derive(Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Finish {
-    /// The model ended its reply.
-    Stop,
-    /// `--max-tokens`, or the model's context, did.
-    Length,
-}
-
-#[derive(Serialize)]
-struct Report {
-    text: String,
-    /// How many were generated.
-    tokens: usize,
-    token_ids: Vec<u32>,
-    prompt_tokens: usize,
-    /// Those of them that a session already had.
-    cached_tokens: usize,
-    finish: Finish,
-    cache_bytes: usize,
-    /// The same tokens in a dense cache of the model's dtype.
-    dense_bytes: usize,
-    bf16_bytes: usize,
-    seconds_to_first_token: f64,
-    /// After the first; `null` if there was no other.
-    tokens_per_second: Option<f64>,
-    format: String,
-    dtype: &'static str,
-    device: String,
-    routine: String,
-}
-
 /// What the model said, and when.
 struct Reply {
+    text: String,
     token_ids: Vec<u32>,
     finish: Finish,
     seconds_to_first_token: f64,
@@ -94,48 +74,72 @@ struct Reply {
 
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     let sampling = Sampling::random(arguments.temperature, arguments.top_p, arguments.seed)?;
-    let name = &arguments.model.model;
-    let chat = arguments.session.as_deref().map(|path| Chat::open(path, name)).transpose()?;
-    let mut messages = arguments.messages(chat.as_ref().map_or(&[], Chat::messages))?;
-    let saved = || chat.as_ref().and_then(Chat::format).unwrap_or_default().into();
-    let NamedFormat { name: format_name, format } = arguments.format.clone().unwrap_or_else(saved);
+    let (name, said) = (&arguments.model.model, arguments.said()?);
+    let chat = arguments.session.as_deref().map(Chat::open).transpose()?;
+    let mut messages = arguments.messages(chat.as_ref().map_or(&[], Chat::messages), &said)?;
     let chosen = arguments.model.device.open()?;
     if let Some(folder) = &arguments.dump_qkv {
         fs::create_dir_all(folder)
             .with_context(|| format!("cannot make the folder {}", folder.display()))?;
     }
     let checkpoint = Checkpoint::open(name)?;
-    format.layers(checkpoint.config().layers)?;
+    let config = checkpoint.config();
+    let saved =
+        || chat.as_ref().and_then(|chat| chat.format(config.layers)).unwrap_or_default().into();
+    let NamedFormat { name: format_name, format } = arguments.format.clone().unwrap_or_else(saved);
+    format.layers(config.layers)?;
+    if Tokenizer::is_far_too_long(&said, config.max_context) {
+        let (bytes, context) = (said.len(), config.max_context);
+        Err(BadInput(format!(
+            "a prompt of {bytes} bytes does not fit in the model's context of {context} tokens"
+        )))?;
+    }
     let tokenizer = Tokenizer::load(&checkpoint)?;
-    let prompt = if arguments.raw {
-        tokenizer.encode(&arguments.prompt)?
-    } else {
-        tokenizer.encode_chat(&messages)?
-    };
-    checkpoint.config().check_context(prompt.len())?;
+    let prompt =
+        if arguments.raw { tokenizer.encode(&said)? } else { encode(&tokenizer, &messages)? };
+    config.check_context(prompt.len())?;
+    let (&last, early) = prompt.split_last().ok_or(turboquant_llama::Error::NoTokens)?;
 
-    let dtype = arguments.model.dtype.of(checkpoint.config(), &chosen);
+    let dtype = arguments.model.dtype.of(config, &chosen);
     note(format_args!(
         "{name} in {} on {chosen}, with a {format_name} cache",
         DType::from(dtype).name()
     ));
-    let spinner =
-        ProgressBar::new_spinner().with_message("loading the model and reading the prompt");
+    let spinner = ProgressBar::new_spinner().with_message("loading the model");
     spinner.enable_steady_tick(Duration::from_millis(100));
     let model = Llama::load(&checkpoint, dtype, &chosen.device)?;
     let max_tokens = arguments.max_tokens as usize;
-    let stream = |generator: Generator| stream(generator, &tokenizer, max_tokens, &spinner, output);
+    // Returns when it began.
+    let read = |generator: Generator, tokens: usize| {
+        spinner.finish_and_clear();
+        let (start, bar) = (Instant::now(), progress("reading the prompt's tokens", tokens));
+        bar.tick();
+        generator.read(|done| bar.inc(done as u64)).map(|()| start)
+    };
 
-    let middle = model.config().layers / 2;
+    let (middle, mut saving) = (config.layers / 2, Ok(()));
     let (reply, memory, cached_tokens, routine) = match chat {
-        Some(chat) => {
-            let mut opened = chat.restore(&model, &format, &prompt, max_tokens)?;
-            let (sequence, rest) = (opened.sequence, prompt[opened.known..].to_vec());
-            let reply =
-                stream(Generator::in_pool(&model, &mut opened.pool, sequence, rest, sampling))?;
-            messages.push(Message::assistant(tokenizer.decode(&reply.token_ids)?));
-            chat.save(&opened, [&prompt[..], &reply.token_ids].concat(), messages)?;
-            (reply, opened.pool.memory(sequence)?, opened.known, opened.pool.routine(middle)?)
+        Some(mut chat) => {
+            let chat::Opened { mut pool, sequence, known } =
+                chat.restore(&checkpoint, &model, &format, &prompt, max_tokens)?;
+            let rest = early[known..].to_vec();
+            let generator =
+                Generator::in_pool(&model, &mut pool, sequence, rest, Sampling::greedy());
+            let start = read(generator, early.len() - known)?;
+            let before_reply = pool.fork(sequence)?;
+            let generator = Generator::in_pool(&model, &mut pool, sequence, vec![last], sampling);
+            let reply = stream(generator, &tokenizer, max_tokens, start, output)?;
+
+            // A reply may come back from the template, or from its text, as other tokens. The next turn then
+            // goes on from before it.
+            messages.push(Message::assistant(&reply.text));
+            let tokens = [&prompt[..], &reply.token_ids].concat();
+            let next = encode(&tokenizer, &[&messages[..], &[Message::user("?")]].concat());
+            let shared = next.iter().flatten().zip(&tokens).take_while(|(a, b)| a == b).count();
+            let is_kept = shared + Format::SPARE_TOKENS >= pool.len(sequence)?;
+            let session = pool.export(if is_kept { sequence } else { before_reply })?;
+            saving = chat.save(session, tokens, messages);
+            (reply, pool.memory(sequence)?, known, pool.routine(middle)?)
         }
         None => {
             let mode = arguments.model.mode.of(format.is_fused(), &chosen);
@@ -143,16 +147,19 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
             if arguments.dump_qkv.is_some() {
                 cache.record();
             }
-            let reply = stream(Generator::new(&model, &mut cache, prompt.clone(), sampling))?;
+            let generator = Generator::new(&model, &mut cache, early.to_vec(), Sampling::greedy());
+            let start = read(generator, early.len())?;
+            let generator = Generator::new(&model, &mut cache, vec![last], sampling);
+            let reply = stream(generator, &tokenizer, max_tokens, start, output)?;
             if let Some(folder) = &arguments.dump_qkv {
                 dump(&cache, folder)?;
             }
             (reply, cache.memory(), 0, cache.layers()[middle].routine())
         }
     };
-    let Reply { token_ids, finish, seconds_to_first_token, tokens_per_second } = reply;
+    let Reply { text, token_ids, finish, seconds_to_first_token, tokens_per_second } = reply;
     let report = Report {
-        text: tokenizer.decode(&token_ids)?,
+        text,
         tokens: token_ids.len(),
         token_ids,
         prompt_tokens: prompt.len(),
@@ -168,32 +175,44 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         device: chosen.label.clone(),
         routine: routine.to_string(),
     };
-    if output.json {
-        return output.result(&report);
-    }
-    note(format_args!("\n{report}"));
-    Ok(())
+    // The reply is shown even if it could not be saved.
+    let shown =
+        if output.json { output.result(&report) } else { Ok(note(format_args!("\n{report}"))) };
+    saving?;
+    shown
+}
+
+fn encode(
+    tokenizer: &Tokenizer,
+    messages: &[Message],
+) -> Result<Vec<u32>, turboquant_llama::Error> {
+    let bytes: usize = messages.iter().map(|message| message.content().len()).sum();
+    crate::allowance::within(ALLOWANCE[0] + ALLOWANCE[1] * bytes, || {
+        tokenizer.encode_chat(messages)
+    })
 }
 
 fn stream(
     generator: Generator,
     tokenizer: &Tokenizer,
     max_tokens: usize,
-    spinner: &ProgressBar,
+    start: Instant,
     output: Output,
 ) -> anyhow::Result<Reply> {
-    let (mut generator, mut text) = (generator.until(tokenizer.stop_tokens()), tokenizer.stream());
-    let (start, mut token_ids, mut arrivals) = (Instant::now(), Vec::new(), Vec::new());
+    let (mut generator, mut pieces) =
+        (generator.until(tokenizer.stop_tokens()), tokenizer.stream());
+    let (mut text, mut token_ids, mut arrivals) = (String::new(), Vec::new(), Vec::new());
+    let mut show = |piece: String| output.stream(&piece).map(|()| text += &piece);
     for token in generator.by_ref().take(max_tokens) {
-        spinner.finish_and_clear();
         let token = token?;
         arrivals.push(start.elapsed().as_secs_f64());
         token_ids.push(token);
-        output.stream(&text.push(token)?)?;
+        show(pieces.push(token)?)?;
     }
-    spinner.finish_and_clear();
+    show(pieces.finish()?)?;
     output.stream("\n")?;
     Ok(Reply {
+        text,
         token_ids,
         finish: if generator.is_stopped() { Finish::Stop } else { Finish::Length },
         seconds_to_first_token: arrivals.first().copied().unwrap_or(start.elapsed().as_secs_f64()),
@@ -205,8 +224,24 @@ fn stream(
 }
 
 impl Arguments {
-    /// The chat so far, and the prompt.
-    fn messages(&self, earlier: &[Message]) -> Result<Vec<Message>, BadInput> {
+    /// The file's text, and after an empty line the prompt.
+    fn said(&self) -> Result<String, BadInput> {
+        let Some(path) = &self.prompt_file else {
+            return Ok(self.prompt.clone().unwrap_or_default());
+        };
+        let refuse =
+            |reason: &dyn std::fmt::Display| BadInput(format!("{}: {reason}", path.display()));
+        let text = if path == "-" { file::read_stdin() } else { file::read_text(path) };
+        let text = file::with_unix_line_ends(&text.map_err(|error| refuse(&error))?);
+        match (text.trim_end_matches('\n'), &self.prompt) {
+            ("", _) => Err(refuse(&"it is empty")),
+            (text, Some(prompt)) => Ok(format!("{text}\n\n{prompt}")),
+            (text, None) => Ok(text.to_owned()),
+        }
+    }
+
+    /// The chat so far, and what is `said` now.
+    fn messages(&self, earlier: &[Message], said: &str) -> Result<Vec<Message>, BadInput> {
         let system = self.system.as_ref().map(Message::system);
         let start = match earlier.first() {
             None => Vec::from_iter(system),
@@ -215,7 +250,7 @@ impl Arguments {
                 return Err(BadInput("--system differs from how the session's chat starts".into()));
             }
         };
-        Ok(start.into_iter().chain([Message::user(&self.prompt)]).collect())
+        Ok(start.into_iter().chain([Message::user(said)]).collect())
     }
 }
 
@@ -227,29 +262,4 @@ fn dump(cache: &ModelCache, folder: &Path) -> anyhow::Result<()> {
         tensor_file::write(&path, &[("q", &queries?), ("k", &keys?), ("v", &values?)])?;
     }
     Ok(())
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let against = |bytes: usize| {
-            format!("{} ({:.1}×)", HumanBytes(bytes as u64), bytes as f64 / self.cache_bytes as f64)
-        };
-        write!(
-            f,
-            "cache: {}, against {} dense in {}",
-            HumanBytes(self.cache_bytes as u64),
-            against(self.dense_bytes),
-            self.dtype
-        )?;
-        if self.bf16_bytes != self.dense_bytes {
-            write!(f, " or {} in bf16", against(self.bf16_bytes))?;
-        }
-        let Self { prompt_tokens, seconds_to_first_token, tokens, .. } = self;
-        write!(
-            f,
-            "\nspeed: {} prompt tokens in {seconds_to_first_token:.2} s, then {tokens} generated",
-            prompt_tokens - self.cached_tokens
-        )?;
-        self.tokens_per_second.map_or(Ok(()), |rate| write!(f, " at {rate:.1} tokens per second"))
-    }
 }

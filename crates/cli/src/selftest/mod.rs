@@ -25,9 +25,9 @@ const MOST_JOBS: usize = 16;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Where to write the report
-    #[arg(long, value_name = "FILE", default_value = "turboquant-selftest.json")]
-    out: PathBuf,
+    /// Where to write the report [default: turboquant-selftest.json, with a number if that exists]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
     /// Only the cases whose ROUTINE/NAME has this in it
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
     only: String,
@@ -61,6 +61,13 @@ fn tests(gpu: &Gpu) -> impl Iterator<Item = Test> {
     })
 }
 
+fn unused_name() -> PathBuf {
+    let numbers = [String::new()].into_iter().chain((2..).map(|number| format!("-{number}")));
+    let mut names =
+        numbers.map(|number| PathBuf::from(format!("turboquant-selftest{number}.json")));
+    names.find(|name| !name.exists()).expect("there is no last name")
+}
+
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     let chosen = arguments.device.open()?;
     let gpu = chosen.gpu.as_ref().ok_or_else(|| {
@@ -91,8 +98,9 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
             arguments.only
         )))?;
     }
+    let out = arguments.out.unwrap_or_else(unused_name);
     let mut report = Report::new(gpu, rows);
-    report.save(&arguments.out)?;
+    report.save(&out)?;
 
     note(format_args!("running {} cases on {chosen}", queue.len()));
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
@@ -112,13 +120,13 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         finished.into_iter().try_for_each(|row| {
             bar.inc(1);
             report.add(row, start.elapsed());
-            report.save(&arguments.out)
+            report.save(&out)
         })
     })?;
     bar.finish_and_clear();
 
     output.result(&report)?;
-    note(format_args!("the report is in {}", arguments.out.display()));
+    note(format_args!("the report is in {}", out.display()));
     anyhow::ensure!(report.failed == 0, "{} of the cases failed", report.failed);
     Ok(())
 }

@@ -16,7 +16,7 @@ use turboquant_autotune::trial::{Heads, Tokens};
 use turboquant_autotune::{Call, Key, Outcome, Search, Tuned, Tuner, Tuning};
 use turboquant_core::Format;
 use turboquant_kernels::Gpu;
-use turboquant_llama::Checkpoint;
+use turboquant_llama::{Checkpoint, LayerShape};
 
 const USUAL_HEADS: Heads = Heads { query: 32, kv: 8, dim: 128 };
 
@@ -89,9 +89,16 @@ impl Arguments {
     }
 
     fn keys(&self, gpu: &Gpu) -> anyhow::Result<Vec<Key>> {
-        let heads = match self.model.as_deref().map(Checkpoint::open_config).transpose()? {
-            Some(model) => {
-                vec![Heads { query: model.heads, kv: model.kv_heads, dim: model.head_dim }]
+        let heads = match self.model.as_deref().map(Checkpoint::open_cache_shape).transpose()? {
+            Some(shape) => {
+                let mut layers = shape.layers;
+                layers.dedup();
+                let heads = |layer: LayerShape| Heads {
+                    query: layer.heads,
+                    kv: layer.kv_heads,
+                    dim: layer.head_dim,
+                };
+                layers.into_iter().map(heads).collect()
             }
             None if self.heads.is_empty() => vec![USUAL_HEADS],
             None => self.heads.clone(),

@@ -66,7 +66,7 @@ fn fuzzed_model_configs_have_a_cache_or_an_error() -> Outcome {
             }
             let check = |config: &LlamaConfig| {
                 assert!(config.heads.is_multiple_of(config.kv_heads), "{config:?}");
-                assert_eq!(config.cache_shape().windows.len(), config.layers);
+                assert_eq!(config.cache_shape().layers.len(), config.layers);
             };
             LlamaConfig::load(path).inspect(check).is_ok()
         })?;
