@@ -84,6 +84,10 @@ pub fn gpu_read_bandwidth(client: &Client) -> anyhow::Result<f64> {
 
 /// In GB/s, on all cores.
 pub fn cpu_read_bandwidth() -> anyhow::Result<f64> {
+    ensure!(
+        turboquant_core::can_allocate(CPU_BYTES),
+        "measuring the bandwidth takes 512 MiB of memory"
+    );
     let words: Vec<u64> = (0..CPU_BYTES as u64 / 8).collect();
     let timing = Timing::measure(|| {
         let start = Instant::now();

@@ -36,12 +36,13 @@ impl Guarded {
     pub fn new(layout: Layout, batch: Batch, pages: usize, table: &[u32], device: &Device) -> Self {
         let streams = batch.sequences * layout.kv_heads();
         Self::from(Tensors {
-            pool: zero_words(pages * layout.page_words(), device),
+            // First, since Flex copies these zeros once.
             exact: zeros(
                 streams * layout.exact_elements_per_head(),
                 dtype_of(batch.precision),
                 device,
             ),
+            pool: zero_words(pages * layout.page_words(), device),
             lengths: zero_words(streams, device),
             table: upload_words(table.to_vec(), device),
             stream: StreamId::current(),

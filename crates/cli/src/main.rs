@@ -1,6 +1,5 @@
 //! The `turboquant` command.
 
-mod allowance;
 mod attend;
 mod bench;
 mod compile;

@@ -2,7 +2,7 @@
 
 use crate::support::normal;
 use burn::tensor::{Device, Tensor};
-use burn_turboquant::{KvPoolConfig, QuantizedKvConfig};
+use burn_turboquant::{Error, KvPoolConfig, PoolError, QuantizedKvConfig};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -105,7 +105,12 @@ fn a_million_operations_hold_memory_flat(device: &Device) -> Outcome {
             match choice {
                 0 => pool.close(sequence)?,
                 1 | 2 => pool.retire(sequence, "", &prompt(first, length))?,
-                3 => pool.roll_back(sequence, below(40).min(length))?,
+                3 => match pool.roll_back(sequence, below(40).min(length)) {
+                    Err(Error::Pool(PoolError::Dependent { allowed, .. })) => {
+                        pool.roll_back(sequence, allowed)?
+                    }
+                    result => result?,
+                },
                 4 if live.len() < 5 => live.push((pool.fork(sequence)?, first)),
                 5 if live.len() < 5 => live.push((pool.import(&pool.export(sequence)?)?, first)),
                 _ if length < 200 => {

@@ -165,6 +165,14 @@ fn a_cache_splits_by_tokens_across_devices(gpu: &Device) -> Outcome {
 }
 
 fn bad_variants_are_refused(device: &Device) -> Outcome {
+    let (mut early, tokens) =
+        (config().with_sliding_window(50).init(device)?, Tokens::new(1, device));
+    tokens.clone().append(&mut early)?;
+    assert_eq!(
+        early.attend_partial(tokens.queries).err(),
+        Some(burn_turboquant::Error::PartialWindow)
+    );
+
     let configs = [
         (config().with_sliding_window(0), "a sliding window of 1 to"),
         (config().with_soft_cap(0.0), "a finite soft cap above 0, got 0"),

@@ -20,9 +20,6 @@ use turboquant_core::file;
 use turboquant_core::verify::tensor_file;
 use turboquant_llama::{Checkpoint, Generator, Llama, Message, ModelCache, Sampling, Tokenizer};
 
-/// What a chat's template and tokenizer may allocate in all, and for each byte of its messages.
-const ALLOWANCE: [usize; 2] = [768 << 20, 4096];
-
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("input").required(true).multiple(true).args(["prompt", "prompt_file"])))]
 pub struct Arguments {
@@ -96,7 +93,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     }
     let tokenizer = Tokenizer::load(&checkpoint)?;
     let prompt =
-        if arguments.raw { tokenizer.encode(&said)? } else { encode(&tokenizer, &messages)? };
+        if arguments.raw { tokenizer.encode(&said)? } else { tokenizer.encode_chat(&messages)? };
     config.check_context(prompt.len())?;
     let (&last, early) = prompt.split_last().ok_or(turboquant_llama::Error::NoTokens)?;
 
@@ -134,7 +131,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
             // goes on from before it.
             messages.push(Message::assistant(&reply.text));
             let tokens = [&prompt[..], &reply.token_ids].concat();
-            let next = encode(&tokenizer, &[&messages[..], &[Message::user("?")]].concat());
+            let next = tokenizer.encode_chat(&[&messages[..], &[Message::user("?")]].concat());
             let shared = next.iter().flatten().zip(&tokens).take_while(|(a, b)| a == b).count();
             let is_kept = shared + Format::SPARE_TOKENS >= pool.len(sequence)?;
             let session = pool.export(if is_kept { sequence } else { before_reply })?;
@@ -180,16 +177,6 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         if output.json { output.result(&report) } else { Ok(note(format_args!("\n{report}"))) };
     saving?;
     shown
-}
-
-fn encode(
-    tokenizer: &Tokenizer,
-    messages: &[Message],
-) -> Result<Vec<u32>, turboquant_llama::Error> {
-    let bytes: usize = messages.iter().map(|message| message.content().len()).sum();
-    crate::allowance::within(ALLOWANCE[0] + ALLOWANCE[1] * bytes, || {
-        tokenizer.encode_chat(messages)
-    })
 }
 
 fn stream(

@@ -54,8 +54,12 @@ fn attend_reports_the_error_of_what_it_writes() -> Outcome {
         );
         errors.push(relative_error(&read_out(&out), exact.data()));
         compare_vectors(&[number(&report["relative_error"])], &errors[errors.len() - 1..], 1e-9)?;
-        // Scales, offsets and 36 exact tokens in f32 come on top.
-        assert!((bits + 1.5..bits + 2.6).contains(&number(&report["bits_per_value"])), "{report}");
+        // 480 coded tokens with their fields, and 36 exact ones in f32. Protected keys add four pages'
+        // offsets and directions, a query for each exact token, and the balance.
+        let protection = if bits < 16.0 { 480 * 2 + 4 * 256 + 36 * 256 + 288 } else { 0 };
+        let bytes = 480.0 * (16.0 * bits + 4.0) + f64::from(36 * 512 + protection);
+        assert_eq!(number(&report["cache_bytes"]), 2.0 * bytes, "{report}");
+        compare_vectors(&[number(&report["bits_per_value"])], &[bytes / 8000.0], 1e-9)?;
     }
     assert!(
         errors.is_sorted_by(|more, less| *more > 3.0 * less)

@@ -84,6 +84,12 @@ fn the_cpus_results_are_saved_and_reported() -> Outcome {
     assert!(fs::read_to_string(&page)?.ends_with(end));
     assert!(fs::read_to_string(&chart)?.contains("2.50×"));
 
+    results["device"] = "a]]>\u{1b}\n<b>|`".into();
+    fs::write(&saved, results.to_string())?;
+    json(&mut report());
+    assert!(fs::read_to_string(&page)?.contains(r"| a\]\]\>  \<b\>\|\`"));
+    assert!(fs::read_to_string(&chart)?.contains("on a]]&gt;  &lt;b&gt;|`"));
+
     assert!(refusal(report().arg(&saved), 2).contains("another file already has the results"));
     fs::write(&page, "<!-- report:times -->\nmine\n")?;
     assert!(refusal(&mut report(), 2).contains("has no `<!-- /report -->`"));

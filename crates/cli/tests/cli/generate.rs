@@ -35,7 +35,9 @@ fn generate_streams_a_reply_with_its_size_and_speed() -> Outcome {
     let report = json(&mut ask("cpu"));
     assert_eq!(report["text"].as_str(), text.strip_suffix('\n'));
     assert_eq!(number(&report["tokens"]) as usize, report["token_ids"].as_array().unwrap().len());
-    assert!(number(&report["cache_bytes"]) < number(&report["dense_bytes"]), "{report}");
+
+    let long = json(ask("cpu").args(["--prompt-file", "../llama/tests/reference/story.txt"]));
+    assert!(2.0 * number(&long["cache_bytes"]) < number(&long["bf16_bytes"]), "{long}");
     Ok(())
 }
 

@@ -15,6 +15,9 @@ pub fn register(suite: &mut Suite) {
         a_download_outlives_faults_of_the_network,
         a_download_that_was_killed_is_finished_by_those_that_wait,
         a_failed_download_says_why,
+        a_file_that_the_cache_lacks_is_fetched_or_missed,
+        the_token_goes_to_no_other_port,
+        the_variables_of_other_clients_are_honoured,
     );
 }
 
@@ -49,7 +52,7 @@ impl User {
 }
 
 fn a_sharded_model_downloads_once() -> Outcome {
-    for user in ["owner", "renamed"].map(User::of) {
+    for user in ["owner", "renamed", "moved"].map(User::of) {
         fs::write(user.home.path().join("token"), "\u{feff}secret\r\n")?;
         let first = json(user.generate().env_remove("HF_TOKEN"));
         assert!(user.has_the_shard());
@@ -64,6 +67,8 @@ fn a_download_outlives_faults_of_the_network() -> Outcome {
         ("busy", 0),
         ("cut", EARLY_BYTES),
         ("cut-without-ranges", EARLY_BYTES),
+        ("cut-without-length", EARLY_BYTES),
+        ("limited", 0),
         ("stalled", EARLY_BYTES),
     ];
     for (owner, resumed_at) in faults {
@@ -116,12 +121,49 @@ fn a_failed_download_says_why() -> Outcome {
         ),
         ("website", ["HF_TOKEN", ""], 1, "the server names no revision"),
         ("unreachable", ["HF_TOKEN", ""], 1, "cannot download config.json"),
-        ("silent", ["HF_HUB_DOWNLOAD_TIMEOUT", "1"], 1, "timed out"),
+        ("silent", ["HF_HUB_DOWNLOAD_TIMEOUT", "1"], 1, "timeout"),
     ];
     for (owner, [variable, value], code, cause) in cases {
         let user = User::of(owner);
         let message = refusal(user.generate().env(variable, value), code);
         assert!(message.contains(cause) && !message.contains("secret"), "{message}");
     }
+    Ok(())
+}
+
+fn a_file_that_the_cache_lacks_is_fetched_or_missed() -> Outcome {
+    let user = User::of("chatty");
+    json(&mut user.generate());
+    fs::remove_file(user.cached("chat_template.jinja"))?;
+    for [variable, value] in [["HF_HUB_OFFLINE", "1"], ["HF_TOKEN", "wrong"]] {
+        let message = refusal(user.generate().env(variable, value), 2);
+        assert!(message.contains("the Hub could not be asked"), "{message}");
+        json(user.generate().env(variable, value).arg("--raw"));
+    }
+    json(&mut user.generate());
+    assert!(user.cached("chat_template.jinja").exists() && user.hub.starts() == [0]);
+    Ok(())
+}
+
+fn the_token_goes_to_no_other_port() -> Outcome {
+    let (user, storage) = (User::of("linked"), MockHub::start());
+    user.hub.link_to(&storage);
+    json(&mut user.generate());
+    assert!(user.has_the_shard() && storage.starts() == [0]);
+    Ok(())
+}
+
+fn the_variables_of_other_clients_are_honoured() -> Outcome {
+    let (user, proxy) = (User::of("owner"), std::net::TcpListener::bind("127.0.0.1:0")?);
+    fs::write(user.home.path().join("elsewhere"), "secret")?;
+    let mut command = user.generate();
+    command.env_remove("HF_TOKEN").env("HF_TOKEN_PATH", "~/elsewhere");
+    command.env("HOME", user.home.path()).env("HF_HOME", "~");
+    // This proxy never answers.
+    command
+        .env("HTTP_PROXY", format!("http://{}", proxy.local_addr()?))
+        .env("NO_PROXY", "127.0.0.1");
+    json(&mut command);
+    assert!(user.has_the_shard());
     Ok(())
 }

@@ -9,6 +9,7 @@ mod hub;
 mod mock_hub;
 mod quality;
 mod serving;
+mod sessions;
 mod support;
 #[cfg(target_os = "linux")]
 mod surroundings;
@@ -28,6 +29,7 @@ fn main() -> ExitCode {
     hub::register(&mut suite);
     bench::register(&mut suite);
     quality::register(&mut suite);
+    sessions::register(&mut suite);
     serving::register(&mut suite);
     #[cfg(target_os = "linux")]
     surroundings::register(&mut suite);

@@ -113,6 +113,11 @@ fn eval_fits_a_file_that_generate_loads() -> Outcome {
         "fit.toml",
     ];
     assert_eq!(json(&mut with_files(&folder, &[], generate))["format"], "fit.toml");
+
+    let usual = folder.path().join("turboquant-format.toml");
+    fs::write(&usual, "mine")?;
+    let message = refusal(&mut eval(&folder, STORY.as_bytes(), "--text text --fit-bits 20"), 2);
+    assert!(message.contains("name it with --out") && fs::read(usual)? == b"mine", "{message}");
     Ok(())
 }
 
@@ -148,7 +153,7 @@ fn eval_refuses_bad_input_before_it_runs() -> Outcome {
         ("--text absent", "absent"),
         ("--text text", "1 windows of 1024 tokens need more text"),
         ("--text text --context 1M", "context of 8192"),
-        ("--text text --context 128 --fit-bits 2", "at least 6.46 bits"),
+        ("--text text --context 128 --fit-bits 2", "at least 8.95 bits"),
         ("--text text --format absent.toml", "absent.toml"),
         ("--last-word text", "text: line 1"),
         ("--needle --lengths 10", "a haystack of at least"),
@@ -162,8 +167,8 @@ fn eval_refuses_bad_input_before_it_runs() -> Outcome {
 
 fn plan_counts_tokens_from_any_config() -> Outcome {
     let folder = TempDir::new()?;
-    let sizes = json!({"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096});
-    let config = json!({"model_type": "other", "text_config": sizes}).to_string();
+    let sizes = json!({"model_type": "llama", "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096});
+    let config = json!({"model_type": "llava", "text_config": sizes}).to_string();
     let plan = |memory| {
         with_files(
             &folder,

@@ -2,6 +2,7 @@ use safetensors::SafeTensors;
 use serde_json::Value;
 use std::path::Path;
 use std::process::Command;
+use tempfile::TempDir;
 use turboquant_core::Precision;
 use turboquant_kernels::Gpu;
 
@@ -22,6 +23,21 @@ pub fn tiny_model_file(name: &str) -> Option<Vec<u8>> {
         );
     }
     std::fs::read(Path::new("../llama/tests/reference/llama").join(name)).ok()
+}
+
+/// A folder with a tiny model, whose tokens are lower-case letters, digits and a few signs.
+pub fn tiny_model() -> TempDir {
+    let folder = TempDir::new().unwrap();
+    for file in std::fs::read_dir("../llama/tests/reference/qwen3").unwrap().flatten() {
+        std::fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    let letters = ('a'..='z').chain(" \n?0123456789.,:;!+-*/".chars());
+    let vocab: serde_json::Map<_, _> =
+        letters.zip(0..).map(|(letter, id)| (letter.into(), id.into())).collect();
+    let model = serde_json::json!({"type": "BPE", "vocab": vocab, "merges": []});
+    let tokenizer = serde_json::json!({"model": model, "decoder": {"type": "Fuse"}});
+    std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    folder
 }
 
 /// The result of a command that succeeds.

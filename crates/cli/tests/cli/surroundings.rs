@@ -15,6 +15,7 @@ pub fn register(suite: &mut Suite) {
         a_full_disk_is_an_error_and_keeps_the_old_session,
         ctrl_c_keeps_the_old_session,
         input_without_end_is_refused,
+        little_memory_aborts_nothing,
         no_display_is_no_error,
     );
 }
@@ -41,8 +42,13 @@ fn a_full_disk_is_an_error_and_keeps_the_old_session() -> Outcome {
     let folder = TempDir::new()?;
     json(&mut chat(&folder, "1"));
     let saved = fs::read(folder.path().join("chat"))?;
-    let message = refusal(without_room(&chat(&folder, "1")).arg("--json"), 1);
-    assert!(message.contains("cannot write chat: File too large"), "{message}");
+    let output = without_room(&chat(&folder, "1")).arg("--json").output()?;
+    let message = String::from_utf8(output.stderr)?;
+    assert!(
+        output.status.code() == Some(1) && message.contains("cannot write chat: File too large"),
+        "{message}"
+    );
+    assert_eq!(serde_json::from_slice::<serde_json::Value>(&output.stdout)?["tokens"], 1);
     assert!(fs::read(folder.path().join("chat"))? == saved && fs::read_dir(&folder)?.count() == 1);
 
     let message = refusal(chat(&folder, "1").stdout(File::create("/dev/full")?), 1);
@@ -74,18 +80,45 @@ fn input_without_end_is_refused() -> Outcome {
         assert!(message.contains(cause), "{message}");
     }
 
-    let folder = TempDir::new()?;
-    for file in ["config.json", "tokenizer.json"] {
-        fs::write(folder.path().join(file), tiny_model_file(file).unwrap())?;
+    let folder = tiny_model();
+    let doubling = "{% set n = namespace(s='x') %}{% for i in range(60) %}{% set n.s = n.s ~ n.s %}{% endfor %}";
+    let endless = "{% for i in range(9999) %}".repeat(3) + &"{% endfor %}".repeat(3);
+    for template in [&*endless, doubling] {
+        fs::write(folder.path().join("chat_template.jinja"), template)?;
+        let flags = ["generate", "--prompt", "Hi", "--device", "cpu", "--model"];
+        let message = refusal(turboquant(flags).arg(folder.path()), 2);
+        assert!(
+            message.contains("the model's chat template failed: engine ran out of fuel"),
+            "{message}"
+        );
     }
-    let template = "{% for i in range(9999) %}".repeat(3) + &"{% endfor %}".repeat(3);
-    fs::write(folder.path().join("chat_template.jinja"), template)?;
-    let flags = ["generate", "--prompt", "Hi", "--device", "cpu", "--model"];
-    let message = refusal(turboquant(flags).arg(folder.path()), 2);
+    Ok(())
+}
+
+fn little_memory_aborts_nothing() -> Outcome {
+    let folder = tiny_model();
+    let within = |megabytes: usize, flags: &str| {
+        let mut command = turboquant([]);
+        command.args(flags.split(' ')).args(["--device", "cpu"]).current_dir(&folder);
+        let script = format!(r#"ulimit -d {megabytes}000; exec "$@""#);
+        let mut command = wrapped(["sh", "-c", &script, "sh"], &command);
+        command.env("RAYON_NUM_THREADS", "2");
+        command
+    };
+    fs::write(folder.path().join("text"), "the road ran on past fields\n".repeat(1 << 20))?;
+    let rows = json(&mut within(400, "eval --model . --text text --context 64 --windows 3"));
+    assert_eq!(rows[0]["scored_tokens"], 96);
+
+    fs::write(folder.path().join("vectors"), "word 0.125 0.5\n".repeat(8 << 20))?;
     assert!(
-        message.contains("the model's chat template failed: engine ran out of fuel"),
-        "{message}"
+        refusal(&mut within(400, "search --base vectors --queries vectors"), 2).contains("memory")
     );
+
+    let matrix = "[[group]]\ntitle = 'A'\non = 'cpu'\nbatches = ['32x32K']\npeers = ['burn']";
+    fs::write(folder.path().join("matrix"), matrix)?;
+    assert!(refusal(&mut within(400, "bench --matrix matrix"), 1).contains("memory"));
+    let results = json(&mut within(900, "bench --matrix matrix"));
+    assert!(results["rows"][0]["peers"][0]["time"]["skipped"].is_string(), "{results}");
     Ok(())
 }
 

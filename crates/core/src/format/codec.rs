@@ -3,7 +3,7 @@
 use super::FormatError;
 use super::name::look_up;
 use crate::{SEGMENT, Side};
-use serde_with::{DeserializeFromStr, SerializeDisplay};
+use serde::{Deserialize, Serialize};
 use std::fmt;
 
 /// Bits per value of a pair table.
@@ -62,7 +62,8 @@ impl ScalarWidth {
 }
 
 /// The coding of keys, or of values. `docs/format.md` has the bytes of each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, SerializeDisplay, DeserializeFromStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 #[non_exhaustive]
 pub enum Codec {
     /// Rotated, with each two coordinates replaced by the nearest point of a table.
@@ -208,12 +209,17 @@ impl fmt::Display for Codec {
     }
 }
 
-impl std::str::FromStr for Codec {
-    type Err = FormatError;
+impl From<Codec> for String {
+    fn from(codec: Codec) -> Self {
+        codec.to_string()
+    }
+}
 
-    fn from_str(name: &str) -> Result<Self, FormatError> {
+impl TryFrom<String> for Codec {
+    type Error = FormatError;
+
+    fn try_from(name: String) -> Result<Self, FormatError> {
         let known = Self::all().map(|codec| (codec.to_string(), codec));
-        look_up(name, known)
-            .map_err(|nearest| FormatError::UnknownCodec { name: name.into(), nearest })
+        look_up(&name, known).map_err(|nearest| FormatError::UnknownCodec { name, nearest })
     }
 }

@@ -51,7 +51,7 @@ static BASES: LazyLock<Vec<(String, Named)>> = LazyLock::new(|| {
 
 fn base(name: &str) -> Result<Named, FormatError> {
     if let Some((keys, values)) = name.split_once('/') {
-        let format = Format::of(keys.parse()?, values.parse()?);
+        let format = Format::of(keys.to_owned().try_into()?, values.to_owned().try_into()?);
         return Ok(Named { format, boundary: None });
     }
     look_up(name, BASES.iter().map(|(name, named)| (name, *named)))

@@ -226,7 +226,10 @@ impl<'a> Server<'a> {
         self.running.sort_by_key(|running| running.done < running.request.prompt);
         let (mut room, mut parts) = (self.workload.step_tokens, Vec::new());
         for running in &self.running {
-            let pending = &self.histories[running.request.conversation][running.done..];
+            let history = &self.histories[running.request.conversation];
+            // Only the point where it is remembered can be hit.
+            let end = if running.is_first { self.workload.shared_prefix } else { history.len() };
+            let pending = &history[running.done..end];
             parts.extend(
                 (room > 0).then(|| (running.sequence, pending[..pending.len().min(room)].to_vec())),
             );
@@ -240,7 +243,7 @@ impl<'a> Server<'a> {
         for ((running, (_, tokens)), token) in self.running.iter_mut().zip(parts).zip(chosen) {
             let history = &mut self.histories[running.request.conversation];
             running.done += tokens.len();
-            if running.is_first && running.done >= self.workload.shared_prefix {
+            if running.is_first && running.done == self.workload.shared_prefix {
                 running.is_first = false;
                 self.pool.remember(running.sequence, NAMESPACE, &history[..running.done])?;
             }

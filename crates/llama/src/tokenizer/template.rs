@@ -8,16 +8,16 @@ use minijinja::{Environment, Value};
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::io::Cursor;
 
 // A template is a program from the model's folder, which may never end.
 const MOST_SOURCE_BYTES: usize = 128 << 10;
 /// Beyond four times those of the messages.
 const MOST_OUTPUT_BYTES: usize = 1 << 20;
+/// A step is an instruction, or 64 bytes made. Each message adds some, and each of its bytes one.
 const MOST_STEPS: usize = 200_000;
 const MOST_STEPS_PER_MESSAGE: usize = 2000;
-/// A step, or a byte of source, can nest one level deeper, and the engine recurses over each level.
-const STACK_PER_LEVEL: usize = 2048;
+/// Two steps, or two bytes of source, can nest one level deeper, and the engine recurses over each level.
+const STACK_PER_STEP: usize = 512;
 const MOST_STACK: usize = 1 << 30;
 
 /// One turn of a chat.
@@ -50,11 +50,6 @@ impl Message {
     pub fn assistant(content: impl Into<String>) -> Self {
         Self { role: Role::Assistant, content: content.into() }
     }
-
-    /// Its text.
-    pub fn content(&self) -> &str {
-        &self.content
-    }
 }
 
 pub(super) struct ChatTemplate {
@@ -70,13 +65,18 @@ impl ChatTemplate {
         if self.source.len() > MOST_SOURCE_BYTES {
             return Err(refuse(format!("it is longer than {} KiB", MOST_SOURCE_BYTES >> 10)));
         }
-        let steps = MOST_STEPS + MOST_STEPS_PER_MESSAGE * messages.len();
-        let stack = (STACK_PER_LEVEL * (steps + self.source.len())).min(MOST_STACK);
+        let given: usize = messages.iter().map(|message| message.content.len()).sum();
+        let steps = MOST_STEPS + MOST_STEPS_PER_MESSAGE * messages.len() + given;
+        let stack = (STACK_PER_STEP * (steps + self.source.len())).min(MOST_STACK);
         std::thread::scope(|scope| {
             let builder = std::thread::Builder::new().stack_size(stack);
             let thread = builder.spawn_scoped(scope, || self.run(messages, steps));
             let result = thread.map_err(|error| error.to_string())?.join();
             result.unwrap_or_else(|_| Err("its engine gave up".into()))
+        })
+        .and_then(|text| match MOST_OUTPUT_BYTES + 4 * given {
+            most if text.len() > most => Err(format!("it writes more than {most} bytes")),
+            _ => Ok(text),
         })
         .map_err(refuse)
     }
@@ -94,21 +94,11 @@ impl ChatTemplate {
         let tag = Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("it is valid");
         let source = tag.replace_all(&self.source, "${1}with${2}");
 
-        let given: usize = messages.iter().map(|message| message.content.len()).sum();
-        let mut room = vec![0; MOST_OUTPUT_BYTES + 4 * given];
-        let mut output = Cursor::new(&mut room[..]);
         let mut environment = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
         environment.set_syntax(syntax.expect("it has the usual delimiters"));
         environment.set_fuel(Some(steps as u64));
         python::add_to(&mut environment);
-        let result = (environment.template_from_str(&source))
-            .and_then(|template| template.render_captured_to(variables, &mut output).map(drop));
-        let length = output.position() as usize;
-        match result {
-            Ok(()) => Ok(String::from_utf8_lossy(&room[..length]).into_owned()),
-            Err(_) if length == room.len() => Err(format!("it writes more than {length} bytes")),
-            Err(error) => Err(error.to_string()),
-        }
+        environment.render_str(&source, variables).map_err(|error| error.to_string())
     }
 }

@@ -12,6 +12,9 @@ pub fn register(suite: &mut Suite) {
         a_bad_config_is_refused_with_its_cause,
         bad_weights_are_refused_with_their_file,
         a_config_loads_however_it_was_saved,
+        a_field_left_out_has_its_familys_default,
+        a_head_of_its_own_is_not_tied,
+        a_fingerprint_follows_the_content_alone,
         a_path_that_is_no_folder_is_not_sent_to_the_hub,
     );
 }
@@ -83,6 +86,37 @@ fn a_config_loads_however_it_was_saved() -> Outcome {
         fs::write(&path, bytes)?;
         matches_transformers("llama", folder.path())?;
     }
+    Ok(())
+}
+
+fn a_field_left_out_has_its_familys_default() -> Outcome {
+    let folder = edited("smollm3", json!({}));
+    let path = folder.path().join("config.json");
+    let mut config: serde_json::Map<_, _> = read_json(path.clone());
+    config.retain(|name, _| {
+        !["tie_word_embeddings", "rope_parameters", "layer_types"].contains(&&**name)
+    });
+    fs::write(path, json!(config).to_string())?;
+    matches_transformers("smollm3", folder.path())
+}
+
+fn a_head_of_its_own_is_not_tied() -> Outcome {
+    matches_transformers("mistral", edited("mistral", json!({"tie_word_embeddings": true})).path())
+}
+
+fn a_fingerprint_follows_the_content_alone() -> Outcome {
+    let of = |folder: &tempfile::TempDir| {
+        Checkpoint::from_folder(folder.path()).unwrap().fingerprint().unwrap()
+    };
+    let (folder, first) =
+        (edited("llama", json!({"transformers_version": "6"})), of(&edited("llama", json!({}))));
+    assert_eq!(of(&folder), first);
+    assert_ne!(of(&edited("llama", json!({"rms_norm_eps": 0.1}))), first);
+    let shard = folder.path().join("model-00002-of-00003.safetensors");
+    let mut bytes = fs::read(&shard)?;
+    *bytes.last_mut().unwrap() ^= 1;
+    fs::write(shard, bytes)?;
+    assert_ne!(of(&folder), first);
     Ok(())
 }
 

@@ -2,11 +2,13 @@
 
 mod architectures;
 mod checkpoints;
+mod families;
 mod generation;
 mod pythia;
 mod serving;
 mod smollm2;
 mod support;
+mod tokenizer;
 
 use std::process::ExitCode;
 use turboquant_testkit::Suite;
@@ -17,6 +19,8 @@ fn main() -> ExitCode {
     pythia::register(&mut suite);
     architectures::register(&mut suite);
     checkpoints::register(&mut suite);
+    families::register(&mut suite);
+    tokenizer::register(&mut suite);
     generation::register(&mut suite);
     serving::register(&mut suite);
     suite.run()
