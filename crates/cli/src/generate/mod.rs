@@ -173,10 +173,12 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         routine: routine.to_string(),
     };
     // The reply is shown even if it could not be saved.
-    let shown =
-        if output.json { output.result(&report) } else { Ok(note(format_args!("\n{report}"))) };
-    saving?;
-    shown
+    if output.json {
+        let shown = output.result(&report);
+        return saving.map_err(Into::into).and(shown);
+    }
+    note(format_args!("\n{report}"));
+    Ok(saving?)
 }
 
 fn stream(

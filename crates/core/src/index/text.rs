@@ -6,10 +6,11 @@ use super::files::{TOO_LARGE, checked_dim, reserve};
 use std::collections::HashSet;
 
 /// Headings of a column that names the vectors.
-const NAME_HEADINGS: [&str; 9] =
-    ["", "id", "idx", "index", "key", "label", "name", "token", "word"];
+const NAME_HEADINGS: [&str; 8] = ["id", "idx", "index", "key", "label", "name", "token", "word"];
 /// From so many rows on, a first column of distinct integers beside fractions is no chance.
 const SURE_ROWS: usize = 16;
+/// Rows from which the separator and the columns of text are told.
+const SAMPLE_ROWS: usize = 16;
 
 struct Text<'a> {
     text: &'a str,
@@ -20,15 +21,17 @@ struct Text<'a> {
 /// What a row holds.
 struct Columns {
     width: usize,
-    /// Those that are no values. The last has the vector's word.
+    /// Those that are no values.
     labels: Vec<usize>,
+    /// The one of them that names the vectors.
+    word: Option<usize>,
 }
 
 /// What all rows show, but for those that may be comments.
 #[derive(Default)]
 struct Survey {
     rows: usize,
-    /// The first two, each with the byte at which it starts.
+    /// The first few, each with the byte at which it starts.
     start: Vec<(usize, Vec<String>)>,
     /// These three leave out the first row, which may be a header.
     has_words: bool,
@@ -49,7 +52,15 @@ pub(super) fn read(bytes: &[u8]) -> Result<Vectors, String> {
     let text = Text::new(&text);
     let survey = text.survey()?;
     let (header, columns) = text.columns(&survey)?;
-    let dim = checked_dim(columns.width - columns.labels.len())?;
+    let dim = match columns.width - columns.labels.len() {
+        0 => {
+            return Err(format!(
+                "line {} starts no table of numbers",
+                text.line_at(survey.start[0].0)
+            ));
+        }
+        dim => checked_dim(dim)?,
+    };
 
     let (mut values, mut words) = (Vec::new(), Vec::new());
     reserve(&mut values, (survey.rows * dim).min(bytes.len()))?;
@@ -81,11 +92,15 @@ fn is_comment(fields: &[&str]) -> bool {
 impl<'a> Text<'a> {
     fn new(text: &'a str) -> Self {
         let lines = text.split(['\n', '\r']).map(str::trim);
-        let sample = lines.filter(|line| !line.is_empty() && !line.starts_with('#')).take(2).last();
+        let lines = lines.filter(|line| !line.is_empty() && !line.starts_with('#'));
+        let sample: Vec<&str> = lines.take(SAMPLE_ROWS).collect();
         let separates = |&delimiter: &u8| {
-            let (own, line) = (Self { text, delimiter: Some(delimiter) }, sample.unwrap_or(""));
-            let later = line.split(char::from(delimiter)).skip(1);
-            later.map(|field| field.trim_matches([' ', '"'])).any(|field| own.is_number(field))
+            let own = Self { text, delimiter: Some(delimiter) };
+            let has_numbers = |line: &&&str| {
+                let later = line.split(char::from(delimiter)).skip(1);
+                later.map(|field| field.trim_matches([' ', '"'])).any(|field| own.is_number(field))
+            };
+            2 * sample.iter().filter(has_numbers).count() >= sample.len()
         };
         Self { text, delimiter: [b';', b'\t', b','].into_iter().find(separates) }
     }
@@ -137,7 +152,7 @@ impl<'a> Text<'a> {
         self.each_row(|start, fields| {
             if is_comment(fields) {
                 return Ok(());
-            } else if survey.rows < 2 {
+            } else if survey.rows < SAMPLE_ROWS {
                 survey.start.push((start, fields.iter().map(|&field| field.into()).collect()));
             }
             if survey.rows > 0 {
@@ -158,7 +173,7 @@ impl<'a> Text<'a> {
 
     /// word2vec starts with the number of vectors, and their length.
     fn promised(&self, survey: &Survey) -> Option<[usize; 2]> {
-        let [(_, first), (_, second)] = &survey.start[..] else { return None };
+        let [(_, first), (_, second), ..] = &survey.start[..] else { return None };
         let sizes: Vec<_> =
             first.iter().flat_map(|field| field.split(' ')).map(str::parse).collect();
         match sizes[..] {
@@ -171,18 +186,24 @@ impl<'a> Text<'a> {
     fn columns(&self, survey: &Survey) -> Result<(Option<usize>, Columns), String> {
         let (start, first) = survey.start.first().ok_or("it has no vectors")?;
         if let Some([_, dim]) = self.promised(survey) {
-            return Ok((Some(*start), Columns { width: dim + 1, labels: vec![0] }));
+            return Ok((Some(*start), Columns { width: dim + 1, labels: vec![0], word: Some(0) }));
         }
-        let (width, second) = (first.len(), &survey.start[survey.start.len() - 1].1);
+        let width = first.len();
+        let cells = |column: usize| {
+            let later = survey.start[1..].iter().filter_map(move |(_, row)| row.get(column));
+            later.filter(|field| !field.is_empty())
+        };
         let (numbered, is_headed) = self.headings(first, survey)?;
+        let is_unnamed =
+            |column: usize| first[column].is_empty() || first[column].starts_with("Unnamed: ");
         let is_label = |&column: &usize| {
             let heading = first[column].to_lowercase();
-            let is_text = |field: &String| !field.is_empty() && !self.is_number(field);
+            let texts = cells(column).filter(|field| !self.is_number(field)).count();
             column < numbered.unwrap_or(0)
+                || is_unnamed(column)
                 || NAME_HEADINGS.contains(&&*heading)
-                || heading.starts_with("unnamed: ")
                 || heading.ends_with("_id")
-                || second.get(column).is_some_and(is_text)
+                || 2 * texts > cells(column).count()
         };
         let mut labels: Vec<usize> =
             (0..width).filter(|column| is_headed && is_label(column)).collect();
@@ -193,7 +214,11 @@ impl<'a> Text<'a> {
         {
             labels.insert(0, 0);
         }
-        Ok((is_headed.then_some(*start), Columns { width, labels }))
+        // The index that pandas adds names the vectors only if nothing else does.
+        let filled =
+            labels.iter().copied().filter(|&column| !is_headed || cells(column).count() > 0);
+        let word = filled.min_by_key(|&column| is_unnamed(column));
+        Ok((is_headed.then_some(*start), Columns { width, labels, word }))
     }
 
     /// The column from which the first row counts 0, 1, 2, as pandas heads columns that have no names, and
@@ -250,13 +275,13 @@ impl<'a> Text<'a> {
     fn parse_row(
         &self,
         fields: &[&str],
-        Columns { width, labels }: &Columns,
+        Columns { width, labels, word }: &Columns,
         values: &mut Vec<f32>,
     ) -> Result<Option<String>, String> {
         // Some of GloVe's words have spaces.
         let spaces = fields.len().saturating_sub(*width);
-        let (word, may_be_long) = (&fields[..=spaces], self.delimiter.is_none() && labels == &[0]);
-        let is_word = may_be_long && !word[1..].iter().any(|part| self.is_number(part));
+        let may_be_long = self.delimiter.is_none() && labels == &[0];
+        let is_word = may_be_long && !fields[1..=spaces].iter().any(|part| self.is_number(part));
         if fields.len() < *width || spaces > 0 && !is_word {
             let [given, dim] = [fields.len(), *width].map(|all| all.saturating_sub(labels.len()));
             return Err(format!(" has {given} values, and the first has {dim}"));
@@ -268,6 +293,6 @@ impl<'a> Text<'a> {
                 );
             }
         }
-        Ok(labels.last().map(|&column| fields[column..=column + spaces].join(" ")))
+        Ok(word.map(|column| fields[column..=column + spaces].join(" ")))
     }
 }

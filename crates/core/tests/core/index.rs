@@ -148,7 +148,7 @@ fn words_and_ids_are_told_from_values() {
         (b"0,1,2.0,3\n1,4,5.5,-6\n", ["0", "1"]),
         (b",word,0,1,2\n0,\"a, b\",1,2,3\n1,nan,4,5.5,-6\n", ["a, b", "nan"]),
         (b"doc_id,x,y,z\n70,1,2,3\n9,4,5.5,-6\n", ["70", "9"]),
-        (b"x,y,z,title\n1,2,3,one\n4,5.5,-6,two\n", ["one", "two"]),
+        (b"x,y,z,title,note\n1,2,3,one,seen\n4,5.5,-6,two,seen\n", ["one", "two"]),
         (b"Wort;x;y;z\r\nein;1;2;3\r\nzwei;4;5,5;-6\r\n", ["ein", "zwei"]),
     ];
     for (bytes, words) in files {
@@ -175,6 +175,8 @@ fn a_bad_file_is_refused_with_its_cause() {
         ("a.bin", b"1 2\na \0\0\x80?\0\0\0@".into(), "not .npy, .fvecs or text"),
         ("a.csv", "0,1,2\n3,4,5\n".into(), "may be a header or a vector"),
         ("a.csv", "x,y,z\r\n1,2,3\r\n\r\n4,,6\r\n".into(), "line 4: `` is not a number"),
+        ("a.csv", "x,y,z\n1,N/A,3\n4,5,6\n".into(), "line 2: `N/A` is not a number"),
+        ("a.csv", "Title\nx,y\n1,2\n3,4\n".into(), "line 1 starts no table"),
         ("a.csv", "1,2,3\n4,5,6\n7,8\n".into(), "line 3 has 2 values"),
         ("a.txt", Vec::new(), "no vectors"),
     ];

@@ -47,19 +47,25 @@ enum Rule {
     Interval,
     Period,
     Indices,
+    IndicesOrAll,
     Letters,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
-#[serde(rename_all = "snake_case")]
 enum Kind {
-    #[serde(alias = "attention")]
-    FullAttention,
+    #[serde(rename = "full_attention", alias = "attention")]
+    Full,
     /// A chunk takes as much memory as a window of its size.
-    #[serde(alias = "chunked_attention")]
-    SlidingAttention,
-    #[serde(alias = "mamba", alias = "conv", alias = "mlp", alias = "moe")]
-    LinearAttention,
+    #[serde(rename = "sliding_attention", alias = "chunked_attention")]
+    Sliding,
+    #[serde(
+        rename = "linear_attention",
+        alias = "mamba",
+        alias = "conv",
+        alias = "mlp",
+        alias = "moe"
+    )]
+    Keyless,
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -170,17 +176,17 @@ impl Fields {
 
         let mut kinds = self.kinds(family).map_err(|reason| Error::file(path, reason))?;
         if name == "gemma4_text" {
-            kinds.last_mut().into_iter().for_each(|last| *last = Kind::FullAttention);
+            kinds.last_mut().into_iter().for_each(|last| *last = Kind::Full);
         }
         kinds.truncate(
             kinds.len().saturating_sub(self.num_kv_shared_layers.unwrap_or(family.shared_layers)),
         );
         let shape = |(layer, kind): (usize, Kind)| {
             let own = self.own_heads(name, layer, kind);
-            (kind != Kind::LinearAttention).then(|| LayerShape {
+            (kind != Kind::Keyless).then(|| LayerShape {
                 kv_heads: own.num_key_value_heads.unwrap_or(usual.kv_heads),
                 head_dim: own.head_dim.unwrap_or(usual.head_dim),
-                window: window.filter(|_| kind == Kind::SlidingAttention),
+                window: window.filter(|_| kind == Kind::Sliding),
                 ..usual
             })
         };
@@ -202,7 +208,7 @@ impl Fields {
         match &self.per_layer_config {
             Some(all) => (all.iter().find(|(number, _)| number.parse() == Ok(layer)))
                 .map_or(Heads::default(), |(_, heads)| *heads),
-            None if name == "gemma4_text" && kind == Kind::FullAttention => Heads {
+            None if name == "gemma4_text" && kind == Kind::Full => Heads {
                 num_key_value_heads: (self.num_global_key_value_heads)
                     .filter(|_| self.attention_k_eq_v == Some(true)),
                 head_dim: self.global_head_dim.or(Some(512)),
@@ -219,7 +225,7 @@ impl Fields {
             _ => self.n_layer.or(self.num_hidden_layers).unwrap_or(family.sizes[0]),
         };
         check_layers(layers)?;
-        let Some(rule) = family.rule else { return Ok(vec![Kind::FullAttention; layers]) };
+        let Some(rule) = family.rule else { return Ok(vec![Kind::Full; layers]) };
         let known = |name: &String| {
             Kind::deserialize(serde_json::json!(name))
                 .map_err(|_| format!("it has a layer of the unknown type `{name}`"))
@@ -232,8 +238,8 @@ impl Fields {
     }
 
     fn kind(&self, rule: Rule, layer: usize, letters: &str) -> Kind {
-        let slides = |is_so| if is_so { Kind::SlidingAttention } else { Kind::FullAttention };
-        let attends = |is_so| if is_so { Kind::FullAttention } else { Kind::LinearAttention };
+        let slides = |is_so| if is_so { Kind::Sliding } else { Kind::Full };
+        let attends = |is_so| if is_so { Kind::Full } else { Kind::Keyless };
         let is_last_of = |count: usize| (layer + 1).is_multiple_of(count);
         let is_late = layer >= self.max_window_layers.unwrap_or(28);
         match rule {
@@ -253,9 +259,10 @@ impl Fields {
                 layer.checked_rem(self.attn_layer_period.unwrap_or(8))
                     == self.attn_layer_offset.or(Some(4)),
             ),
-            Rule::Indices => {
-                attends(self.attn_layer_indices.as_ref().is_some_and(|all| all.contains(&layer)))
-            }
+            Rule::Indices | Rule::IndicesOrAll => attends(match &self.attn_layer_indices {
+                Some(all) => all.contains(&layer),
+                None => rule == Rule::IndicesOrAll,
+            }),
             Rule::Letters => attends(letters.as_bytes()[layer] == b'*'),
         }
     }

@@ -82,6 +82,7 @@ fn each_family_has_its_own_rules() -> Outcome {
         ("gpt_oss", json!({}), "18 of 8x64, 18 of 8x64/128"),
         ("llama4_text", json!({"no_rope_layers": []}), "12 of 8x128, 36 of 8x128/8192"),
         ("qwen3_next", json!({}), "12 of 2x256"),
+        ("lfm2", json!({}), "32 of 8x80"),
         ("jamba", json!({}), "4 of 8x128"),
         ("bamba", json!({"attn_layer_indices": [9, 18, 27]}), "3 of 8x128"),
         (
