@@ -169,10 +169,10 @@ mod tests {
         let kl = vec![[1e-3, 1e-3], [1e-1, 1e-3], [1e-3, 4e-3]];
         let sensitivity =
             Sensitivity { shape: shape.clone(), like: Format::default(), context: 4096, kl };
-        let fitted = sensitivity.fit(3.0).unwrap();
+        let fitted = sensitivity.fit(3.25).unwrap();
         let names: Vec<String> = fitted.layers(3).unwrap().iter().map(Format::to_string).collect();
         assert_eq!(names, ["k2v2", "k4v2", "k2v3"]);
-        assert!((2.9..=3.0).contains(&shape.bits_per_value(&fitted, 4096).unwrap()));
+        assert!((3.15..=3.25).contains(&shape.bits_per_value(&fitted, 4096).unwrap()));
         assert!(matches!(sensitivity.fit(2.0), Err(Error::BitBudget { .. })));
         assert!(matches!(sensitivity.fit(f64::NAN), Err(Error::BitBudget { .. })));
     }
