@@ -121,6 +121,20 @@ fn store<E: Float, N: Size>(
     let length = length_after(stored as u32, tokens as u32, capacity as u32) as usize;
     let growth = Growth { stream, homes, stored, length };
 
+    // With all phases the chunk is short, and only overwrites the ring's spare slots. So this can come
+    // first, which frees its registers for the encoder.
+    if comptime!(blueprint.has(Phase::Commit)) {
+        commit::keep_exact(
+            keys,
+            &values,
+            queries,
+            group,
+            exact,
+            growth.home(&*lengths),
+            &growth,
+            blueprint,
+        );
+    }
     // The rotation's exchange, which between tokens holds the samples of a statistic.
     let mut scratch = Shared::<[Quad]>::new_slice(comptime!(SEGMENT_QUADS * blueprint.units));
     if comptime!(blueprint.has(Phase::Balance)) {
@@ -147,17 +161,6 @@ fn store<E: Float, N: Size>(
         );
     }
     if comptime!(blueprint.has(Phase::Commit)) {
-        // With all phases the chunk is short: it only overwrites the ring's spare slots.
-        commit::keep_exact(
-            keys,
-            &values,
-            queries,
-            group,
-            exact,
-            growth.home(&*lengths),
-            &growth,
-            blueprint,
-        );
         // Every unit has read the old length.
         sync_cube();
         if UNIT_POS == 0 && homes == 0 {

@@ -6,6 +6,8 @@ use cubecl::prelude::*;
 
 /// Registers that one side may take. Runs past them are loaded when they are needed.
 const MAX_WORDS: usize = 32;
+/// The same beside the sums of eight rows, where RDNA would spill.
+const MAX_WORDS_OF_EIGHT_ROWS: usize = 12;
 
 /// The first runs that a unit reads of one side of a tile.
 #[derive(CubeType)]
@@ -24,8 +26,8 @@ impl Ahead {
         #[comptime] wanted: usize,
         #[comptime] blueprint: Blueprint,
     ) -> Ahead {
-        let runs =
-            comptime!(if blueprint.unrolled { wanted.min(MAX_WORDS / run.words()) } else { 0 });
+        let most = comptime!(if blueprint.rows > 4 { MAX_WORDS_OF_EIGHT_ROWS } else { MAX_WORDS });
+        let runs = comptime!(if blueprint.unrolled { wanted.min(most / run.words()) } else { 0 });
         Ahead { words: Array::new(comptime!((runs * run.words()).max(1))), runs, run }
     }
 
