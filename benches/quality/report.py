@@ -33,8 +33,8 @@ def label(name):
     return f"`{name.replace(EXACT, '')}`" + (" with our window" if EXACT in name else "")
 
 
-def with_recall(name):
-    rows = load(name)
+def with_recall(*names):
+    rows = [row for name in names for row in load(name)]
     floors = [f"{rows[0][key]:.4f}" for key in ["kl_floor", "recall_kl_floor"]]
     cells = lambda row: [label(row["format"]), f"{row['page_bits_per_value']:.2f}", kl(row), kl(row, "recall_kl"), f"{row['perplexity']:.2f}", f"{100 * row['top1']:.1f}"]
     exact = ["exact, and rounding alone", "16", *floors, f"{rows[0]['exact_perplexity']:.2f}", "100"]
@@ -64,6 +64,17 @@ def in_order(names):
     return sorted(names, key=lambda name: (family(name), name.replace(EXACT, " ")))
 
 
+def answers(name):
+    rows = []
+    for row in load(name):
+        task = [row["task"]] if "task" in row else []
+        if row["format"] == "k4v4":
+            rows.append([*task, "exact", f"{100 * row['exact_accuracy']:.1f}", "0", "0"])
+        change = f"{100 * (row['accuracy'] - row['exact_accuracy']):+.1f} ± {100 * row['change_error']:.1f}"
+        rows.append([*task, label(row["format"]), f"{100 * row['accuracy']:.1f}", change, f"{row['nats_lost']:.3f} ± {row['nats_lost_error']:.3f}"])
+    return table([*["Task"] * len(task), "Format", "Right, %", "Change", "Nats lost"], rows)
+
+
 def recall():
     cells = lambda row: [row["data"], row["bits"], row["index"], row["bytes"], *(f"{share:.3f}" for share in row["recall"].values())]
     return table(["Vectors", "Bits", "Index", "Bytes", "Recall 1@1", "1@4", "1@16"], map(cells, load("recall")["rows"]))
@@ -90,10 +101,12 @@ if __name__ == "__main__":
     recipes = [by_format(f"recipes-{context}") for context in [1024, 4096]]
     update(
         "quality.md",
-        small=with_recall("135m"),
+        small=with_recall("135m", "vllm-as-shipped"),
         pythia=with_recall("pythia"),
         faults=faults(),
         recipes=quality(recipes, in_order(recipes[0])),
+        needles=answers("needles"),
+        lambada=answers("lambada"),
         recall=recall(),
     )
     update("serving.md", replay=replay())

@@ -1,14 +1,14 @@
 #!/usr/bin/env bash
 # Measures what docs/quality.md shows: run.sh TEXT LAMBADA [RUN]... Then report.py rewrites its tables.
-# Runs may go at once. DEVICE is where (cpu), and TURBOQUANT and KEY_FAULTS are the two programs, if built.
-# The runs after `recipes` are too long for a small CPU, and are made only when named.
+# Runs may go at once. DEVICE is where (cuda), and TURBOQUANT and KEY_FAULTS are the two programs, if built.
+# The larger models run only when named.
 set -euo pipefail
 text="$(realpath "$1")"
 lambada="$(realpath "$2")"
 shift 2
 cd "$(dirname "$0")/results"
 
-device="${DEVICE:-cpu}"
+device="${DEVICE:-cuda}"
 build="cargo xtask run"
 [[ $device != cuda* ]] || build+=" --features cuda"
 small=HuggingFaceTB/SmolLM2-135M-Instruct
@@ -30,7 +30,7 @@ recipes() {
         --format={paper-{mse2,mse3,outlier,qjl3},vllm-{4bit-boundary,k3v4,k8v4},turbo{2-boundary,4},q8_0}
 }
 
-[ $# -gt 0 ] || set -- 135m pythia faults recipes
+[ $# -gt 0 ] || set -- 135m pythia faults recipes vllm-as-shipped bf16 needles lambada
 for run; do
     case $run in
     135m) score $small 2 --format={k4v4,k3.5v2.5,k2.5v2,vllm-4bit{,$exact},q4_0-rotated,fp8,kivi4} ;;
