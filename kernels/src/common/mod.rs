@@ -58,3 +58,14 @@ pub(crate) fn copy<T: Scalar>(values: &Array<T>) -> Array<T> {
     }
     copied
 }
+
+/// With explicit multiply-adds, which leave a compiler no choice of rounding.
+#[cube]
+pub(crate) fn dot(left: Quad, right: Quad) -> f32 {
+    let mut sum = left.extract(0usize) * right.extract(0usize);
+    #[unroll]
+    for index in 1..4usize {
+        sum = fma(left.extract(index), right.extract(index), sum);
+    }
+    sum
+}

@@ -8,8 +8,8 @@
 //! Exchange::write                          | barrier | finish_inverse: mix, butterflies, signs
 //! ```
 
-use super::Quad;
 use super::spec::SideSpec;
+use super::{Quad, opaque};
 use cubecl::prelude::*;
 use turboquant_core::SEGMENT;
 
@@ -67,7 +67,8 @@ impl Rotator {
     fn flip_signs(&self, values: &mut Array<f32>) {
         #[unroll]
         for index in 0..SEGMENT {
-            let pattern = comptime!(self.side.signs_by_segment(index)).runtime();
+            // Were a pattern seen to be zero, a product before this could be fused with a butterfly.
+            let pattern = opaque(comptime!(self.side.signs_by_segment(index) as usize)) as u32;
             let sign = (pattern >> self.segment as u32) << 31;
             values[index] = f32::reinterpret(u32::reinterpret(values[index]) ^ sign);
         }
@@ -100,9 +101,9 @@ impl Rotator {
         #[comptime] source: usize,
         direction: f32,
     ) -> Quad {
-        let mut total = sum + pairs * Quad::new(self.mix[2 * source]);
+        let mut total = fma(pairs, Quad::new(self.mix[2 * source]), sum);
         if comptime!(!self.segments.is_power_of_two()) {
-            total += times_i(pairs) * Quad::new(direction * self.mix[2 * source + 1]);
+            total = fma(times_i(pairs), Quad::new(direction * self.mix[2 * source + 1]), total);
         }
         total
     }
@@ -128,8 +129,9 @@ impl Exchange {
     }
 
     pub fn write(&mut self, values: &Array<f32>) {
+        let channels = values.len();
         #[unroll]
-        for quad in 0..SEGMENT_QUADS {
+        for quad in 0..comptime!(channels / 4) {
             let place = self.place(quad, UNIT_POS as usize);
             self.quads[place] = quad_of(values, quad);
         }
@@ -154,10 +156,12 @@ impl Exchange {
     }
 }
 
+/// In the order of [`within_segment`](super::small_rotation::within_segment), so that both round alike.
 #[cube]
 fn butterflies(values: &mut Array<f32>) {
     #[unroll]
-    for round in 0..comptime!(SEGMENT.ilog2() as usize) {
+    for step in 0..5usize {
+        let round = comptime!([4, 3, 2, 0, 1][step]);
         #[unroll]
         for pair in 0..comptime!(SEGMENT / 2) {
             let low = comptime!(pair + (pair >> round << round));
@@ -192,7 +196,7 @@ pub(crate) fn quad_of(values: &Array<f32>, #[comptime] quad: usize) -> Quad {
 }
 
 #[cube]
-fn set_quad(values: &mut Array<f32>, #[comptime] quad: usize, packed: Quad) {
+pub(crate) fn set_quad(values: &mut Array<f32>, #[comptime] quad: usize, packed: Quad) {
     #[unroll]
     for index in 0..4usize {
         values[4 * quad + index] = packed.extract(index);

@@ -28,8 +28,9 @@ pub(super) fn keep_exact<E: Float, N: Size>(
     let tokens = growth.length - growth.stored;
     // Only the chunk's first `sinks` and last `ring` tokens can be among those kept.
     let candidates = min(tokens, sinks + ring);
-    for index in range_stepped(UNIT_POS as usize, candidates * columns, comptime!(blueprint.units))
-    {
+    // From the last unit down, since the first ones have a token to code.
+    let units = comptime!(blueprint.units);
+    for index in range_stepped(units - 1 - UNIT_POS as usize, candidates * columns, units) {
         let candidate = index / columns;
         let token = select(candidate < sinks, candidate, candidate + tokens - candidates);
         let position = growth.stored + token;

@@ -5,13 +5,25 @@ use super::planes::Planes;
 use super::quantize::{Quantizer, Seat};
 use super::{Growth, StoreBlueprint};
 use crate::common::bits::to_bf16_pair;
-use crate::common::rotation::Rotator;
+use crate::common::rotation::{Rotator, SEGMENT_QUADS};
+use crate::common::spec::SideSpec;
 use crate::common::tokens::{Pages, Strided, block_start, coded_end, exact_start};
 use crate::common::{Quad, is_within};
 use cubecl::prelude::*;
-use turboquant_core::{SEGMENT, Side, SideLayout};
+use turboquant_core::{SEGMENT, Side};
 
-/// Codes every `cubes`th page of those that `growth` pushes tokens into, from the `cube`th.
+/// A position in the `cube`th of the pages that `growth` pushes tokens into.
+#[cube]
+pub(super) fn first_position(
+    growth: &Growth,
+    cube: usize,
+    #[comptime] blueprint: StoreBlueprint,
+) -> usize {
+    let layout = comptime!(blueprint.spec.layout);
+    coded_end(growth.stored, layout) + cube * comptime!(layout.page_tokens())
+}
+
+/// Codes every `cubes`th of those pages, from the `cube`th, which has `first_id`.
 #[cube]
 pub(super) fn encode_pages<E: Float, N: Size>(
     keys: &Strided<E, N>,
@@ -25,6 +37,7 @@ pub(super) fn encode_pages<E: Float, N: Size>(
     pool: &mut [u32],
     scratch: &mut Shared<[Quad]>,
     growth: &Growth,
+    first_id: usize,
     cube: usize,
     cubes: usize,
     #[comptime] blueprint: StoreBlueprint,
@@ -35,7 +48,10 @@ pub(super) fn encode_pages<E: Float, N: Size>(
     let units_per_token = comptime!(blueprint.units_per_token());
     let tokens_per_pass = comptime!(blueprint.units / units_per_token);
     let token = UNIT_POS as usize / units_per_token;
-    let segment = UNIT_POS as usize % units_per_token;
+    let slice = UNIT_POS as usize % units_per_token;
+    let segment = slice / comptime!(SEGMENT_QUADS / blueprint.slice_quads);
+    // Quads are so few registers that they can be held while the header loads.
+    let loads_early = comptime!(blueprint.slice_quads == 1);
 
     let key_rotator = Rotator::new(constants, segment, comptime!(spec.keys));
     let value_rotator = Rotator::new(constants, segment, comptime!(spec.values));
@@ -46,10 +62,16 @@ pub(super) fn encode_pages<E: Float, N: Size>(
     let first = coded_end(growth.stored, layout);
     let end = coded_end(growth.length, layout);
     let mut page = first / page_tokens + cube;
+    let mut id = first_id;
     while max(page * page_tokens, first) < end {
         let start = max(page * page_tokens, first);
         let stop = min((page + 1) * page_tokens, end);
-        let block = block_start(pages.id(growth.stream, start, layout), growth.stream, layout);
+        let block = block_start(id, growth.stream, layout);
+        let mut given = Given::<E, N>::new(blueprint);
+        if loads_early {
+            given.load(keys, values, exact, lengths, growth, start + token, slice, stop);
+        }
+        planes.open(&*pool, block, start % page_tokens);
         if comptime!(layout.format().has_key_offsets()) {
             let home = growth.home(lengths);
             header.prepare(
@@ -61,32 +83,18 @@ pub(super) fn encode_pages<E: Float, N: Size>(
             let position = pass + token;
             let row = position % page_tokens;
             let is_token = token < tokens_per_pass && position < stop;
-            let key_part = comptime!(spec.keys.part);
-            let value_part = comptime!(spec.values.part);
-            let has_key = is_token && segment < comptime!(key_part.segments());
-            let has_value = is_token && segment < comptime!(value_part.segments());
-            let key_seat = Seat { active: has_key, segment, block, row };
-            let value_seat = Seat { active: has_value, segment, block, row };
+            let has_key = is_token && slice < comptime!(blueprint.slices(spec.keys));
+            let has_value = is_token && slice < comptime!(blueprint.slices(spec.values));
+            let key_seat = Seat { active: has_key, slice, block, row };
+            let value_seat = Seat { active: has_value, slice, block, row };
+            if pass != start || comptime!(!loads_early).runtime() {
+                given.load(keys, values, exact, lengths, growth, position, slice, stop);
+            }
 
-            // Both loads are in flight before either is needed.
-            let key = load_segment(
-                keys, exact, lengths, growth, &key_seat, position, key_part, blueprint,
-            );
-            let value = load_segment(
-                values,
-                exact,
-                lengths,
-                growth,
-                &value_seat,
-                position,
-                value_part,
-                blueprint,
-            );
-
-            let mut channels = widen(&key);
+            let mut channels = widen(&given.key);
             if comptime!(layout.format().has_key_offsets()) {
                 if has_key {
-                    header.reduce(&mut channels, segment, position);
+                    header.reduce(&mut channels, slice, position);
                 }
             }
             let key_fields = quantizer.quantize(
@@ -98,7 +106,7 @@ pub(super) fn encode_pages<E: Float, N: Size>(
                 &key_seat,
                 comptime!(Side::Keys),
             );
-            let mut channels = widen(&value);
+            let mut channels = widen(&given.value);
             let value_fields = quantizer.quantize(
                 &mut channels,
                 &value_rotator,
@@ -108,8 +116,8 @@ pub(super) fn encode_pages<E: Float, N: Size>(
                 &value_seat,
                 comptime!(Side::Values),
             );
-            if is_token && segment == 0 {
-                let low = if comptime!(key_part.scale.is_some()) {
+            if is_token && slice == 0 {
+                let low = if comptime!(spec.keys.part.scale.is_some()) {
                     key_fields.scale
                 } else {
                     value_fields.second
@@ -119,46 +127,107 @@ pub(super) fn encode_pages<E: Float, N: Size>(
                 planes.set(row, to_bf16_pair(key_fields.second, value_fields.second));
             }
         }
-        planes.write(pool, block, start % page_tokens, stop - page * page_tokens);
         page += cubes;
+        id = pages.id(growth.stream, page * page_tokens, layout);
+        planes.write(pool, block, start % page_tokens, (stop - 1) % page_tokens + 1);
     }
 }
 
-/// A seat's channels as they were given, with zeros for the padding.
+/// A unit's slices of a token as they were given, with zeros for the padding.
+#[derive(CubeType)]
+struct Given<E: Float, N: Size> {
+    key: Array<Vector<E, N>>,
+    value: Array<Vector<E, N>>,
+    #[cube(comptime)]
+    blueprint: StoreBlueprint,
+}
+
 #[cube]
-fn load_segment<E: Float, N: Size>(
+impl<E: Float, N: Size> Given<E, N> {
+    fn new(#[comptime] blueprint: StoreBlueprint) -> Given<E, N> {
+        let width = N::value();
+        let loads = comptime!(blueprint.slice_channels() / width);
+        Given::<E, N> { key: Array::new(loads), value: Array::new(loads), blueprint }
+    }
+
+    /// Both loads are in flight before either is needed. From `stop` on there are no tokens.
+    fn load(
+        &mut self,
+        keys: &Strided<E, N>,
+        values: &Strided<E, N>,
+        exact: &[Vector<E, N>],
+        lengths: &[u32],
+        growth: &Growth,
+        position: usize,
+        slice: usize,
+        stop: usize,
+    ) {
+        let blueprint = comptime!(self.blueprint);
+        let spec = comptime!(blueprint.spec);
+        load_slice(
+            &mut self.key,
+            keys,
+            exact,
+            lengths,
+            growth,
+            position,
+            slice,
+            stop,
+            comptime!(spec.keys),
+            blueprint,
+        );
+        load_slice(
+            &mut self.value,
+            values,
+            exact,
+            lengths,
+            growth,
+            position,
+            slice,
+            stop,
+            comptime!(spec.values),
+            blueprint,
+        );
+    }
+}
+
+#[cube]
+fn load_slice<E: Float, N: Size>(
+    vectors: &mut Array<Vector<E, N>>,
     chunk: &Strided<E, N>,
     exact: &[Vector<E, N>],
     lengths: &[u32],
     growth: &Growth,
-    seat: &Seat,
     position: usize,
-    #[comptime] part: SideLayout,
+    slice: usize,
+    stop: usize,
+    #[comptime] side: SideSpec,
     #[comptime] blueprint: StoreBlueprint,
-) -> Array<Vector<E, N>> {
+) {
     let layout = comptime!(blueprint.spec.layout);
     let width = N::value();
-    let loads = comptime!(SEGMENT / width);
-    let mut vectors = Array::<Vector<E, N>>::new(loads);
-    let first = seat.segment * loads;
+    let part = comptime!(side.part);
+    let loads = comptime!(blueprint.slice_channels() / width);
+    let active = position < stop && slice < comptime!(blueprint.slices(side));
+    let first = slice * loads;
     let columns = comptime!(part.dim / width);
     #[unroll]
     for load in 0..loads {
         vectors[load] = Vector::<E, N>::new(E::new(0.0f32));
     }
     // One branch for all loads: `read_original` would take one for each.
-    if seat.active && position < growth.stored {
+    if active && position < growth.stored {
         let start = exact_start(growth.home(lengths), position, part, layout) / width;
         #[unroll]
         for load in 0..loads {
-            if is_within(first + load, columns, loads) {
+            if is_within(first + load, columns, comptime!(SEGMENT / width)) {
                 vectors[load] = exact[start + first + load];
             }
         }
-    } else if seat.active {
+    } else if active {
         #[unroll]
         for load in 0..loads {
-            if is_within(first + load, columns, loads) {
+            if is_within(first + load, columns, comptime!(SEGMENT / width)) {
                 vectors[load] = chunk.read_stream(
                     growth.stream,
                     position - growth.stored,
@@ -168,15 +237,15 @@ fn load_segment<E: Float, N: Size>(
             }
         }
     }
-    vectors
 }
 
 #[cube]
 fn widen<E: Float, N: Size>(vectors: &Array<Vector<E, N>>) -> Array<f32> {
     let width = N::value();
-    let mut channels = Array::<f32>::new(SEGMENT);
+    let loads = vectors.len();
+    let mut channels = Array::<f32>::new(comptime!(loads * width));
     #[unroll]
-    for channel in 0..SEGMENT {
+    for channel in 0..channels.len() {
         channels[channel] =
             f32::cast_from(vectors[channel / width].extract(comptime!(channel % width)));
     }

@@ -9,9 +9,8 @@ use crate::common::rotation::{Rotator, SEGMENT_QUADS, quad_of};
 use crate::common::small_rotation::{across_segments, flip_signs, within_segment};
 use crate::common::spec::Spec;
 use crate::common::tokens::Strided;
-use crate::common::{Quad, opaque};
+use crate::common::{Quad, dot};
 use cubecl::prelude::*;
-use turboquant_core::SEGMENT;
 use turboquant_core::protection::LEAST_ENERGY;
 
 // The vectors in shared memory.
@@ -25,13 +24,15 @@ fn vectors(spec: Spec) -> usize {
 
 pub(super) fn shared_bytes(spec: Spec) -> usize {
     // The rest is for a few numbers, and for aligning each buffer.
-    16 * vectors(spec) * spec.keys.quads() + direction::SHARED_BYTES + 64
+    (16 * vectors(spec) + 4) * spec.keys.quads() + direction::SHARED_BYTES + 64
 }
 
 #[derive(CubeType)]
 pub(super) struct Header {
-    /// Each vector is `[SEGMENT_QUADS, segments]`. The direction is in the basis of the codes.
+    /// Each vector is `[quads of a slice, slices]`. The direction is in the basis of the codes.
     quads: Shared<[Quad]>,
+    /// The squared length of each of its quads.
+    energies: Shared<[f32]>,
     /// One over its squared length, or zero.
     direction_gain: Shared<[f32]>,
     anchor: Shared<[u32]>,
@@ -46,6 +47,10 @@ impl Header {
             quads: Shared::<[Quad]>::new_slice(comptime!(
                 vectors(blueprint.spec) * blueprint.spec.keys.quads()
             )),
+            energies: Shared::<[f32]>::new_aligned_slice(
+                comptime!(blueprint.spec.keys.quads()),
+                16usize,
+            ),
             direction_gain: Shared::<[f32]>::new_slice(1usize),
             anchor: Shared::<[u32]>::new_slice(1usize),
             blueprint,
@@ -86,13 +91,15 @@ impl Header {
             range_stepped(UNIT_POS as usize, comptime!(side.quads()), comptime!(blueprint.units))
         {
             let first = block + comptime!(layout.offset_start()) + 2 * quad;
-            let mut words = Array::<u32>::new(4usize);
-            #[unroll]
-            for word in 0..comptime!(if is_protected { 4usize } else { 2 }) {
-                let vector = comptime!(word / 2);
-                let at = first + comptime!(vector * layout.offset_words() + word % 2);
-                if opens_page {
-                    let own = if comptime!(vector == 0) {
+            let mut factors = Quad::new(1.0f32);
+            let mut words = Array::<u32>::new(comptime!(2 * blueprint.spec.page_vectors()));
+            if is_protected {
+                factors = read_factors(exact, home, quad, layout);
+            }
+            if opens_page {
+                #[unroll]
+                for word in 0..words.len() {
+                    let own = if comptime!(word < 2) {
                         self.quads[self.place(OFFSET, quad)]
                     } else {
                         self.quads[comptime!(DIRECTION * side.quads()) + quad]
@@ -101,19 +108,26 @@ impl Header {
                         own.extract(comptime!(word % 2 * 2)),
                         own.extract(comptime!(word % 2 * 2 + 1)),
                     );
-                    pool[at] = words[word];
-                } else {
-                    words[word] = pool[at];
+                    pool[first + comptime!(word / 2 * layout.offset_words() + word % 2)] =
+                        words[word];
+                }
+            } else {
+                #[unroll]
+                for word in 0..words.len() {
+                    words[word] =
+                        pool[first + comptime!(word / 2 * layout.offset_words() + word % 2)];
                 }
             }
             self.set(OFFSET, quad, bf16_quad(words[0], words[1]));
             if is_protected {
                 // All that they multiply is zero in the padding.
-                let gains = Quad::new(1.0f32) / read_factors(exact, home, quad, layout);
+                let gains = Quad::new(1.0f32) / factors;
                 self.set(GAINS, quad, gains);
                 let rotator = Rotator::new(constants, quad / SEGMENT_QUADS, side);
+                let direction = bf16_quad(words[2], words[3]) * gains;
+                self.energies[quad] = dot(direction, direction);
                 self.quads[comptime!(DIRECTION * side.quads()) + quad] =
-                    flip_signs(&rotator, bf16_quad(words[2], words[3]) * gains, quad);
+                    flip_signs(&rotator, direction, quad);
             }
         }
         sync_cube();
@@ -122,14 +136,14 @@ impl Header {
         }
     }
 
-    /// Makes a segment of the key at `position` into what is coded.
-    pub fn reduce(&self, channels: &mut Array<f32>, segment: usize, position: usize) {
+    /// Makes a slice of the key at `position` into what is coded.
+    pub fn reduce(&self, channels: &mut Array<f32>, slice: usize, position: usize) {
         let is_protected = comptime!(self.blueprint.spec.format().protects_keys());
         #[unroll]
-        for quad in 0..SEGMENT_QUADS {
-            let mut rest = quad_of(&*channels, quad) - self.get(OFFSET, segment, quad);
+        for quad in 0..comptime!(self.blueprint.slice_quads) {
+            let mut rest = quad_of(&*channels, quad) - self.get(OFFSET, slice, quad);
             if is_protected {
-                rest *= self.get(GAINS, segment, quad);
+                rest *= self.get(GAINS, slice, quad);
             }
             #[unroll]
             for within in 0..4usize {
@@ -139,16 +153,16 @@ impl Header {
         if is_protected {
             if (position as u32) < self.anchor[0] {
                 #[unroll]
-                for channel in 0..SEGMENT {
+                for channel in 0..channels.len() {
                     channels[channel] = 0.0f32;
                 }
             }
         }
     }
 
-    /// A quad of a segment of the direction.
-    pub fn direction(&self, segment: usize, #[comptime] quad: usize) -> Quad {
-        self.get(DIRECTION, segment, quad)
+    /// A quad of a slice of the direction.
+    pub fn direction(&self, slice: usize, #[comptime] quad: usize) -> Quad {
+        self.get(DIRECTION, slice, quad)
     }
 
     /// The correction for an error that has this dot product with the direction.
@@ -165,11 +179,11 @@ impl Header {
             scratch[quad] = within_segment(&self.quads, first + quad);
         }
         if UNIT_POS == comptime!(units as u32 - 1) {
-            let mut squares = Quad::new(0.0f32);
-            for quad in 0..opaque(comptime!(side.quads())) {
-                squares += self.quads[first + quad] * self.quads[first + quad];
+            let mut energy = f32::new(0.0f32);
+            #[unroll]
+            for quad in 0..comptime!(side.quads()) {
+                energy += self.energies[quad];
             }
-            let energy = squares.vector_sum();
             self.direction_gain[0] = select(energy > LEAST_ENERGY, 1.0f32 / energy, 0.0f32);
             self.anchor[0] = anchor as u32;
         }
@@ -256,9 +270,10 @@ impl Header {
 
     fn place(&self, #[comptime] vector: usize, quad: usize) -> usize {
         let side = comptime!(self.blueprint.spec.keys);
+        let slice_quads = comptime!(self.blueprint.slice_quads);
         comptime!(vector * side.quads())
-            + quad % SEGMENT_QUADS * comptime!(side.part.segments())
-            + quad / SEGMENT_QUADS
+            + quad % slice_quads * comptime!(self.blueprint.slices(side))
+            + quad / slice_quads
     }
 
     fn set(&mut self, #[comptime] vector: usize, quad: usize, value: Quad) {
@@ -266,8 +281,8 @@ impl Header {
         self.quads[place] = value;
     }
 
-    fn get(&self, #[comptime] vector: usize, segment: usize, #[comptime] quad: usize) -> Quad {
+    fn get(&self, #[comptime] vector: usize, slice: usize, #[comptime] quad: usize) -> Quad {
         let side = comptime!(self.blueprint.spec.keys);
-        self.quads[comptime!(vector * side.quads() + quad * side.part.segments()) + segment]
+        self.quads[comptime!(vector * side.quads() + quad * self.blueprint.slices(side)) + slice]
     }
 }

@@ -34,6 +34,7 @@ impl Kernels {
         if phase == Phase::Encode {
             width = width.min(4 * chunk.plan.vector_words / cache.precision().bytes());
         }
+        width = width.min(blueprint.slice_channels());
         let handles = cache.handles();
         // SAFETY: the chunk's strides stay inside its buffers (`DeviceTensor::new`), and its shape
         // is the cache's. The cache's buffers have the layout's sizes, its page ids are inside the

@@ -4,6 +4,9 @@
 //! that its first queries still read, so it is coded by one launch, with a cube per page, and
 //! committed by another after attention has run. Those cubes all need the balance, so a launch before
 //! them takes it.
+//!
+//! A unit codes a *slice* of a vector. In a long chunk that is a segment, which needs the least arithmetic.
+//! In a short one it is a quad, which takes the least time. Both do the same operations in the same order.
 
 mod balance;
 mod commit;
@@ -17,7 +20,7 @@ mod quantize;
 mod samples;
 
 use crate::common::rotation::SEGMENT_QUADS;
-use crate::common::spec::Spec;
+use crate::common::spec::{SideSpec, Spec};
 use crate::common::tokens::{Pages, Strided, home_of, length_after};
 use crate::common::{Quad, cube_index};
 use crate::pack::values_of;
@@ -37,6 +40,8 @@ pub(crate) struct StoreBlueprint {
     spec: Spec,
     phase: Phase,
     units: usize,
+    /// Quads in a slice: one, or a segment's.
+    slice_quads: usize,
     /// Whether the encoder's look-ups are first copied to shared memory, which pays for itself
     /// over a page but not over a token.
     shared_encoder: bool,
@@ -45,9 +50,17 @@ pub(crate) struct StoreBlueprint {
 }
 
 impl StoreBlueprint {
-    /// Units that work on one token: one for each segment of the wider side.
+    fn slice_channels(&self) -> usize {
+        4 * self.slice_quads
+    }
+
+    fn slices(&self, side: SideSpec) -> usize {
+        side.quads() / self.slice_quads
+    }
+
+    /// Units that work on one token: one for each slice of the wider side.
     fn units_per_token(&self) -> usize {
-        self.spec.keys.part.segments().max(self.spec.values.part.segments())
+        self.slices(self.spec.keys).max(self.slices(self.spec.values))
     }
 
     fn encoder_words(&self) -> usize {
@@ -121,6 +134,14 @@ fn store<E: Float, N: Size>(
     let length = length_after(stored as u32, tokens as u32, capacity as u32) as usize;
     let growth = Growth { stream, homes, stored, length };
 
+    let cube = cube_index() % cubes_per_stream;
+    // It loads while the balance's anchor does.
+    let first_id = pages.id(
+        stream,
+        encode::first_position(&growth, cube, blueprint),
+        comptime!(blueprint.spec.layout),
+    );
+
     // With all phases the chunk is short, and only overwrites the ring's spare slots. So this can come
     // first, which frees its registers for the encoder.
     if comptime!(blueprint.has(Phase::Commit)) {
@@ -142,7 +163,6 @@ fn store<E: Float, N: Size>(
         balance::take(keys, queries, group, exact, home, &growth, &mut scratch, blueprint);
     }
     if comptime!(blueprint.has(Phase::Encode)) {
-        let cube = cube_index() % cubes_per_stream;
         encode::encode_pages(
             keys,
             &values,
@@ -155,6 +175,7 @@ fn store<E: Float, N: Size>(
             pool,
             &mut scratch,
             &growth,
+            first_id,
             cube,
             cubes_per_stream,
             blueprint,

@@ -1,6 +1,7 @@
 //! The choices that a launch of the store leaves open.
 
 use super::{Phase, StoreBlueprint};
+use crate::common::rotation::SEGMENT_QUADS;
 use crate::common::spec::Spec;
 use crate::{Capabilities, KernelError, MAX_VECTOR_WORDS};
 use serde::{Deserialize, Serialize};
@@ -66,8 +67,11 @@ impl StorePlan {
         device: &Capabilities,
     ) -> StoreBlueprint {
         let unrolled = !device.is_software;
-        let blueprint =
-            |units, shared_encoder| StoreBlueprint { spec, phase, units, shared_encoder, unrolled };
+        let quads = spec.keys.quads().max(spec.values.quads());
+        let blueprint = |units, shared_encoder| {
+            let slice_quads = if phase == Phase::All && quads <= units { 1 } else { SEGMENT_QUADS };
+            StoreBlueprint { spec, phase, units, slice_quads, shared_encoder, unrolled }
+        };
         let (units, is_shared) =
             if phase == Phase::Encode { (self.units, self.shared_tables) } else { (128, false) };
         [blueprint(units, is_shared), blueprint(64, is_shared)]

@@ -8,6 +8,10 @@ fn has_planes(spec: Spec) -> bool {
     spec.keys.plane().or(spec.values.plane()).is_some()
 }
 
+fn plane_of(spec: Spec, side: usize) -> Option<usize> {
+    [spec.keys, spec.values][side].plane()
+}
+
 pub(super) fn shared_words(spec: Spec) -> usize {
     if has_planes(spec) { spec.layout.page_tokens() } else { 1 }
 }
@@ -26,6 +30,24 @@ impl Planes {
         Planes { fields: Shared::<[u32]>::new_slice(comptime!(shared_words(spec))), spec }
     }
 
+    /// Fetches the fields of the row that shares a word with `start`, if that comes before it.
+    pub fn open(&mut self, pool: &[u32], block: usize, start: usize) {
+        if comptime!(has_planes(self.spec)) {
+            if start % 2 == 1 && UNIT_POS == CUBE_DIM - 1 {
+                let mut fields = 0u32.runtime();
+                #[unroll]
+                for side in 0..2usize {
+                    let plane = comptime!(plane_of(self.spec, side));
+                    if comptime!(plane.is_some()) {
+                        let word = pool[block + comptime!(plane.unwrap_or(0)) + start / 2];
+                        fields |= (word & 0xffffu32) << comptime!(16 * side as u32);
+                    }
+                }
+                self.fields[start - 1] = fields;
+            }
+        }
+    }
+
     pub fn set(&mut self, row: usize, fields: u32) {
         if comptime!(has_planes(self.spec)) {
             self.fields[row] = fields;
@@ -38,7 +60,7 @@ impl Planes {
             sync_cube();
             #[unroll]
             for side in 0..2usize {
-                let plane = comptime!([self.spec.keys, self.spec.values][side].plane());
+                let plane = comptime!(plane_of(self.spec, side));
                 if comptime!(plane.is_some()) {
                     let first = block + comptime!(plane.unwrap_or(0));
                     for word in range_stepped(
@@ -46,18 +68,11 @@ impl Planes {
                         (stop + 1) / 2,
                         CUBE_DIM as usize,
                     ) {
-                        let mut both = pool[first + word];
-                        #[unroll]
-                        for half in 0..2usize {
-                            let row = 2 * word + half;
-                            if row >= start && row < stop {
-                                let field =
-                                    (self.fields[row] >> comptime!(16 * side as u32)) & 0xffffu32;
-                                both = (both & comptime!(0xffff_0000u32 >> (16 * half)))
-                                    | (field << comptime!(16 * half as u32));
-                            }
-                        }
-                        pool[first + word] = both;
+                        let shift = comptime!(16 * side as u32);
+                        let low = (self.fields[2 * word] >> shift) & 0xffffu32;
+                        let high =
+                            select(2 * word + 1 < stop, self.fields[2 * word + 1] >> shift, 0u32);
+                        pool[first + word] = low | (high << 16);
                     }
                 }
             }

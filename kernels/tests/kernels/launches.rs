@@ -1,12 +1,14 @@
 //! What the launch code promises: refusals, limits, and replay.
 
+use cubecl::bytes::Bytes;
 use turboquant_autotune::default_plan;
 use turboquant_core::verify::{HostTensor, compare_vectors};
 use turboquant_core::{
     Format, HeadShape, Layout, Masking, PageTable, Precision, QueryShape, Side, Workload,
 };
 use turboquant_kernels::{
-    AttentionPlan, Chunk, DeviceCache, DeviceTensor, Gpu, KernelError, Kernels, Queries, SplitTable,
+    AttentionPlan, Chunk, DeviceCache, DeviceTensor, Gpu, KernelError, Kernels, Queries,
+    SplitTable, StorePlan,
 };
 use turboquant_testkit::{Outcome, Suite, register};
 
@@ -23,6 +25,7 @@ pub fn register(suite: &mut Suite) {
         more_rows_than_a_grid_axis_are_all_attended,
         a_ragged_batch_gives_each_sequence_its_own_result,
         every_store_plan_writes_the_same_bytes,
+        steps_write_the_bytes_of_a_long_chunk,
         narrower_loads_give_the_same_bits,
     );
 }
@@ -304,20 +307,74 @@ fn a_ragged_batch_gives_each_sequence_its_own_result(gpu: &Gpu) -> Outcome {
     Ok(())
 }
 
+/// A stream's pages after `chunks` of seeded tokens with their queries, from a pool of zeros.
+fn stored_bytes(
+    gpu: &Gpu,
+    layout: Layout,
+    chunks: &[usize],
+    plan: StorePlan,
+) -> Result<Vec<u8>, Box<dyn std::error::Error + Send + Sync>> {
+    let (client, length) = (gpu.device.client(), chunks.iter().sum());
+    let kernels = Kernels::new(&client, layout)?;
+    let table = PageTable::interleaved(1, layout.pages_for(length))?;
+    let mut cache = DeviceCache::new(&kernels, &table, Precision::F32)?;
+    client
+        .write(cache.pool(), Bytes::from_bytes_vec(vec![0; cache.pool().size_in_used() as usize]));
+    let (keys, values) = (layout.keys().dim, layout.values().dim);
+    let whole = [(1, keys), (1, values), (3, keys)]
+        .map(|(heads, dim)| HostTensor::normal([1, heads, length, dim], (heads + dim) as u64));
+    let mut start = 0;
+    for &tokens in chunks {
+        let [keys, values, queries] = whole.each_ref().map(|tensor| {
+            let [_, heads, _, dim] = tensor.dims();
+            let part = HostTensor::from_fn([1, heads, tokens, dim], |[_, head, token, channel]| {
+                tensor.vector(0, head, start + token)[channel] * (1 + channel % 7 * 2) as f32
+            });
+            DeviceTensor::upload(&client, &part, Precision::F32).unwrap()
+        });
+        let mut chunk = Chunk::new(keys, values);
+        (chunk.queries, chunk.plan) = (Some(queries), plan);
+        kernels.append(&mut cache, &chunk)?;
+        start += tokens;
+    }
+    Ok(client.read_one(cache.pool().clone())?.to_vec())
+}
+
+fn assert_same_bytes(given: &[u8], expected: &[u8], what: &str) {
+    assert!(
+        expected.iter().filter(|&&byte| byte != 0).count() > expected.len() / 3,
+        "{what} is empty"
+    );
+    assert_eq!(
+        given.iter().zip(expected).position(|(given, expected)| given != expected),
+        None,
+        "{what}"
+    );
+}
+
 fn every_store_plan_writes_the_same_bytes(gpu: &Gpu) -> Outcome {
-    let tokens = HostTensor::normal([1, 2, 1000, DIM], 1);
+    let layout = Layout::new(Format::default(), HeadShape::new(1, DIM))?;
     let stored = |units, vector_words, shared_tables| {
-        let mut fixture = Fixture::new(gpu, 2, 8);
-        let mut chunk = fixture.chunk(&tokens);
-        let plan = &mut chunk.plan;
+        let mut plan = StorePlan::default();
         (plan.units, plan.cubes_per_compute_unit) = (units, units / 64);
         (plan.vector_words, plan.shared_tables) = (vector_words, shared_tables);
-        fixture.kernels.append(&mut fixture.cache, &chunk)?;
-        Ok::<_, KernelError>(fixture.values(1000))
+        stored_bytes(gpu, layout, &[1000], plan)
     };
-    assert_eq!(stored(64, 1, false)?, stored(256, 4, true)?);
-    assert!(matches!(stored(100, 4, true), Err(KernelError::StorePlan { .. })));
-    assert!(matches!(stored(64, 0, true), Err(KernelError::StorePlan { .. })));
+    assert_same_bytes(&stored(64, 1, false)?, &stored(256, 4, true)?, "the pool");
+    for refusal in [stored(100, 4, true), stored(64, 0, true)] {
+        assert!(matches!(refusal.unwrap_err().downcast_ref(), Some(KernelError::StorePlan { .. })));
+    }
+    Ok(())
+}
+
+/// The two are coded by different kernels.
+fn steps_write_the_bytes_of_a_long_chunk(gpu: &Gpu) -> Outcome {
+    let steps = [1, 16, 3, 1, 7, 2].repeat(33);
+    for (format, dim) in [("k4v4", DIM), ("k3.5v2.5", 80)] {
+        let layout = Layout::new(format.parse()?, HeadShape::new(1, dim))?;
+        let stored = |chunks| stored_bytes(gpu, layout, chunks, StorePlan::default());
+        assert_same_bytes(&stored(&steps)?, &stored(&[990])?, format);
+    }
     Ok(())
 }
 

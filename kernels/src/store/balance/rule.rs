@@ -148,13 +148,8 @@ fn usual_spread(usual: Quad) -> f32 {
 }
 
 #[cube]
-fn between(value: f32, least: f32, most: f32) -> f32 {
-    min(max(value, least), most)
-}
-
-#[cube]
 fn in_range(energy: f32) -> f32 {
-    between(energy, comptime!(1.0 / ENERGY_RANGE), ENERGY_RANGE)
+    clamp(energy, comptime!(1.0 / ENERGY_RANGE), ENERGY_RANGE)
 }
 
 #[cube]
@@ -167,7 +162,7 @@ fn energies(own: Quad, other: Quad, usual: Quad, has_queries: bool) -> Quad {
     let mut floor = select(
         own.extract(VARIANCE) == 0.0f32,
         1.0f32,
-        between(raw(own) / raw(usual), BLIND_FLOOR, 1.0f32),
+        clamp(raw(own) / raw(usual), BLIND_FLOOR, 1.0f32),
     );
     let mut query = f32::new(0.0f32);
     if has_queries {
@@ -188,7 +183,7 @@ fn factor(own: Quad, other: Quad) -> f32 {
     let query =
         max(own.extract(QUERY_ENERGY), other.extract(QUERY_ENERGY) * ratios.extract(KEY_ENERGY))
             .sqrt();
-    let even = between((key / query).sqrt(), min(1.0f32 / query, 1.0f32), max(key, 1.0f32));
+    let even = clamp((key / query).sqrt(), min(1.0f32 / query, 1.0f32), max(key, 1.0f32));
     let size = max(even, 1.0f32 / even);
     let past = max(size / DEAD_ZONE, 1.0f32);
     let kept = min(size, past * past);
@@ -210,7 +205,7 @@ fn raise_cut(channels: &Shared<[Quad]>, cut: f32, #[comptime] dim: usize) -> f32
 #[cube]
 fn blind_factor(own: Quad, other: Quad, cut: f32) -> f32 {
     let key = own.extract(KEY_ENERGY);
-    let alone = (key / between(key, BLIND_LEAST_ENERGY, cut)).sqrt();
-    let hedge = between(other.extract(KEY_ENERGY).sqrt() / BLIND_HEDGE, 1.0f32, BLIND_MOST_HEDGE);
+    let alone = (key / clamp(key, BLIND_LEAST_ENERGY, cut)).sqrt();
+    let hedge = clamp(other.extract(KEY_ENERGY).sqrt() / BLIND_HEDGE, 1.0f32, BLIND_MOST_HEDGE);
     max(alone, min(alone, 1.0f32) * hedge)
 }

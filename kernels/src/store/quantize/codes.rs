@@ -1,6 +1,6 @@
-//! A pair to its code, and a segment's codes to the pool.
+//! A pair to its code, and a slice's codes to the pool.
 
-use super::{FIRST_WORD, PAIRS, Quantizer, QuantizerExpand, Seat};
+use super::{FIRST_WORD, Quantizer, QuantizerExpand, Seat};
 use crate::common::bits::{
     high_bf16, low_bf16, low_i8, round_into_low_bits, to_f16_pair, to_fp8_bits,
 };
@@ -76,8 +76,7 @@ impl Quantizer {
         }
     }
 
-    /// At an odd width a segment ends in the middle of a word. The even segment writes that word,
-    /// with the first 16 bits of the odd one after it.
+    /// A word that several slices share is written by one of them, from the first words of the others.
     pub(super) fn write_codes(
         &self,
         words: &Array<u32>,
@@ -86,19 +85,23 @@ impl Quantizer {
         #[comptime] spec: SideSpec,
     ) {
         let part = comptime!(spec.part);
-        let bits = comptime!(part.codec.code_bits());
-        let whole = comptime!(PAIRS * bits / 32);
-        let first = seat.block
-            + comptime!(part.codes_start)
-            + seat.row * comptime!(part.row_words())
-            + (seat.segment * bits + 1) / 2;
-        if comptime!(bits % 2 == 0) {
+        let bits = comptime!(2 * self.blueprint.slice_quads * part.codec.code_bits());
+        let slices = comptime!(self.blueprint.slices(spec));
+        let whole = comptime!(bits / 32);
+        let row = seat.block + comptime!(part.codes_start) + seat.row * comptime!(part.row_words());
+        let first = row + (seat.slice * bits + 31) / 32;
+        if comptime!(bits % 32 == 0) {
             #[unroll]
             for word in 0..whole {
                 pool[first + word] = words[word];
             }
+        } else if comptime!(bits < 32) {
+            if seat.slice < comptime!(part.row_words()) {
+                pool[row + seat.slice] = self.gather(seat, bits, slices);
+            }
         } else {
-            let is_even = seat.segment % 2 == 0;
+            // A segment at an odd width ends in the middle of a word, which the even one writes.
+            let is_even = seat.slice % 2 == 0;
             #[unroll]
             for word in 0..whole {
                 let shifted = (words[word] >> 16) | (words[word + 1] << 16);
@@ -106,12 +109,27 @@ impl Quantizer {
             }
             if is_even {
                 let mut shared_word = words[whole];
-                if seat.segment + 1 < comptime!(part.segments()) {
-                    shared_word |= self.partial_of(FIRST_WORD, seat, seat.segment + 1) << 16;
+                if seat.slice + 1 < slices {
+                    shared_word |= self.partial_of(FIRST_WORD, seat.slice + 1) << 16;
                 }
                 pool[first + whole] = shared_word;
             }
         }
+    }
+
+    /// The word of the row that has the seat's number, from slices of under 32 `bits`.
+    fn gather(&self, seat: &Seat, #[comptime] bits: usize, #[comptime] slices: usize) -> u32 {
+        let first = 32 * seat.slice / bits;
+        let skipped = 32 * seat.slice % bits;
+        let mut word = self.partial_of(FIRST_WORD, first) >> skipped as u32;
+        #[unroll]
+        for later in 1..comptime!(if 32 % bits == 0 { 32 / bits } else { 32 / bits + 2 }) {
+            let shift = later * bits - skipped;
+            let codes = self.partial_of(FIRST_WORD, min(first + later, slices - 1));
+            word |=
+                select(shift < 32 && first + later < slices, codes << (shift as u32 % 32), 0u32);
+        }
+        word
     }
 }
 

@@ -1,21 +1,20 @@
-//! One vector to its row of codes and its scale, with a unit for each of its segments.
+//! One vector to its row of codes and its scale, with a unit for each of its slices.
 
 mod codes;
+mod rotate;
 mod sums;
 
 use super::StoreBlueprint;
 use super::header::Header;
 use crate::common::bits::round_to_bf16;
 use crate::common::projection::projection_quad;
-use crate::common::rotation::{Exchange, Rotator, SEGMENT_QUADS};
+use crate::common::rotation::{Exchange, Rotator, quad_of};
 use crate::common::spec::{Coding, SideSpec, Spec};
-use crate::common::{Quad, opaque};
+use crate::common::{Quad, dot, opaque};
 use codes::{copy_encoder, put_code};
 use cubecl::prelude::*;
 use turboquant_core::codebook::{CELLS_PER_UNIT, ENERGY_STEPS};
-use turboquant_core::{Codec, SEGMENT, Side};
-
-const PAIRS: usize = SEGMENT / 2;
+use turboquant_core::{Codec, Side};
 
 // What each unit tells the others of its vector: rows of `Quantizer::partials`.
 const SQUARES: usize = 0;
@@ -42,11 +41,11 @@ pub(super) struct Fields {
     pub second: f32,
 }
 
-/// The segment that a unit codes. Units without one still reach every barrier.
+/// The slice that a unit codes. Units without one still reach every barrier.
 #[derive(CubeType, Clone, Copy)]
 pub(super) struct Seat {
     pub active: bool,
-    pub segment: usize,
+    pub slice: usize,
     /// Word of the pool at which the page's block starts.
     pub block: usize,
     pub row: usize,
@@ -55,6 +54,8 @@ pub(super) struct Seat {
 #[derive(CubeType)]
 pub(super) struct Quantizer {
     exchange: Exchange,
+    /// The same memory.
+    scratch: Shared<[Quad]>,
     partials: Shared<[u32]>,
     encoders: Shared<[u32]>,
     #[cube(comptime)]
@@ -79,8 +80,12 @@ impl Quantizer {
             }
         }
         Quantizer {
-            exchange: Exchange::over(scratch, units),
-            partials: Shared::<[u32]>::new_slice(comptime!(partials_per_unit(spec) * units)),
+            exchange: Exchange::over(scratch.clone(), units),
+            scratch,
+            partials: Shared::<[u32]>::new_aligned_slice(
+                comptime!(partials_per_unit(spec) * units),
+                16usize,
+            ),
             encoders,
             blueprint,
         }
@@ -104,6 +109,7 @@ impl Quantizer {
         let units = comptime!(self.blueprint.units);
         let unit = UNIT_POS as usize;
         let bits = comptime!(spec.part.codec.code_bits());
+        let pairs = comptime!(2 * self.blueprint.slice_quads);
         let is_protected =
             comptime!(side == Side::Keys && self.blueprint.spec.format().protects_keys());
 
@@ -111,12 +117,10 @@ impl Quantizer {
         if comptime!(spec.part.codec.is_rotated()) {
             if seat.active {
                 self.share_squares(&*channels);
-                rotator.start_forward(channels, &mut self.exchange);
             }
-            sync_cube();
+            self.rotate(channels, rotator, seat);
             if seat.active {
-                rotator.finish_forward(channels, &self.exchange);
-                norm = self.norm(seat, spec);
+                norm = self.norm(spec);
             }
         }
         let is_uniform = comptime!(spec.highest_level().is_some());
@@ -137,9 +141,9 @@ impl Quantizer {
         // The power of two that puts the largest value in f16's top binade, as a biased exponent.
         let exponent = max(largest >> 23, 16u32) - 15;
 
-        let mut words = Array::<u32>::new(comptime!((PAIRS * bits).div_ceil(32)));
+        let mut words = Array::<u32>::new(comptime!((pairs * bits).div_ceil(32)));
         #[unroll]
-        for word in 0..comptime!((PAIRS * bits).div_ceil(32)) {
+        for word in 0..comptime!((pairs * bits).div_ceil(32)) {
             words[word] = 0u32;
         }
         if seat.active {
@@ -158,30 +162,27 @@ impl Quantizer {
             // The dot products of the key, and of its points, with the page's direction.
             let mut key_along = f32::new(0.0f32);
             let mut points_along = f32::new(0.0f32);
-            let mut direction = Quad::new(0.0f32);
+            let mut quad_points = Quad::new(0.0f32);
             #[unroll]
-            for pair in 0..PAIRS {
+            for pair in 0..pairs {
                 let x = channels[2 * pair] * gain;
                 let y = channels[2 * pair + 1] * gain;
                 let code = self.code(constants, x, y, &mut energy, side);
                 put_code(&mut words, code, pair, bits);
                 if is_protected {
-                    if comptime!(pair % 2 == 0) {
-                        direction = header.direction(seat.segment, comptime!(pair / 2));
-                    }
                     let (x, y) = self.point(constants, code, side);
-                    let along_x = direction.extract(comptime!(pair % 2 * 2));
-                    let along_y = direction.extract(comptime!(pair % 2 * 2 + 1));
-                    key_along = fma(
-                        channels[2 * pair + 1],
-                        along_y,
-                        fma(channels[2 * pair], along_x, key_along),
-                    );
-                    points_along = fma(y, along_y, fma(x, along_x, points_along));
+                    quad_points.insert(comptime!(pair % 2 * 2), x);
+                    quad_points.insert(comptime!(pair % 2 * 2 + 1), y);
+                    if comptime!(pair % 2 == 1) {
+                        let quad = comptime!(pair / 2);
+                        let direction = header.direction(seat.slice, quad);
+                        key_along += dot(quad_of(&*channels, quad), direction);
+                        points_along += dot(quad_points, direction);
+                    }
                 } else if comptime!(spec.is_qjl()) {
                     let (x, y) = self.point(constants, code, side);
-                    channels[2 * pair] -= scale * x;
-                    channels[2 * pair + 1] -= scale * y;
+                    channels[2 * pair] = fma(-scale, x, channels[2 * pair]);
+                    channels[2 * pair + 1] = fma(-scale, y, channels[2 * pair + 1]);
                 }
             }
             if is_protected {
@@ -209,15 +210,15 @@ impl Quantizer {
             } else if comptime!(keeps_norm(spec.part.codec)) {
                 let mut energy = 0u32.runtime();
                 #[unroll]
-                for other in 0..comptime!(spec.part.segments()) {
-                    energy += self.partial_of(ENERGY, seat, other);
+                for other in 0..comptime!(self.blueprint.slices(spec)) {
+                    energy += self.partial_of(ENERGY, other);
                 }
                 let step = comptime!(if spec.table().is_some() { 1.0 / ENERGY_STEPS } else { 1.0 });
                 scale = norm / (f32::cast_from(max(energy, 1u32)) * step).sqrt();
             }
             if is_protected {
-                let kept = round_to_bf16(scale) * self.sum_of(POINTS_ALONG, seat, spec);
-                second = header.correction(self.sum_of(KEY_ALONG, seat, spec) - kept);
+                let kept = round_to_bf16(scale) * self.sum_of(POINTS_ALONG, spec);
+                second = header.correction(self.sum_of(KEY_ALONG, spec) - kept);
             }
         }
         Fields { scale, second }
@@ -233,25 +234,27 @@ impl Quantizer {
         #[comptime] spec: SideSpec,
     ) -> f32 {
         let bits = comptime!(spec.part.codec.code_bits());
+        let slice_quads = comptime!(self.blueprint.slice_quads);
+        let channels = comptime!(self.blueprint.slice_channels());
         sync_cube();
         self.share_squares(residual);
         self.exchange.write(residual);
         sync_cube();
         let mut norm = f32::new(0.0f32);
         if seat.active {
-            norm = self.norm(seat, spec);
+            norm = self.norm(spec);
             let mut signs = 0u32.runtime();
-            for index in 0..opaque(SEGMENT) {
+            for index in 0..opaque(channels) {
                 let mut sums = Quad::new(0.0f32);
                 for quad in 0..comptime!(spec.quads()) {
-                    let unit = UNIT_POS as usize - seat.segment + quad / SEGMENT_QUADS;
-                    sums += self.exchange.quad(unit, quad % SEGMENT_QUADS)
-                        * projection_quad(constants, seat.segment * SEGMENT + index, quad, spec);
+                    let unit = UNIT_POS as usize - seat.slice + quad / slice_quads;
+                    let row = projection_quad(constants, seat.slice * channels + index, quad, spec);
+                    sums = fma(self.exchange.quad(unit, quad % slice_quads), row, sums);
                 }
                 signs |= select(sums.vector_sum() < 0.0f32, 1u32, 0u32) << index as u32;
             }
             #[unroll]
-            for pair in 0..PAIRS {
+            for pair in 0..comptime!(channels / 2) {
                 let both = (signs >> comptime!(2 * pair as u32)) & 3;
                 put_code(words, both << comptime!(bits as u32 - 2), pair, bits);
             }

@@ -1,9 +1,12 @@
 //! What the units of a vector work out together: its norm, its range and its largest value.
+//!
+//! A float sum is of segments, each of which is a sum of quads. So the size of a slice changes no bit of it.
 
 use super::{LARGEST, LEAST, MOST, Quantizer, QuantizerExpand, SQUARES, Seat};
 use crate::common::bits::{magnitude_bits, round_to_bf16};
-use crate::common::is_within;
+use crate::common::rotation::{SEGMENT_QUADS, quad_of};
 use crate::common::spec::SideSpec;
+use crate::common::{dot, is_within};
 use cubecl::prelude::*;
 use turboquant_core::SEGMENT;
 
@@ -12,29 +15,30 @@ impl Quantizer {
     pub(super) fn share_squares(&mut self, channels: &Array<f32>) {
         let mut squares = f32::new(0.0f32);
         #[unroll]
-        for channel in 0..SEGMENT {
-            squares += channels[channel] * channels[channel];
+        for quad in 0..comptime!(self.blueprint.slice_quads) {
+            squares += dot(quad_of(channels, quad), quad_of(channels, quad));
         }
         self.partials[comptime!(SQUARES * self.blueprint.units) + UNIT_POS as usize] =
             u32::reinterpret(squares);
     }
 
     /// Of the vector whose squares were shared before the last barrier.
-    pub(super) fn norm(&self, seat: &Seat, #[comptime] spec: SideSpec) -> f32 {
-        self.sum_of(SQUARES, seat, spec).sqrt()
+    pub(super) fn norm(&self, #[comptime] spec: SideSpec) -> f32 {
+        self.sum_of(SQUARES, spec).sqrt()
     }
 
-    /// One kind of partial, over the segments of the seat's vector.
-    pub(super) fn sum_of(
-        &self,
-        #[comptime] kind: usize,
-        seat: &Seat,
-        #[comptime] spec: SideSpec,
-    ) -> f32 {
+    /// One kind of partial, over the slices of this unit's vector.
+    pub(super) fn sum_of(&self, #[comptime] kind: usize, #[comptime] spec: SideSpec) -> f32 {
+        let slices = comptime!(SEGMENT_QUADS / self.blueprint.slice_quads);
         let mut sum = f32::new(0.0f32);
         #[unroll]
-        for other in 0..comptime!(spec.part.segments()) {
-            sum += f32::reinterpret(self.partial_of(kind, seat, other));
+        for segment in 0..comptime!(spec.part.segments()) {
+            let mut of_segment = f32::reinterpret(self.partial_of(kind, segment * slices));
+            #[unroll]
+            for slice in 1..slices {
+                of_segment += f32::reinterpret(self.partial_of(kind, segment * slices + slice));
+            }
+            sum += of_segment;
         }
         sum
     }
@@ -50,8 +54,8 @@ impl Quantizer {
         let mut least = channels[0];
         let mut most = channels[0];
         #[unroll]
-        for channel in 1..SEGMENT {
-            let value = select(is_real(seat, channel, spec), channels[channel], channels[0]);
+        for channel in 1..channels.len() {
+            let value = select(self.is_real(seat, channel, spec), channels[channel], channels[0]);
             least = min(least, value);
             most = max(most, value);
         }
@@ -60,23 +64,25 @@ impl Quantizer {
         sync_cube();
         if seat.active {
             #[unroll]
-            for other in 0..comptime!(spec.part.segments()) {
-                least = min(least, f32::reinterpret(self.partial_of(LEAST, seat, other)));
-                most = max(most, f32::reinterpret(self.partial_of(MOST, seat, other)));
+            for other in 0..comptime!(spec.part.dim.div_ceil(self.blueprint.slice_channels())) {
+                least = min(least, f32::reinterpret(self.partial_of(LEAST, other)));
+                most = max(most, f32::reinterpret(self.partial_of(MOST, other)));
             }
         }
         let centre = round_to_bf16(0.5f32 * least + 0.5f32 * most);
         #[unroll]
-        for channel in 0..SEGMENT {
-            channels[channel] -= select(is_real(seat, channel, spec), centre, 0.0f32);
+        for channel in 0..channels.len() {
+            channels[channel] -= select(self.is_real(seat, channel, spec), centre, 0.0f32);
         }
         centre
     }
 
-    /// One of the partials of `segment` of the seat's vector.
-    pub(super) fn partial_of(&self, #[comptime] kind: usize, seat: &Seat, segment: usize) -> u32 {
+    /// One of the partials of a slice of this unit's vector.
+    pub(super) fn partial_of(&self, #[comptime] kind: usize, slice: usize) -> u32 {
         let row = comptime!(kind * self.blueprint.units);
-        self.partials[row + UNIT_POS as usize - seat.segment + segment]
+        // Spelled so, the first unit of the vector has an alignment that the compiler can see.
+        let units = comptime!(self.blueprint.units_per_token());
+        self.partials[row + UNIT_POS as usize / units * units + slice]
     }
 
     pub(super) fn largest_magnitude(
@@ -87,23 +93,23 @@ impl Quantizer {
     ) -> u32 {
         let mut largest = 0u32.runtime();
         #[unroll]
-        for channel in 0..SEGMENT {
+        for channel in 0..channels.len() {
             largest = max(largest, magnitude_bits(channels[channel]));
         }
         self.partials[comptime!(LARGEST * self.blueprint.units) + UNIT_POS as usize] = largest;
         sync_cube();
         if seat.active {
             #[unroll]
-            for other in 0..comptime!(spec.part.segments()) {
-                largest = max(largest, self.partial_of(LARGEST, seat, other));
+            for other in 0..comptime!(self.blueprint.slices(spec)) {
+                largest = max(largest, self.partial_of(LARGEST, other));
             }
         }
         largest
     }
-}
 
-/// Whether a channel of the seat's segment is not padding.
-#[cube]
-fn is_real(seat: &Seat, #[comptime] channel: usize, #[comptime] spec: SideSpec) -> bool {
-    is_within(seat.segment * SEGMENT + channel, comptime!(spec.part.dim), SEGMENT)
+    /// Whether a channel of the seat's slice is not padding.
+    fn is_real(&self, seat: &Seat, #[comptime] channel: usize, #[comptime] spec: SideSpec) -> bool {
+        let first = seat.slice * comptime!(self.blueprint.slice_channels());
+        is_within(first + channel, comptime!(spec.part.dim), SEGMENT)
+    }
 }
