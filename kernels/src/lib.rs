@@ -11,6 +11,9 @@
 #![allow(clippy::collapsible_if, reason = "the outer `if` is resolved at compile time")]
 #![allow(clippy::too_many_arguments, reason = "a kernel's arguments are its bindings")]
 
+// For the macros that declare an operation.
+extern crate alloc;
+
 mod attention;
 mod common;
 mod dequantize;

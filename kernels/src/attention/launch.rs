@@ -81,7 +81,7 @@ impl Kernels {
         let [key_run, value_run] = plan.routine.runs(blueprint);
         // The routines take the same arguments, but as types of their own.
         macro_rules! launch {
-            ($($kernel:ident)::+, $cube_dim:expr $(, $sparse:expr)? $(; $($size:expr),+; $operand:expr)?) => {
+            ($($kernel:ident)::+, $cube_dim:expr, $width:expr $(, $sparse:expr)? $(; $($size:expr),+ $(; $operand:expr)?)?) => {
                 $($kernel)::+::launch_unchecked(
                     &self.client,
                     self.grid(cubes),
@@ -89,7 +89,7 @@ impl Kernels {
                     key_run.vector_words(),
                     value_run.vector_words(),
                     $($($size,)+)?
-                    queries.tensor.argument(1),
+                    queries.tensor.argument($width),
                     whole(&handles.pool, 4),
                     whole(&handles.pool, 4),
                     whole(&handles.pool, 4),
@@ -102,7 +102,7 @@ impl Kernels {
                     $($sparse,)?
                     blueprint,
                     element_type(precision),
-                    $($operand,)?
+                    $($($operand,)?)?
                 )
             };
         }
@@ -134,18 +134,21 @@ impl Kernels {
                     )
                 }
                 Routine::Portable => {
-                    launch!(portable::decode_portable, CubeDim::new_1d(units), negligible.into())
+                    launch!(portable::decode_portable, CubeDim::new_1d(units), 1, negligible.into())
                 }
                 Routine::RegisterMma => {
-                    launch!(mma::decode_mma, planes, negligible.into())
+                    launch!(mma::decode_mma, planes, 1, negligible.into())
                 }
-                Routine::StagedMma => launch!(mma::staged::decode_staged, planes),
+                Routine::StagedMma => {
+                    let width = self.vector_width(precision, &[&queries.tensor]).min(4);
+                    launch!(mma::staged::decode_staged, planes, width; width)
+                }
                 Routine::Cooperative => {
                     let cores = blueprint.cores.expect("the plan was checked");
                     let (width, (operand, per_word)) = (cores.plane_width as u32, cores.operand());
                     launch!(
                         cooperative::decode_cooperative,
-                        CubeDim::new_2d(width, units / width);
+                        CubeDim::new_2d(width, units / width), 1;
                         per_word * cores.store_words, cores.store_words, per_word;
                         operand
                     )

@@ -53,16 +53,8 @@ impl SharedQueries {
             let rotator = Rotator::new(constants, column / SEGMENT_QUADS, side);
             if is_within(index, count, units) {
                 let row = index / comptime!(side.quads());
-                let mut quad = Quad::empty();
-                #[unroll]
-                for within in 0..4usize {
-                    let channel = 4 * column + within;
-                    quad.insert(
-                        within,
-                        work.query(queries, call, row, channel, layout) * call.scale,
-                    );
-                }
-                plain[index] = quad;
+                plain[index] =
+                    work.query(queries, call, row, column, layout) * Quad::new(call.scale);
             }
             rotators.push(rotator);
         }

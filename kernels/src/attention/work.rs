@@ -4,9 +4,9 @@
 
 use super::NO_LOGIT;
 use super::split_table::{PART_WORDS, SplitWords};
-use crate::common::cube_index;
 use crate::common::spec::Spec;
 use crate::common::tokens::{Strided, coded_end, first_seen, home_of, length_after};
+use crate::common::{Quad, cube_index};
 use cubecl::prelude::*;
 use turboquant_core::Layout;
 
@@ -177,26 +177,40 @@ impl Work {
         }
     }
 
-    /// One channel of the query of the block's `index`th row, with zeros for the padding.
-    pub fn query<E: Float>(
+    /// A quad of the query of the block's `index`th row, with zeros for the padding. `N` is at most 4.
+    pub fn query<E: Float, N: Size>(
         &self,
-        queries: &Strided<E, Const<1>>,
+        queries: &Strided<E, N>,
         call: &Call,
         index: usize,
-        channel: usize,
+        quad: usize,
         #[comptime] layout: Layout,
-    ) -> f32 {
+    ) -> Quad {
         let heads = comptime!(layout.kv_heads());
-        let dim = comptime!(layout.keys().dim);
+        let width = N::value();
+        let columns = comptime!(layout.keys().dim / width);
         let row = self.row(call, index);
         let head = self.stream % heads * call.group as usize + (row % call.group) as usize;
-        let value = queries.read(
-            self.stream / heads,
-            head,
-            (row / call.group) as usize,
-            min(channel, dim - 1),
-        );
-        select(channel < dim, f32::cast_from(value), 0.0f32)
+        let mut channels = Quad::empty();
+        #[unroll]
+        for load in 0..comptime!(4 / width) {
+            let column = quad * comptime!(4 / width) + load;
+            let vector = queries.read(
+                self.stream / heads,
+                head,
+                (row / call.group) as usize,
+                min(column, columns - 1),
+            );
+            #[unroll]
+            for within in 0..width {
+                let channel = f32::cast_from(vector.extract(within));
+                channels.insert(
+                    comptime!(load * width + within),
+                    select(column < columns, channel, 0.0f32),
+                );
+            }
+        }
+        channels
     }
 
     /// Whether the block has an `index`th row.

@@ -16,6 +16,7 @@
 //! loads one contiguous run of a row of codes, and the queries are permuted to match.
 
 mod epilogue;
+mod exp;
 mod offsets;
 mod products;
 mod softmax;

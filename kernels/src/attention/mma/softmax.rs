@@ -1,5 +1,6 @@
 //! A plane's running softmax.
 
+use super::exp::exp;
 use super::tables::{Operand, operand};
 use super::tile::{field_words, token_of_score};
 use super::{Results, blocks, fragment_column, own_row, sums_per_block};
@@ -149,8 +150,8 @@ impl Softmax {
         #[unroll]
         for index in 0..comptime!(blocks * count / 2) {
             let block = comptime!(2 * index / count);
-            let low = (logits[2 * index] - self.reference[block]).exp();
-            let high = (logits[2 * index + 1] - self.reference[block]).exp();
+            let low = exp(logits[2 * index] - self.reference[block]);
+            let high = exp(logits[2 * index + 1] - self.reference[block]);
             self.totals[block] += low + high;
             if comptime!(self.blueprint.spec.has_centres()) {
                 let first =
@@ -187,7 +188,7 @@ impl Softmax {
     fn raise(&mut self, largest: f32, #[comptime] block: usize) {
         let channels = comptime!(sums_per_block(self.blueprint));
         let raised = row_max(max(self.reference[block], largest));
-        let factor = (self.reference[block] - raised).exp();
+        let factor = exp(self.reference[block] - raised);
         self.reference[block] = raised;
         self.totals[block] *= factor;
         if comptime!(self.blueprint.spec.has_centres()) {

@@ -46,8 +46,8 @@ pub(in crate::attention) fn registers(cube: Blueprint) -> usize {
 }
 
 #[cube(launch_unchecked, fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
-pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size>(
-    queries: &Strided<E, Const<1>>,
+pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size, N: Size>(
+    queries: &Strided<E, N>,
     key_codes: &[Vector<u32, K>],
     value_codes: &[Vector<u32, V>],
     pool: &[u32],
@@ -58,7 +58,7 @@ pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size>(
     partials: &mut [Quad],
     call: &Call,
     #[comptime] cube: Blueprint,
-    #[define(E)] _element: ElemType,
+    #[define(E)] element: ElemType,
 ) {
     let blueprint = comptime!(of_plane(cube));
     let layout = comptime!(blueprint.spec.layout);
@@ -82,7 +82,7 @@ pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size>(
     let query_operands =
         queries::load(queries, exact, constants, call, &work, &mut stage.quads, blueprint);
     let mut softmax = Softmax::new(call, &work, blueprint);
-    let mut offsets = OffsetLogits::new(blueprint);
+    let mut offsets = OffsetLogits::new(comptime!(offsets::terms(element)), blueprint);
 
     // Codes are loaded a stage ahead, and page ids two.
     let mut position = span.start + plane * comptime!(SLAB_TOKENS as u32);
@@ -102,7 +102,7 @@ pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size>(
         next_id = pages.id(work.stream, (position + stage_tokens) as usize, layout);
         sync_cube();
 
-        offsets.cover(queries, pool, pages, call, &work, first, first + stage_tokens);
+        offsets.cover(queries, key_codes, pages, call, &work, first, first + stage_tokens);
 
         // A tile's scores are computed beside the last one's weights, so that the tensor cores are busy
         // while those exponentials are.

@@ -1,7 +1,7 @@
 //! Each query's logits for the key offsets and directions of the pages ahead, as one more matrix product.
 //!
 //! They can be far larger than the scores, so nothing may be rounded. An offset is bf16 as it is,
-//! and a query is the sum of three.
+//! and a query is the sum of up to three.
 
 use super::planes;
 use crate::attention::mma::products::accumulate;
@@ -10,8 +10,10 @@ use crate::attention::mma::{Results, blocks, fragment_column, fragment_row, own_
 use crate::attention::plan::Blueprint;
 use crate::attention::work::{Call, Work};
 use crate::common::bits::{high_bf16, low_bf16};
+use crate::common::rotation::SEGMENT_QUADS;
 use crate::common::tokens::{Pages, Strided, block_start};
 use crate::common::{Quad, opaque};
+use cubecl::ir::FloatKind;
 use cubecl::prelude::*;
 use half::bf16;
 
@@ -19,7 +21,15 @@ use half::bf16;
 /// directions.
 const VECTORS: usize = 32;
 const GROUPS: usize = VECTORS / 8;
-const TERMS: usize = 3;
+
+/// The bf16 values that add up to any one of this type.
+pub(super) fn terms(element: ElemType) -> usize {
+    match element {
+        ElemType::Float(FloatKind::BF16) => 1,
+        ElemType::Float(FloatKind::F16) => 2,
+        _ => 3,
+    }
+}
 
 fn pages_at_once(blueprint: Blueprint) -> usize {
     VECTORS / blueprint.spec.page_vectors().max(1)
@@ -36,24 +46,27 @@ pub(super) struct OffsetLogits {
     /// The page after the last that they are of, or zero at first.
     end_page: u32,
     #[cube(comptime)]
+    terms: usize,
+    #[cube(comptime)]
     blueprint: Blueprint,
 }
 
 #[cube]
 impl OffsetLogits {
-    pub fn new(#[comptime] blueprint: Blueprint) -> OffsetLogits {
+    pub fn new(#[comptime] terms: usize, #[comptime] blueprint: Blueprint) -> OffsetLogits {
         OffsetLogits {
             logits: Shared::<[f32]>::new_slice(comptime!(floats(blueprint))),
             end_page: 0u32,
+            terms,
             blueprint,
         }
     }
 
     /// Makes sure of those of the positions from `start` up to `stop`, which only ever rise.
-    pub fn cover<E: Float>(
+    pub fn cover<E: Float, N: Size, K: Size>(
         &mut self,
-        queries: &Strided<E, Const<1>>,
-        pool: &[u32],
+        queries: &Strided<E, N>,
+        pool: &[Vector<u32, K>],
         pages: &Pages,
         call: &Call,
         work: &Work,
@@ -72,10 +85,10 @@ impl OffsetLogits {
     }
 
     /// Computes those of the pages from the one that holds `position`.
-    fn compute<E: Float>(
+    fn compute<E: Float, N: Size, K: Size>(
         &mut self,
-        queries: &Strided<E, Const<1>>,
-        pool: &[u32],
+        queries: &Strided<E, N>,
+        pool: &[Vector<u32, K>],
         pages: &Pages,
         call: &Call,
         work: &Work,
@@ -83,6 +96,7 @@ impl OffsetLogits {
     ) {
         let blueprint = comptime!(self.blueprint);
         let layout = comptime!(blueprint.spec.layout);
+        let width = K::value();
         let mut starts = Array::<usize>::new(GROUPS);
         #[unroll]
         for group in 0..GROUPS {
@@ -104,31 +118,35 @@ impl OffsetLogits {
             for index in 0..comptime!(2 * GROUPS) {
                 sums[index] = Results::new(0.0f32);
             }
-            for step in 0..opaque(comptime!(blueprint.spec.keys.quads() / 4)) {
-                let quad = 4 * step + fragment_column();
-                let mut rest = Array::<Quad>::new(2usize);
+            // The time is in the number of loads, so a lane takes two quads at once.
+            for segment in 0..opaque(comptime!(layout.keys().segments())) {
+                let quad = SEGMENT_QUADS * segment + 2 * fragment_column();
+                let mut words = Array::<u32>::new(comptime!(4 * GROUPS));
                 #[unroll]
-                for half in 0..2usize {
-                    let mut channels = Quad::empty();
+                for load in 0..comptime!(4 * GROUPS / width) {
+                    let (group, word) = comptime!((load * width / 4, load * width % 4));
+                    let vector = pool[(starts[group] + 2 * quad + word) / width];
                     #[unroll]
-                    for within in 0..4usize {
-                        channels.insert(
-                            within,
-                            work.query(queries, call, row + 8 * half, 4 * quad + within, layout),
-                        );
+                    for within in 0..width {
+                        words[load * width + within] = vector.extract(within);
                     }
-                    rest[half] = channels;
                 }
                 #[unroll]
-                for _ in 0..TERMS {
-                    let term = take_term(&mut rest);
+                for step in 0..2usize {
+                    let mut rest = Array::<Quad>::new(2usize);
+                    rest[0] = work.query(queries, call, row, quad + step, layout);
+                    rest[1] = work.query(queries, call, row + 8, quad + step, layout);
                     #[unroll]
-                    for group in 0..GROUPS {
-                        let mut offset = Array::<Operand<bf16>>::new(2usize);
-                        offset[0] = Operand::<bf16>::reinterpret(pool[starts[group] + 2 * quad]);
-                        offset[1] =
-                            Operand::<bf16>::reinterpret(pool[starts[group] + 2 * quad + 1]);
-                        accumulate(&term, &offset, &mut sums, comptime!(2 * group));
+                    for _ in 0..comptime!(self.terms) {
+                        let term = take_term(&mut rest);
+                        #[unroll]
+                        for group in 0..GROUPS {
+                            let mut offset = Array::<Operand<bf16>>::new(2usize);
+                            offset[0] = Operand::<bf16>::reinterpret(words[4 * group + 2 * step]);
+                            offset[1] =
+                                Operand::<bf16>::reinterpret(words[4 * group + 2 * step + 1]);
+                            accumulate(&term, &offset, &mut sums, comptime!(2 * group));
+                        }
                     }
                 }
             }

@@ -5,15 +5,15 @@ use crate::attention::mma::{blocks, fragment_column, own_row};
 use crate::attention::plan::Blueprint;
 use crate::attention::work::{Call, Work};
 use crate::common::Quad;
-use crate::common::rotation::{Exchange, Rotator, SEGMENT_QUADS, quad_of};
+use crate::common::rotation::{Exchange, Rotator, SEGMENT_QUADS, quad_of, set_quad};
 use crate::common::tokens::{Strided, balance_of};
 use cubecl::prelude::*;
 use turboquant_core::SEGMENT;
 
 /// A barrier must follow before `scratch` has another use.
 #[cube]
-pub(super) fn load<E: Float>(
-    queries: &Strided<E, Const<1>>,
+pub(super) fn load<E: Float, N: Size>(
+    queries: &Strided<E, N>,
     exact: &[E],
     constants: &[u32],
     call: &Call,
@@ -30,15 +30,20 @@ pub(super) fn load<E: Float>(
     for block in 0..comptime!(blocks(blueprint)) {
         let mut channels = Array::<f32>::new(SEGMENT);
         #[unroll]
-        for index in 0..SEGMENT {
-            let channel = rotator.segment * SEGMENT + index;
-            channels[index] = work.query(
+        for quad in 0..SEGMENT_QUADS {
+            let column = rotator.segment * SEGMENT_QUADS + quad;
+            let query = work.query(
                 queries,
                 call,
                 own_row(block, blueprint),
-                channel,
+                column,
                 comptime!(blueprint.spec.layout),
-            ) * call.scale;
+            );
+            set_quad(&mut channels, quad, query * Quad::new(call.scale));
+        }
+        #[unroll]
+        for index in 0..SEGMENT {
+            let channel = rotator.segment * SEGMENT + index;
             if comptime!(blueprint.spec.format().protects_keys()) {
                 channels[index] *= f32::cast_from(balance_of::<E>(
                     exact,
