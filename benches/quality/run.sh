@@ -25,7 +25,7 @@ score() {
 }
 
 recipes() {
-    run="recipes-$1" evaluate $small --text "$text" --dtype f32 --context "$1" --windows "$2" \
+    run="recipes-$1" evaluate $small --text "$text" --recall --dtype f32 --context "$1" --windows "$2" \
         --format={paper-{mse4,qjl4},vllm-{3,4}bit,turbo{2,3},polar,q4_0}{,$exact} \
         --format={paper-{mse2,mse3,outlier,qjl3},vllm-{4bit-boundary,k3v4,k8v4},turbo{2-boundary,4},q8_0}
 }
