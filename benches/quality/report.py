@@ -103,6 +103,7 @@ if __name__ == "__main__":
         "quality.md",
         small=with_recall("135m", "vllm-as-shipped"),
         pythia=with_recall("pythia"),
+        **{name: with_recall(name) for name in ["360m", "3b"]},
         faults=faults(),
         recipes=quality(recipes, in_order(recipes[0])),
         needles=answers("needles"),

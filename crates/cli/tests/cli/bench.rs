@@ -11,6 +11,7 @@ pub fn register(suite: &mut Suite) {
     register!(suite.test:
         the_cpus_results_are_saved_and_reported,
         bench_refuses_bad_matrices,
+        results_of_version_1_open,
         the_docs_show_the_saved_results,
     );
     register!(suite.on_each_gpu: a_gpu_checks_and_times_each_kind_of_work);
@@ -121,6 +122,15 @@ fn bench_refuses_bad_matrices() -> Outcome {
     assert!(
         refusal(&mut turboquant(["bench", "--only", "Decoder"]), 2).contains("no group `Decoder`")
     );
+    Ok(())
+}
+
+fn results_of_version_1_open() -> Outcome {
+    let output = turboquant(["report", "tests/files/results-1.json"]).output()?;
+    let report = String::from_utf8(output.stdout)?;
+    for figure in ["108.2 ± 0.2", "3.13×", "| 16.46 | 972 |"] {
+        assert!(report.contains(figure), "{figure} is not in {report}");
+    }
     Ok(())
 }
 
