@@ -6,10 +6,10 @@
 use criterion::{Criterion, SamplingMode, Throughput};
 use std::cell::LazyCell;
 use std::time::Duration;
-use turboquant_autotune::Planner;
 use turboquant_autotune::trial::{Cell, CpuFixture, GpuFixture, TrialError, Work};
 use turboquant_core::Precision;
 use turboquant_kernels::Gpu;
+use turboquant_runtime::plans::Planner;
 
 fn cells(is_real_gpu: bool) -> [Cell; 3] {
     let cell = |work, on_gpu: &str, on_cpu: &str, queries| {

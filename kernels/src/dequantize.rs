@@ -3,34 +3,35 @@
 use crate::common::bits::{high_bf16, low_bf16};
 use crate::common::codes::{Run, code_of, read_run, signs_of};
 use crate::common::decoder::{Decoder, decode_pair, fill_tables};
+use crate::common::descriptor::{Descriptor, FIRST_TOKEN, TOKENS};
 use crate::common::fields::{field_bits, key_scale};
 use crate::common::projection::{projection_quad, signed};
 use crate::common::rotation::{Exchange, Rotator, SEGMENT_QUADS};
 use crate::common::spec::Spec;
-use crate::common::tokens::{Pages, balance_of, block_start, coded_end, exact_start, home_of};
-use crate::common::{cube_index, opaque};
-use crate::host::tensor::{element_type, whole};
-use crate::{DeviceCache, DeviceTensor, Kernels, MAX_VECTOR_WORDS};
+use crate::common::tokens::{balance_of, block_start, coded_end, exact_start};
+use crate::common::{cube_index, element_type, opaque, whole};
+use crate::inputs::CacheBuffers;
+use crate::launcher::Launcher;
+use crate::step::DeviceStep;
+use crate::{DeviceTensor, MAX_VECTOR_WORDS};
 use cubecl::prelude::*;
-use std::ops::Range;
 use turboquant_core::{SEGMENT, Side};
 
 const UNITS: usize = 64;
 
 /// A unit decodes one segment of `output`, which is `[streams, length, dim]`, or in a refill the
-/// exact tokens, which then keep no query.
+/// exact tokens, which then keep no query. A sequence's tokens in it are those that end `behind` its last.
 #[cube(launch_unchecked)]
 fn dequantize<E: Float, N: Size>(
     codes: &[Vector<u32, N>],
     pool: &[u32],
     exact: &[E],
     constants: &[u32],
-    pages: &Pages,
+    descriptor: &Descriptor,
     lengths: &[u32],
     output: &mut [E],
     streams: usize,
-    homes: usize,
-    first_position: usize,
+    behind: usize,
     length: usize,
     #[comptime] spec: Spec,
     #[comptime] side: Side,
@@ -45,13 +46,19 @@ fn dequantize<E: Float, N: Size>(
     let unit = UNIT_POS as usize;
     let segment = unit % segments;
     let vector = cube_index() * comptime!(UNITS / segments) + unit / segments;
-    let active = unit / segments < comptime!(UNITS / segments) && vector < streams * length;
     let stream = min(vector / length, streams - 1);
-    let position = first_position + vector % length;
+    let stored = lengths[stream] as usize;
+    let tokens = descriptor.field(stream, TOKENS, layout) as usize;
+    let first_token = descriptor.field(stream, FIRST_TOKEN, layout) as usize;
+    let active = unit / segments < comptime!(UNITS / segments)
+        && vector < streams * length
+        && vector % length >= first_token
+        && vector % length < first_token + tokens;
+    let position = select(active, stored + vector % length - first_token - tokens - behind, 0usize);
     let row = position % comptime!(layout.page_tokens());
     let is_coded = active
         && position >= comptime!(layout.format().sink_tokens())
-        && position < coded_end(lengths[stream] as usize, layout);
+        && position < coded_end(stored, layout);
 
     let mut tables = Shared::<[u32]>::new_slice(comptime!(Decoder::shared_words(spec, 1)));
     let mut exchange = Exchange::new(UNITS);
@@ -63,7 +70,7 @@ fn dequantize<E: Float, N: Size>(
     let mut block = 0usize.runtime();
     let mut second = f32::new(0.0f32);
     if is_coded {
-        block = block_start(pages.id(stream, position, layout), stream, layout);
+        block = block_start(descriptor.page(stream, position, layout), stream, layout);
         let taken = read_run(codes, block, row, segment, run);
         let scales = pool[block + comptime!(layout.scales_start()) + row];
         let scale =
@@ -102,8 +109,8 @@ fn dequantize<E: Float, N: Size>(
         exchange.write(&channels);
     }
     let first = segment * SEGMENT;
-    let home = home_of(lengths, homes, stream);
-    let slot = exact_start(home, position, part, layout);
+    let exact_row = descriptor.exact_row(stream, layout);
+    let slot = exact_start(exact_row, position, part, layout);
     let target = if is_refill { slot } else { vector * comptime!(part.dim) };
     let is_written = if is_refill { is_coded } else { active };
     for channel in first..select(is_written, min(first + SEGMENT, comptime!(part.dim)), first) {
@@ -112,9 +119,9 @@ fn dequantize<E: Float, N: Size>(
             if comptime!(side == Side::Keys && layout.format().protects_keys()) {
                 let factor = if is_refill {
                     output[target + comptime!(layout.sample_start()) + channel] = E::new(0.0f32);
-                    balance_of::<E>(&*output, home, channel, layout)
+                    balance_of::<E>(&*output, exact_row, channel, layout)
                 } else {
-                    balance_of::<E>(exact, home, channel, layout)
+                    balance_of::<E>(exact, exact_row, channel, layout)
                 };
                 let along = channel_at(pool, block + comptime!(layout.direction_start()), channel);
                 value = value * f32::cast_from(factor) + second * along;
@@ -171,46 +178,46 @@ fn add_residual<N: Size>(
     }
 }
 
-impl Kernels {
-    /// `output` is contiguous, and of the cache's sequences and heads and these positions. With none,
-    /// those that are coded go to their exact slots.
-    pub(crate) fn launch_dequantize(
-        &self,
-        cache: &DeviceCache,
-        side: Side,
-        positions: Range<usize>,
-        output: Option<&DeviceTensor>,
-    ) {
-        let part = self.spec.layout.side(side);
-        let (length, bytes) = (positions.len(), cache.precision().bytes());
-        let handles = cache.handles();
-        // A refill reads through its output, since wgpu would refuse one buffer as both input and output.
-        let (exact, target) = output
-            .map_or((&handles.pool, &handles.exact), |output| (&handles.exact, output.handle()));
-        // SAFETY: a page is clamped to the sequence's, whose ids are inside the pool, and every
-        // position has an exact slot. Units write only channels of vectors that `output` has.
-        unsafe {
-            dequantize::launch_unchecked(
-                &self.client,
-                self.grid((cache.streams() * length).div_ceil(UNITS / part.segments())),
-                CubeDim::new_1d(UNITS as u32),
-                Run::new(part, SEGMENT / 2, MAX_VECTOR_WORDS).vector_words(),
-                whole(&handles.pool, 4),
-                whole(&handles.pool, 4),
-                whole(exact, bytes),
-                whole(&self.constants, 4),
-                cache.pages_argument(),
-                whole(&handles.lengths, 4),
-                whole(target, bytes),
-                cache.streams(),
-                cache.homes(),
-                positions.start,
-                length,
-                self.spec,
-                side,
-                output.is_none(),
-                element_type(cache.precision()),
-            );
-        }
+/// With no `output`, the tokens that are coded go to their exact slots.
+///
+/// # Safety
+/// `cache` has been checked against `step`, and `output` is contiguous and has every sequence's tokens.
+pub(crate) unsafe fn launch(
+    launcher: &Launcher,
+    step: &DeviceStep,
+    cache: &CacheBuffers,
+    side: Side,
+    behind: usize,
+    output: Option<&DeviceTensor>,
+) {
+    let (layout, bytes) = (launcher.spec.layout, cache.precision.bytes());
+    let (part, streams) = (layout.side(side), step.outline.records * layout.kv_heads());
+    let length = output.map_or(step.extent.tokens, |output| output.dims()[2]);
+    // A refill reads through its output, since wgpu would refuse one buffer as both input and output.
+    let (exact, target) =
+        output.map_or((&cache.pages, &cache.exact), |output| (&cache.exact, output.handle()));
+    // SAFETY: a page is clamped to the sequence's, which the cache has, and every position has an exact slot.
+    // Units write only channels of vectors that `output` has.
+    unsafe {
+        dequantize::launch_unchecked(
+            &launcher.client,
+            launcher.grid((streams * length).div_ceil(UNITS / part.segments())),
+            CubeDim::new_1d(UNITS as u32),
+            Run::new(part, SEGMENT / 2, MAX_VECTOR_WORDS).vector_words(),
+            whole(&cache.pages, 4),
+            whole(&cache.pages, 4),
+            whole(exact, bytes),
+            whole(&launcher.constants, 4),
+            step.argument(),
+            whole(&step.lengths, 4),
+            whole(target, bytes),
+            streams,
+            behind,
+            length,
+            launcher.spec,
+            side,
+            output.is_none(),
+            element_type(cache.precision),
+        );
     }
 }

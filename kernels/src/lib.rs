@@ -13,36 +13,43 @@
 
 // For the macros that declare an operation.
 extern crate alloc;
+use cubecl::ir::interfaces;
 
+mod arguments;
+#[cfg(feature = "cuda")]
+#[doc(hidden)]
+pub mod async_copy;
 mod attention;
 mod common;
 mod dequantize;
-mod host;
+mod device;
+mod error;
+mod inputs;
+mod kernels;
+mod launcher;
 mod pack;
+mod plan;
 mod rows;
 mod search;
+mod step;
 mod store;
+mod tensor;
 
-pub use attention::plan::{AttentionPlan, Routine};
-pub use host::capabilities::Capabilities;
-pub use host::devices::{Gpu, GpuError, Runtime};
-pub use host::error::KernelError;
+pub use device::{Capabilities, Gpu, GpuError, Runtime};
+pub use error::KernelError;
+pub use plan::{AttentionPlan, Routine, StorePlan};
 pub use search::{DeviceIndex, SearchError};
-pub use store::plan::StorePlan;
 
 #[doc(hidden)]
 pub use {
-    attention::plan::{Footprint, MAX_SPLITS, MAX_VECTOR_WORDS},
-    attention::split_table::SplitTable,
-    host::amd::{check_amd_architecture, check_device},
-    host::cache::{CacheHandles, DeviceCache},
-    host::conformance::KernelSubject,
-    host::inputs::{Chunk, Queries},
-    host::kernels::Kernels,
-    host::matrix_cores::MatrixCores,
-    host::tensor::DeviceTensor,
+    device::{MatrixCores, check_amd_architecture, check_device},
+    inputs::{Attention, CacheBuffers, Chunk},
+    kernels::Kernels,
+    plan::{Footprint, MAX_SPLITS, MAX_VECTOR_WORDS, STAGED_ROWS, vary},
     rows::Rows,
+    step::{Bucket, DeviceStep, PartPlan, StepPlan},
+    tensor::DeviceTensor,
 };
 
-/// Raised by a change that may move the best plans. A profile tuned on another version is stale.
+/// Raised by a change that may move the best plans. `tune` starts a profile of an older version anew.
 pub const KERNEL_VERSION: u32 = 1;

@@ -2,10 +2,10 @@
 
 #![allow(clippy::let_and_return, reason = "only a statement can be marked as comptime")]
 
-use crate::common::cube_index;
 use crate::common::tokens::Strided;
-use crate::host::tensor::{element_type, whole};
-use crate::{Chunk, DeviceTensor, KernelError, Kernels};
+use crate::common::{cube_index, element_type, whole};
+use crate::launcher::Launcher;
+use crate::{Chunk, DeviceTensor, KernelError};
 use cubecl::prelude::*;
 use turboquant_core::Layout;
 
@@ -50,40 +50,38 @@ pub(crate) fn values_of<E: Float, N: Size>(
     found
 }
 
-impl Kernels {
-    /// `chunk`, which has been checked, as this device's kernels take it.
-    pub(crate) fn packed(&self, chunk: &Chunk) -> Result<Chunk, KernelError> {
-        if !self.capabilities.has_few_bindings() {
-            return Ok(chunk.clone());
-        }
-        let (layout, precision) = (self.layout(), chunk.keys.precision());
-        let [sequences, heads, tokens, _] = chunk.keys.dims();
-        let dims = [sequences, heads, tokens, layout.sample_start()];
-        let (both, rows) = (self.allocate("a chunk", dims, precision)?, sequences * heads * tokens);
-        // SAFETY: the strides stay inside their buffers, and `both` has a row for each token.
-        unsafe {
-            pack::launch_unchecked(
-                &self.client,
-                self.grid(rows),
-                CubeDim::new_1d(UNITS as u32),
-                chunk.keys.argument(1),
-                chunk.values.argument(1),
-                whole(both.handle(), precision.bytes()),
-                tokens,
-                rows,
-                layout,
-                element_type(precision),
-            );
-        }
-        Ok(Chunk { keys: both.clone(), values: both, ..chunk.clone() })
+/// `chunk`, which has been checked, as this device's kernels take it.
+pub(crate) fn packed(launcher: &Launcher, chunk: &Chunk) -> Result<Chunk, KernelError> {
+    if !launcher.capabilities.has_few_bindings() {
+        return Ok(chunk.clone());
     }
+    let (layout, precision) = (launcher.spec.layout, chunk.keys.precision());
+    let [sequences, heads, tokens, _] = chunk.keys.dims();
+    let dims = [sequences, heads, tokens, layout.sample_start()];
+    let (both, rows) = (launcher.allocate("a chunk", dims, precision)?, sequences * heads * tokens);
+    // SAFETY: the strides stay inside their buffers, and `both` has a row for each token.
+    unsafe {
+        pack::launch_unchecked(
+            &launcher.client,
+            launcher.grid(rows),
+            CubeDim::new_1d(UNITS as u32),
+            chunk.keys.argument(1),
+            chunk.values.argument(1),
+            whole(both.handle(), precision.bytes()),
+            tokens,
+            rows,
+            layout,
+            element_type(precision),
+        );
+    }
+    Ok(Chunk { keys: both.clone(), values: both, ..chunk.clone() })
+}
 
-    /// What [`values_of`] takes, of a chunk that [`packed`](Self::packed) gave.
-    pub(crate) fn values_argument<E: Float, N: Size>(
-        &self,
-        values: &DeviceTensor,
-        width: usize,
-    ) -> ComptimeOptionArgs<Strided<E, N>> {
-        (!self.capabilities.has_few_bindings()).then(|| values.argument(width)).into()
-    }
+/// What [`values_of`] takes, of a chunk that [`packed`] gave.
+pub(crate) fn values_argument<E: Float, N: Size>(
+    launcher: &Launcher,
+    values: &DeviceTensor,
+    width: usize,
+) -> ComptimeOptionArgs<Strided<E, N>> {
+    (!launcher.capabilities.has_few_bindings()).then(|| values.argument(width)).into()
 }

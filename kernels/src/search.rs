@@ -7,7 +7,7 @@
 use crate::common::Quad;
 use crate::common::bits::{high_bf16, low_bf16};
 use crate::common::codes::{Run, code_of, read_run};
-use crate::host::tensor::whole;
+use crate::common::whole;
 use crate::{Capabilities, KernelError, MAX_VECTOR_WORDS};
 use cubecl::prelude::*;
 use cubecl::server::{Handle, ServerError};

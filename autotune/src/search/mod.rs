@@ -10,7 +10,7 @@ use crate::Plan;
 use crate::trial::{Timing, TrialError};
 use race::Races;
 use space::Tiling;
-use turboquant_core::verify::Mismatch;
+use turboquant_verify::Mismatch;
 
 /// Kernels that are compiled for one race.
 const TILINGS_PER_RACE: usize = 4;

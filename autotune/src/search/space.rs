@@ -1,12 +1,11 @@
 //! The plans that are worth trying on one call.
 
-use crate::heuristic::STAGED_ROWS;
-use crate::occupancy::Occupancy;
 use crate::trial::{Cell, Work};
-use crate::vary;
-use crate::{Plan, default_plan, default_plan_of};
 use turboquant_core::Workload;
-use turboquant_kernels::{AttentionPlan, KernelError, Kernels, Routine, StorePlan};
+use turboquant_kernels::{
+    AttentionPlan, KernelError, Kernels, Routine, STAGED_ROWS, StorePlan, vary,
+};
+use turboquant_runtime::plans::{Occupancy, Plan, default_plan, default_plan_of};
 
 const UNITS: [usize; 4] = [64, 128, 256, 512];
 
@@ -69,7 +68,7 @@ impl Space {
                 Routine::Cooperative => default.routine == Routine::Portable,
                 _ => (STAGED_ROWS / 3..=512).contains(&rows),
             };
-            let plans = if is_contender { variations(kernels, start, rows)? } else { vec![start] };
+            let plans = if is_contender { kernels.plan_space(start, rows)? } else { vec![start] };
             for plan in plans {
                 let Ok(occupancy) = Occupancy::new(kernels, plan, workload) else { continue };
                 if plan == start || occupancy.is_promising() {
@@ -82,37 +81,4 @@ impl Space {
         let rivals = rivals.into_iter().map(Plan::Attention).collect();
         Ok(Self { default: Plan::Attention(default), rivals, tilings })
     }
-}
-
-fn variations(
-    kernels: &Kernels,
-    start: AttentionPlan,
-    rows: usize,
-) -> Result<Vec<AttentionPlan>, KernelError> {
-    let mut plans = vec![start];
-    vary(&mut plans, &UNITS, |plan, units| plan.units = units);
-    if start.routine == Routine::StagedMma {
-        vary(&mut plans, &[16, 32], |plan, plane_rows| plan.rows = plane_rows * plan.units / 32);
-    } else {
-        vary(&mut plans, &[start.rows, start.rows / 2, 2 * start.rows], |plan, rows| {
-            plan.rows = rows
-        });
-        plans.retain(|plan| plan.rows < 2 * rows.max(4));
-    }
-    let tiles: &[usize] = match start.routine {
-        Routine::Portable => &[32, 64, 128, 256],
-        Routine::Cooperative => &[16, 32, 64, 128],
-        _ => &[16, 32, 64],
-    };
-    vary(&mut plans, tiles, |plan, tokens| plan.tile_tokens = tokens);
-    // Most of a portable cube would idle through the scores of a much shorter tile.
-    let most_idle = (start.units / start.tile_tokens).max(2);
-    plans.retain(|plan| {
-        plan.routine != Routine::Portable || plan.units <= most_idle * plan.tile_tokens
-    });
-    let copies = start.table_copies;
-    vary(&mut plans, &[copies, copies / 2, 2 * copies], |plan, copies| plan.table_copies = copies);
-    let narrower = kernels.check_plan(start)?.vector_words / 2;
-    vary(&mut plans, &[start.vector_words, narrower], |plan, words| plan.vector_words = words);
-    Ok(plans)
 }

@@ -1,8 +1,8 @@
 //! The search, on a device whose times are made up.
 
 use super::*;
-use turboquant_core::verify::compare_vectors;
 use turboquant_kernels::{AttentionPlan, KernelError, Routine};
+use turboquant_verify::compare_vectors;
 
 fn plan(units: usize, tile_tokens: usize, splits: usize) -> Plan {
     Plan::Attention(

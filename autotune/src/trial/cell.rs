@@ -6,9 +6,11 @@ use serde_with::{DeserializeFromStr, SerializeDisplay};
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::{fmt, str::FromStr};
-use turboquant_core::{Format, Layout, Masking, Precision, QueryShape, SparseValues, Workload};
-
-const MAX_QUERIES: usize = 1 << 16;
+use turboquant_core::{
+    Format, Layout, Masking, Operation, PageTable, Precision, QueryShape, SparseValues, Workload,
+};
+use turboquant_runtime::Request;
+use turboquant_runtime::plans::{Call, Key};
 
 /// The call that is timed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,7 +31,7 @@ impl FromStr for Work {
     type Err = serde::de::value::Error;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
-        crate::text::variant(name)
+        turboquant_runtime::plans::text::variant(name)
     }
 }
 
@@ -87,7 +89,7 @@ pub struct Cell {
     /// The model's heads.
     pub heads: Heads,
     /// The cache's format.
-    #[serde(with = "crate::text::StoredFormat")]
+    #[serde(with = "turboquant_runtime::plans::text::StoredFormat")]
     pub format: Format,
     /// What the tensors hold.
     pub data: Data,
@@ -110,6 +112,18 @@ impl Cell {
         }
     }
 
+    /// The call that stands for a key's bucket.
+    pub fn of(key: Key) -> Result<Self, InvalidInput> {
+        let work = match key.call {
+            Call::Store => Work::Store,
+            Call::Prefill => Work::Prefill,
+            _ => Work::Decode,
+        };
+        let mut cell = Self::new(work, Batch::even(key.batch, key.context)?);
+        (cell.format, cell.heads, cell.queries) = (key.format, key.heads, key.queries);
+        cell.layout().map(|_| cell)
+    }
+
     /// The cache's layout.
     ///
     /// # Errors
@@ -119,7 +133,7 @@ impl Cell {
         let most = match self.work {
             Work::Decode | Work::Step => Format::SPARE_TOKENS.min(shortest),
             Work::Store => 1,
-            Work::Prefill => MAX_QUERIES,
+            Work::Prefill => Key::MAX_QUERIES,
         };
         require!(
             (1..=most).contains(&self.queries),
@@ -162,9 +176,23 @@ impl Cell {
         self.lengths_after().map(|length| length - self.appended())
     }
 
-    /// The `lengths` buffer of a cache before the call.
-    pub(crate) fn stream_lengths_before(&self) -> Vec<u32> {
-        self.lengths_before().flat_map(|length| vec![length as u32; self.heads.kv]).collect()
+    pub(crate) fn operation(&self) -> Operation {
+        let group = self.heads.query / self.heads.kv;
+        match self.work {
+            Work::Decode => Operation::Attend { group, masking: Masking::Causal },
+            Work::Step | Work::Prefill => Operation::Forward { group },
+            Work::Store => Operation::Append,
+        }
+    }
+
+    pub(crate) fn request(&self, table: &PageTable, precision: Precision) -> Request {
+        let tokens = self.appended().max(self.queries);
+        let in_step = |(sequence, length)| table.in_step(sequence, length, 0..tokens);
+        Request {
+            sequences: self.lengths_before().enumerate().map(in_step).collect(),
+            operation: self.operation(),
+            precision,
+        }
     }
 
     pub(crate) fn sparse(&self) -> Option<SparseValues> {

@@ -3,8 +3,8 @@
 use super::source::Source;
 use super::{Cell, TrialError, Work};
 use std::ops::Range;
-use turboquant_core::verify::{HostTensor, Oracle, Tolerance, compare_vectors};
 use turboquant_core::{HeadShape, Layout};
+use turboquant_verify::{HostTensor, Oracle, Tolerance, compare_vectors};
 
 struct Row {
     sequence: usize,

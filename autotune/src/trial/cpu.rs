@@ -5,9 +5,10 @@ use super::source::Source;
 use super::{Cell, InvalidInput, Rounds, TrialError, Work, require};
 use std::ops::Range;
 use std::time::Instant;
-use turboquant_core::cpu::{Buffers, Chunk, Engine, Queries};
-use turboquant_core::verify::{HostTensor, Tolerance};
-use turboquant_core::{Layout, PageTable, Precision, Side};
+use turboquant_core::{Layout, Operation, PageTable, Precision, Side};
+use turboquant_runtime::cpu::{self, CpuEngine, Tensors, View};
+use turboquant_runtime::{Request, Softmax};
+use turboquant_verify::{HostTensor, Tolerance};
 
 /// The keys and values of a cell, dense. More is for a GPU.
 const MAX_VALUES: usize = 1 << 30;
@@ -16,18 +17,17 @@ const MAX_VALUES: usize = 1 << 30;
 struct Memory {
     pool: Vec<u32>,
     exact: Vec<f32>,
-    lengths: Vec<u32>,
 }
 
 impl Memory {
-    fn buffers<'a>(&'a mut self, table: &'a PageTable) -> Buffers<'a, f32> {
-        Buffers { pool: &mut self.pool, exact: &mut self.exact, lengths: &mut self.lengths, table }
+    fn lend(&mut self) -> cpu::Memory<'_, f32> {
+        cpu::Memory { pages: &mut self.pool, exact: &mut self.exact }
     }
 }
 
 struct Tokens {
     sides: [Vec<f32>; 2],
-    count: usize,
+    dims: [usize; 4],
 }
 
 impl Tokens {
@@ -40,11 +40,15 @@ impl Tokens {
             let tokens = starts.flat_map(|start| start + positions.start..start + positions.end);
             tokens.flat_map(|token| source.token(token)).copied().collect()
         };
-        Self { sides: Side::BOTH.map(side), count: positions.len() }
+        Self {
+            sides: Side::BOTH.map(side),
+            dims: [cell.batch.sequences(), cell.heads.kv, positions.len(), cell.heads.dim],
+        }
     }
 
-    fn chunk(&self) -> Chunk<'_, f32> {
-        Chunk { keys: &self.sides[0], values: &self.sides[1], queries: &[], tokens: self.count }
+    fn tensors(&self) -> Tensors<'_, f32> {
+        let chunk = Some(self.sides.each_ref().map(|data| View::new(&data[..], self.dims)));
+        Tensors { queries: None, chunk, output: None, log_sum_exp: None }
     }
 }
 
@@ -52,7 +56,7 @@ impl Tokens {
 pub struct CpuFixture {
     cell: Cell,
     layout: Layout,
-    engine: Engine,
+    engine: CpuEngine,
     table: PageTable,
     source: Source,
     appended: Tokens,
@@ -72,15 +76,22 @@ impl CpuFixture {
         let table = PageTable::interleaved(workload.sequences, layout.pages_for(workload.context))
             .map_err(InvalidInput::because)?
             .shuffled(1);
-        let (engine, source) = (Engine::new(layout), Source::new(cell, Precision::F32)?);
+        let (engine, source) = (CpuEngine::new(layout), Source::new(cell, Precision::F32)?);
         let streams = workload.sequences * cell.heads.kv;
         let mut before = Memory {
             pool: vec![0; table.pool_pages() * layout.page_words()],
             exact: vec![0.0; streams * layout.exact_elements_per_head()],
-            lengths: vec![0; streams],
         };
         let stored = workload.context - cell.appended();
-        engine.append(&mut before.buffers(&table), Tokens::new(cell, &source, 0..stored).chunk());
+        let sequences =
+            (0..workload.sequences).map(|sequence| table.in_step(sequence, 0, 0..stored)).collect();
+        let fill = Request { sequences, operation: Operation::Append, precision: Precision::F32 };
+        engine.run(
+            &fill,
+            before.lend(),
+            Tokens::new(cell, &source, 0..stored).tensors(),
+            &Softmax::new(1.0),
+        );
         let appended = Tokens::new(cell, &source, stored..workload.context);
         Ok(Self { cell: cell.clone(), layout, engine, table, source, appended, before })
     }
@@ -115,7 +126,6 @@ impl CpuFixture {
         move || {
             calls += 1;
             let memory = &mut memories[calls % copies];
-            memory.lengths.clone_from(&self.before.lengths);
             let start = Instant::now();
             std::hint::black_box(self.call(memory));
             Ok(start.elapsed().as_secs_f64() * 1e6)
@@ -123,20 +133,21 @@ impl CpuFixture {
     }
 
     fn call(&self, memory: &mut Memory) -> Option<Vec<f32>> {
-        let mut queries = Queries::new(
-            self.source.queries.data(),
-            self.cell.workload().queries,
-            self.cell.scale(),
+        let (queries, attends) = (&self.source.queries, self.cell.work != Work::Store);
+        let (dims, mut output) =
+            (queries.dims(), attends.then(|| vec![f32::NAN; queries.data().len()]));
+        let mut tensors = self.appended.tensors();
+        tensors.chunk = tensors.chunk.filter(|_| self.cell.appended() > 0);
+        tensors.queries = attends.then_some(View::new(queries.data(), dims));
+        tensors.output = output.as_deref_mut().map(|data| View::new(data, dims));
+        let softmax =
+            Softmax { sparse_values: self.cell.sparse(), ..Softmax::new(self.cell.scale()) };
+        self.engine.run(
+            &self.cell.request(&self.table, Precision::F32),
+            memory.lend(),
+            tensors,
+            &softmax,
         );
-        queries.sparse_values = self.cell.sparse();
-        let (cache, chunk) = (&mut memory.buffers(&self.table), self.appended.chunk());
-        match self.cell.work {
-            Work::Decode => Some(self.engine.attend(cache, queries).output),
-            Work::Step | Work::Prefill => Some(self.engine.forward(cache, chunk, queries).output),
-            Work::Store => {
-                self.engine.append(cache, chunk);
-                None
-            }
-        }
+        output
     }
 }

@@ -1,28 +1,8 @@
 use std::fmt::Display;
 use std::panic::{self, AssertUnwindSafe};
-use turboquant_core::verify::Mismatch;
 use turboquant_kernels::KernelError;
-
-/// Sizes or data that do not make a call.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct InvalidInput(pub(crate) String);
-
-impl InvalidInput {
-    pub(crate) fn because(reason: impl Display) -> Self {
-        Self(reason.to_string())
-    }
-}
-
-/// Returns an [`InvalidInput`] with this message, unless the condition holds.
-macro_rules! require {
-    ($holds:expr, $($message:tt)+) => {
-        if !$holds {
-            Err($crate::trial::InvalidInput(format!($($message)+)))?;
-        }
-    };
-}
-pub(crate) use require;
+use turboquant_runtime::plans::InvalidInput;
+use turboquant_verify::Mismatch;
 
 /// Why a call has no time.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

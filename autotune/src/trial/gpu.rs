@@ -4,17 +4,20 @@ use super::check::{Expected, Stream, checked_streams, exact_row};
 use super::source::Source;
 use super::timing::time_on_device;
 use super::{Cell, InvalidInput, Recording, Rounds, Timing, TrialError, Work, require};
-use crate::{Choice, Plan, Planner, default_plan_of, for_lengths};
 use cubecl::bytes::Bytes;
 use cubecl::prelude::Client;
 use cubecl::server::Handle;
+use std::collections::HashMap;
 use std::ops::Range;
-use turboquant_core::verify::Tolerance;
-use turboquant_core::{Masking, PageTable, Precision, Side};
+use turboquant_core::{Operation, PageTable, Precision, Side};
 use turboquant_kernels::{
-    AttentionPlan, Capabilities, Chunk, DeviceCache, DeviceTensor, KernelError, Kernels, Queries,
-    Routine, SplitTable,
+    Attention, AttentionPlan, CacheBuffers, Chunk, DeviceStep, DeviceTensor, KernelError, Kernels,
+    Routine, StorePlan,
 };
+use turboquant_runtime::Request;
+use turboquant_runtime::gpu::schedule;
+use turboquant_runtime::plans::{Choice, Plan, Planner, default_plan_of, for_contexts};
+use turboquant_verify::{Tolerance, download, upload};
 
 /// A check has a scale of its own, so that no other call leaves its answer in memory that is reused.
 const CHECK_SCALE: f32 = 1.125;
@@ -27,9 +30,12 @@ pub struct GpuFixture {
     table: PageTable,
     source: Source,
     tokens: Handle,
-    queries: Queries,
+    queries: DeviceTensor,
     rounds: Rounds,
-    caches: Vec<DeviceCache>,
+    caches: Vec<CacheBuffers>,
+    /// As in a pool, one descriptor serves every copy. It does not count, so each call does the same. Recordings need
+    /// theirs to stay.
+    steps: HashMap<Plan, DeviceStep>,
     expected: Option<Expected>,
     /// What a store wrote that the oracle has passed.
     passed_blocks: Vec<Vec<u32>>,
@@ -40,15 +46,14 @@ impl GpuFixture {
     pub fn new(client: &Client, cell: &Cell) -> Result<Self, TrialError> {
         let (layout, context) = (cell.layout()?, cell.workload().context);
         let kernels = Kernels::new(client, layout)?;
-        let precision = Self::precision_on(kernels.capabilities());
+        let precision = kernels.capabilities().usual_precision();
         let rounds = match cell.work {
             _ if kernels.capabilities().is_software => Rounds { copies: 1, calls: 1 },
             Work::Decode | Work::Step => Rounds::new(cell.bytes(precision)?, Rounds::AMORTIZING),
             Work::Store | Work::Prefill => Rounds::new(cell.bytes(precision)?, 1),
         };
-        let room = context + (rounds.calls / rounds.copies - 1) * cell.appended();
-        let (sequences, pages) = (cell.batch.sequences(), layout.pages_for(room));
-        kernels.check_cache(sequences, pages, precision)?;
+        let (sequences, pages) = (cell.batch.sequences(), layout.pages_for(context));
+        let bytes = kernels.cache_bytes(sequences * pages, sequences, precision)?;
         let query_dims = [sequences, cell.heads.query, cell.queries, cell.heads.dim];
         kernels.check_tensor("the queries", query_dims, precision)?;
         let table =
@@ -58,13 +63,12 @@ impl GpuFixture {
         let count = source.start(Side::Values, sequences - 1, cell.heads.kv - 1) + context;
         kernels.check_tensor("the keys and values", [1, 1, count, cell.heads.dim], precision)?;
         let tokens = client.create(Bytes::from_bytes_vec(source.unrolled(count, precision)));
-        let tensor = DeviceTensor::upload(client, &source.queries, precision)?;
-        let mut queries = Queries::new(tensor, Masking::Causal, cell.scale());
-        queries.sparse_values = cell.sparse();
-
-        let caches = (0..rounds.copies)
-            .map(|_| DeviceCache::new(&kernels, &table, precision))
-            .collect::<Result<_, _>>()?;
+        let queries = upload(client, &source.queries, precision)?;
+        let cache = |_| {
+            let [pages, exact] = bytes.map(|bytes| client.empty(bytes));
+            CacheBuffers { pages, exact, precision }
+        };
+        let caches = (0..rounds.copies).map(cache).collect();
         let cell = cell.clone();
         let mut fixture = Self {
             cell,
@@ -76,16 +80,12 @@ impl GpuFixture {
             queries,
             rounds,
             caches,
+            steps: HashMap::new(),
             expected: None,
             passed_blocks: Vec::new(),
         };
         (0..rounds.copies).try_for_each(|copy| fixture.refill(copy))?;
         Ok(fixture)
-    }
-
-    /// The type of every tensor: bf16 where the device has it, and otherwise f32.
-    pub fn precision_on(device: &Capabilities) -> Precision {
-        if device.precisions.contains(&Precision::Bf16) { Precision::Bf16 } else { Precision::F32 }
     }
 
     /// The kernels of its layout.
@@ -119,12 +119,12 @@ impl GpuFixture {
         let scale = CHECK_SCALE * self.cell.scale();
         let output = self.call(0, plan, scale)?.expect("attention has an output");
         let expected = self.expected.take().map_or_else(|| self.ask_oracle(scale), Ok)?;
-        let given = output.download(self.kernels.client()).map_err(TrialError::device)?;
+        let given = download(self.kernels.client(), &output).map_err(TrialError::device)?;
         // The same call at the usual scale overwrites the answer.
         drop(output);
         self.glance(plan)?;
         let is_f32 = self.precision == Precision::F32;
-        let tolerance = if is_f32 { attention.routine.tolerance() } else { Tolerance::Half };
+        let tolerance = if is_f32 { Tolerance::of(attention.routine) } else { Tolerance::Half };
         self.expected.insert(expected).compare(&given, tolerance).map(Some)
     }
 
@@ -146,7 +146,6 @@ impl GpuFixture {
     /// A rough time: one call, with the host's launches in it.
     pub(crate) fn glance(&mut self, plan: Plan) -> Result<f64, TrialError> {
         self.prepare(plan)?;
-        self.rewind(1);
         let client = self.kernels.client().clone();
         time_on_device(&client, || self.call(0, plan, self.cell.scale()).map(drop))
     }
@@ -154,7 +153,6 @@ impl GpuFixture {
     /// Records the calls of a sample.
     pub(crate) fn record(&mut self, plan: Plan) -> Result<Recording, TrialError> {
         self.prepare(plan)?;
-        self.rewind(self.rounds.copies);
         let (client, rounds, scale) =
             (self.kernels.client().clone(), self.rounds, self.cell.scale());
         Recording::new(&client, || {
@@ -163,19 +161,17 @@ impl GpuFixture {
     }
 
     /// # Safety
-    /// This fixture made `recording`. If the batch is ragged, it has tried no other plan since.
+    /// This fixture made `recording`.
     pub(crate) unsafe fn sample(&mut self, recording: &Recording) -> Result<f64, TrialError> {
-        self.rewind(self.rounds.copies);
-        // SAFETY: the caches, the inputs and the split table are this fixture's.
+        // SAFETY: the caches, the inputs and the descriptors are this fixture's.
         Ok(unsafe { recording.time() }? / self.rounds.calls as f64)
     }
 
     /// Every plan writes the same bytes, so the oracle, which is slow, is asked only about new ones.
     fn check_store(&mut self, plan: Plan) -> Result<(), TrialError> {
-        let pool = self.caches[0].pool();
+        let pool = &self.caches[0].pages;
         let poison = vec![0xff; pool.size_in_used() as usize];
         self.kernels.client().write(pool, Bytes::from_bytes_vec(poison));
-        self.rewind(1);
         self.call(0, plan, 1.0)?;
         let streams = checked_streams(&self.cell).into_iter();
         let blocks: Vec<_> = streams
@@ -191,16 +187,20 @@ impl GpuFixture {
     fn ask_oracle(&self, scale: f32) -> Result<Expected, TrialError> {
         Expected::new(&self.cell, &self.source, scale, |sequence, head| {
             let row = exact_row(&self.kernels.layout(), sequence, head);
-            let exact =
-                self.kernels.exact_tokens(&self.caches[0], row).map_err(TrialError::device)?;
+            let bytes = self
+                .kernels
+                .client()
+                .read_one(self.caches[0].exact.clone())
+                .map_err(TrialError::device)?;
+            let size = self.precision.bytes();
+            let exact = self.precision.from_bytes(&bytes[row.start * size..row.end * size]);
             Ok(Stream { pages: self.blocks(sequence, head)?, exact })
         })
     }
 
     fn balanced(&self, plan: AttentionPlan) -> Plan {
         let (batch, queries) = (&self.cell.batch, self.cell.workload().queries);
-        let ragged = || for_lengths(&self.kernels, plan, batch.lengths(), queries);
-        Plan::Attention(if batch.is_ragged() { ragged() } else { plan })
+        Plan::Attention(for_contexts(&self.kernels, plan, batch.lengths(), queries, usize::MAX))
     }
 
     fn prepare(&mut self, plan: Plan) -> Result<(), TrialError> {
@@ -210,25 +210,16 @@ impl GpuFixture {
             "`{plan}` is no plan of a {}",
             self.cell.work
         );
-        plan.check(&self.kernels)?;
-        if let (Plan::Attention(plan), true) = (plan, self.cell.batch.is_ragged()) {
-            self.queries.split_table =
-                Some(SplitTable::new(&self.kernels, self.cell.batch.lengths(), plan)?);
+        if !self.steps.contains_key(&plan) {
+            plan.check(&self.kernels)?;
+            self.steps
+                .insert(plan, self.step(&self.cell.request(&self.table, self.precision), plan)?);
         }
         Ok(())
     }
 
-    fn set_lengths(&self, copy: usize, lengths: Vec<u32>) {
-        self.kernels
-            .set_lengths(&self.caches[copy], lengths)
-            .expect("the cache was made for the cell");
-    }
-
-    /// Makes room for the calls on the first copies to append again.
-    fn rewind(&self, copies: usize) {
-        for copy in (0..copies).filter(|_| self.cell.appended() > 0) {
-            self.set_lengths(copy, self.cell.stream_lengths_before());
-        }
+    fn step(&self, request: &Request, plan: Plan) -> Result<DeviceStep, KernelError> {
+        self.kernels.step(&request.sequences, &schedule(&self.kernels, request, &plan)?, None)
     }
 
     fn chunk(
@@ -252,17 +243,20 @@ impl GpuFixture {
                 self.precision,
             )
         };
-        Ok(Chunk::new(side(Side::Keys)?, side(Side::Values)?))
+        Ok(Chunk { keys: side(Side::Keys)?, values: side(Side::Values)?, queries: None })
     }
 
     /// Brings a copy to the state before the call.
     fn refill(&mut self, copy: usize) -> Result<(), KernelError> {
-        self.set_lengths(copy, vec![0; self.table.sequences() * self.cell.heads.kv]);
         for (sequence, length) in
             self.cell.lengths_before().enumerate().filter(|&(_, length)| length > 0)
         {
             let chunk = self.chunk(sequence..sequence + 1, 0..length)?;
-            self.kernels.append_to(&mut self.caches[copy], sequence, &chunk)?;
+            let sequences = vec![self.table.in_step(sequence, 0, 0..length)];
+            let request =
+                Request { sequences, operation: Operation::Append, precision: self.precision };
+            let step = self.step(&request, Plan::Store(StorePlan::default()))?;
+            self.kernels.run(&step, &self.caches[copy], Some(&chunk), None)?;
         }
         Ok(())
     }
@@ -273,27 +267,35 @@ impl GpuFixture {
         plan: Plan,
         scale: f32,
     ) -> Result<Option<DeviceTensor>, TrialError> {
-        let context = self.cell.workload().context;
-        self.queries.scale = scale;
-        let mut chunk =
-            self.chunk(0..self.table.sequences(), context - self.cell.appended().max(1)..context)?;
-        let cache = &mut self.caches[copy];
-        Ok(match (self.cell.work, plan) {
-            (_, Plan::Store(plan)) => {
-                chunk.plan = plan;
-                self.kernels.append(cache, &chunk).map(|()| None)?
-            }
-            (Work::Decode, Plan::Attention(plan)) => {
-                Some(self.kernels.attend(cache, &self.queries, plan)?)
-            }
-            (_, Plan::Attention(plan)) => {
-                Some(self.kernels.forward(cache, &chunk, &self.queries, plan)?)
-            }
-        })
+        let (context, operation) = (self.cell.workload().context, self.cell.operation());
+        let attend = |_| {
+            let output =
+                self.kernels.allocate("the output", self.queries.dims(), self.precision)?;
+            let mut attention = Attention::new(self.queries.clone(), output, scale);
+            attention.sparse_values = self.cell.sparse();
+            Ok::<_, KernelError>(attention)
+        };
+        let attention = operation.queries(1).map(attend).transpose()?;
+        let chunk = || {
+            let chunk =
+                self.chunk(0..self.table.sequences(), context - self.cell.appended()..context)?;
+            Ok::<_, KernelError>(Chunk {
+                queries: attention.as_ref().map(|_| self.queries.clone()),
+                ..chunk
+            })
+        };
+        let chunk = operation.appends().then(chunk).transpose()?;
+        self.kernels.run(
+            &self.steps[&plan],
+            &self.caches[copy],
+            chunk.as_ref(),
+            attention.as_ref(),
+        )?;
+        Ok(attention.map(|attention| attention.output))
     }
 
     fn blocks(&self, sequence: usize, head: usize) -> Result<Vec<u32>, TrialError> {
-        let (layout, pool) = (self.kernels.layout(), self.caches[0].pool());
+        let (layout, pool) = (self.kernels.layout(), &self.caches[0].pages);
         let bytes = 4 * layout.block_words() as u64;
         let block = |&page: &u32| {
             let start = (u64::from(page) * layout.kv_heads() as u64 + head as u64) * bytes;

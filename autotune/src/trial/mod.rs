@@ -3,19 +3,20 @@
 //! A call is compared with the oracle before it is timed, on random data in shuffled pages, with a
 //! cold cache. A GPU is timed by its own clock.
 
+mod batch;
 mod cell;
 mod check;
 mod cpu;
 mod error;
 mod gpu;
-mod shapes;
 mod source;
 mod timing;
 
+pub use batch::Batch;
 pub use cell::{Cell, Data, Work};
 pub use cpu::CpuFixture;
-pub(crate) use error::require;
-pub use error::{InvalidInput, TrialError};
+pub use error::TrialError;
 pub use gpu::GpuFixture;
-pub use shapes::{Batch, Heads, Tokens};
 pub use timing::{Recording, Rounds, Timing};
+use turboquant_runtime::plans::{Heads, InvalidInput};
+use turboquant_runtime::require;

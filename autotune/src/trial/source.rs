@@ -2,8 +2,8 @@
 
 use super::{Cell, Data, InvalidInput, require};
 use std::path::Path;
-use turboquant_core::verify::{HostTensor, tensor_file};
 use turboquant_core::{Precision, Side};
+use turboquant_verify::{HostTensor, tensor_file};
 
 /// Tokens from one peak to the next. It is prime, so peaks fall everywhere in a tile.
 const PERIOD: usize = 509;
@@ -79,7 +79,7 @@ impl Source {
             .checked_sub(length)
             .filter(|_| context <= length);
         let Some(first) = first_query else {
-            return Err(InvalidInput(format!(
+            return Err(InvalidInput::because(format!(
                 "{}: its {length} tokens and last {query_tokens} queries do not cover `{cell}`",
                 path.display()
             )));

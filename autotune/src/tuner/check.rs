@@ -1,13 +1,14 @@
 //! Timing again the plans that a device would use.
 
+use super::TuneError;
 use super::on_device::{Deadlines, OnDevice};
-use crate::profile::{Loaded, sources};
-use crate::search::{Trials, time_each};
+use crate::search::{Fault, Search, Trials, time_each};
 use crate::trial::{Timing, TrialError};
-use crate::{Choice, Fault, Identity, Key, Plan, Planner, Profile, Search, TuneError};
 use cubecl::prelude::Client;
 use std::path::Path;
 use turboquant_core::PlanSource;
+use turboquant_runtime::plans::profile::{Identity, Loaded, Profile, sources};
+use turboquant_runtime::plans::{Choice, Key, Plan, Planner};
 
 /// Checks and times the plans of one profile. It writes nothing.
 pub struct Checker {
@@ -54,7 +55,7 @@ impl Checker {
 
     /// Its keys.
     pub fn keys(&self) -> Vec<Key> {
-        self.loaded.profile.entries.iter().map(|entry| entry.key).collect()
+        self.loaded.profile.entries().iter().map(|entry| entry.key).collect()
     }
 
     /// Checks the plan of `key`, which may be a neighbour's, and times it against the default and the
@@ -62,7 +63,7 @@ impl Checker {
     pub fn check(&self, key: Key, search: Option<Search>) -> Result<Checked, TrialError> {
         OnDevice::with(&self.client, key, Deadlines::default(), |device, space| {
             let kernels = device.fixture.kernels();
-            let own = self.loaded.profile.entries.iter().find(|entry| entry.key == key);
+            let own = self.loaded.profile.entries().iter().find(|entry| entry.key == key);
             own.map_or(Ok(()), |entry| entry.plan.check(kernels))?;
             let choice = device.fixture.planned(&Planner::of(kernels, [self.loaded.clone()]))?;
 

@@ -1,21 +1,24 @@
 //! Tuning a list of keys into a profile.
 
 mod check;
+mod destination;
+mod device_lock;
 mod on_device;
 mod tuning;
-mod turns;
 
 pub use check::{Checked, Checker};
 pub use tuning::Tuning;
 
-use crate::profile::Destination;
-use crate::trial::{InvalidInput, TrialError};
-use crate::{Entry, Fault, Identity, Key, ProfileError};
+use crate::search::Fault;
+use crate::trial::TrialError;
 use cubecl::prelude::Client;
+use destination::Destination;
 use on_device::{Deadlines, OnDevice};
 use std::collections::VecDeque;
 use std::path::Path;
 use std::time::{Duration, Instant};
+use turboquant_runtime::plans::profile::{Entry, Identity, ProfileError};
+use turboquant_runtime::plans::{InvalidInput, Key};
 
 /// Why tuning could not start or go on. The profile has all that was finished.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -112,8 +115,9 @@ impl Tuner {
         let mut tasks = VecDeque::<Task>::new();
         for &key in keys {
             let known = profile.entries().iter().find(|entry| entry.key == key).copied();
-            let has_kin =
-                tasks.iter().any(|task| task.need != Need::Nothing && task.key.is_kin_of(&key));
+            let has_kin = tasks
+                .iter()
+                .any(|task| task.need != Need::Nothing && task.key.has_kernels_of(&key));
             let need = match known {
                 Some(entry) if entry.complete && !tuning.force => Need::Nothing,
                 _ if has_kin => Need::Search,
@@ -146,7 +150,7 @@ impl Tuner {
         if let (Need::Nothing, Some(entry)) = (task.need, task.known) {
             return Ok(Outcome::Kept(entry));
         }
-        // A key with kin finds its default compiled.
+        // A key that shares its kernels with an earlier one finds its default compiled.
         let (now, check) = (Instant::now(), self.longest_compile.unwrap_or_default());
         let needed = if task.need == Need::CompileAndSearch { check } else { Duration::ZERO };
         if self.longest_compile.is_some() && self.deadline.is_some_and(|end| now + needed >= end) {
@@ -169,13 +173,13 @@ impl Tuner {
             Ok(finding) => finding,
             Err(error) => return Ok(Outcome::Failed(error)),
         };
-        let entry = Entry {
+        let entry = Entry::timed(
             key,
-            plan: finding.plan,
-            default_us: Some(finding.default.median_us),
-            best_us: Some(finding.best.median_us),
-            complete: finding.complete,
-        };
+            finding.plan,
+            finding.default.median_us,
+            finding.best.median_us,
+            finding.complete,
+        );
         self.destination.save(&entry)?;
         Ok(Outcome::Measured { entry, tried: finding.tried })
     }

@@ -1,11 +1,12 @@
 //! A search's trials on a real device, against a clock.
 
-use super::turns::Turns;
+use super::device_lock::DeviceLock;
 use crate::search::{Space, Trials};
-use crate::trial::{GpuFixture, Recording, TrialError};
-use crate::{Identity, Key, Plan};
+use crate::trial::{Cell, GpuFixture, Recording, TrialError};
 use cubecl::prelude::Client;
 use std::time::{Duration, Instant};
+use turboquant_runtime::plans::profile::Identity;
+use turboquant_runtime::plans::{Key, Plan};
 
 /// When to stop. `None` is never.
 #[derive(Clone, Copy, Default)]
@@ -16,7 +17,7 @@ pub(super) struct Deadlines {
 
 pub(super) struct OnDevice {
     pub fixture: GpuFixture,
-    turns: Turns,
+    lock: DeviceLock,
     deadlines: Deadlines,
     /// The plans compiled so far, less their grids.
     compiled: Vec<Plan>,
@@ -33,13 +34,13 @@ impl OnDevice {
         work: impl FnOnce(&mut Self, &Space) -> Result<T, TrialError>,
     ) -> Result<T, TrialError> {
         let result = TrialError::catch(|| {
-            let (cell, turns) = (key.cell()?, Turns::new(&Identity::of(client)));
+            let (cell, lock) = (Cell::of(key)?, DeviceLock::new(&Identity::of(client)));
             let fixture = GpuFixture::new(client, &cell)?;
             let space = Space::new(fixture.kernels(), &cell)?;
             work(
                 &mut Self {
                     fixture,
-                    turns,
+                    lock,
                     deadlines,
                     compiled: Vec::new(),
                     longest_compile: Duration::ZERO,
@@ -69,7 +70,7 @@ impl Trials for OnDevice {
             return;
         }
         self.compiled.push(plan.with_grid(1));
-        self.turns.give_up();
+        self.lock.release();
         let start = Instant::now();
         // A plan that fails here fails its check too.
         let _ = TrialError::catch(|| self.fixture.glance(plan));
@@ -78,22 +79,22 @@ impl Trials for OnDevice {
 
     fn check(&mut self, plan: Plan) -> Result<(), TrialError> {
         self.compile(plan);
-        self.turns.take(self.deadlines.whole);
+        self.lock.acquire(self.deadlines.whole);
         TrialError::catch(|| self.fixture.check(plan)).map(drop)
     }
 
     fn glance(&mut self, plan: Plan) -> Result<f64, TrialError> {
-        self.turns.take(self.deadlines.whole);
+        self.lock.acquire(self.deadlines.whole);
         self.fixture.glance(plan)
     }
 
     fn record(&mut self, plan: Plan) -> Result<Recording, TrialError> {
-        self.turns.take(self.deadlines.whole);
+        self.lock.acquire(self.deadlines.whole);
         self.fixture.record(plan)
     }
 
     fn sample(&mut self, recording: &Recording) -> Result<f64, TrialError> {
-        // SAFETY: a search has the recordings of this fixture alone, and a key's batch is even.
+        // SAFETY: a search has the recordings of this fixture alone.
         unsafe { self.fixture.sample(recording) }
     }
 }

@@ -1,11 +1,12 @@
 //! What to tune, and for how long.
 
-use crate::trial::{Heads, InvalidInput, require};
-use crate::{Call, Key, Search};
+use crate::search::Search;
 use std::path::PathBuf;
 use std::time::Duration;
 use turboquant_core::Format;
 use turboquant_kernels::Capabilities;
+use turboquant_runtime::plans::{Call, Heads, InvalidInput, Key};
+use turboquant_runtime::require;
 
 const MAX_KEYS: usize = 4096;
 
@@ -57,11 +58,11 @@ impl Sizes {
     fn usual(call: Call, is_software: bool) -> Self {
         let sizes = |batches, contexts, queries| Self { batches, contexts, queries };
         match call {
-            Call::Store | Call::Decode if is_software => sizes(&[1], &[512], &[1]),
             Call::Prefill if is_software => sizes(&[1], &[128], &[32]),
+            _ if is_software => sizes(&[1], &[512], &[1]),
             Call::Store => sizes(&[1], &[16384, 1024], &[1]),
-            Call::Decode => sizes(&[32, 8, 1], &[8192, 1024, 32768], &[1]),
             Call::Prefill => sizes(&[1], &[8192, 128], &[512]),
+            _ => sizes(&[32, 8, 1], &[8192, 1024, 32768], &[1]),
         }
     }
 }
@@ -90,7 +91,7 @@ impl Tuning {
                 continue;
             }
             for key in self.keys_of(call, format, heads, Sizes::usual(call, device.is_software)) {
-                key.cell()?;
+                key.check()?;
                 require!(keys.len() < MAX_KEYS, "expected sizes that make at most {MAX_KEYS} keys");
                 if !keys.contains(&key) {
                     keys.push(key);
@@ -120,9 +121,7 @@ impl Tuning {
         let keys = sizes.flat_map(move |(batch, context)| {
             or(&self.queries, usual.queries).map(move |queries| match call {
                 Call::Store => Key::store(format, heads, batch, context),
-                Call::Decode | Call::Prefill => {
-                    Key::attention(format, heads, batch, context, queries)
-                }
+                _ => Key::attention(format, heads, batch, context, queries),
             })
         });
         keys.filter(move |key| key.call == call)

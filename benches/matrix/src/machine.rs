@@ -3,7 +3,6 @@
 use serde::{Deserialize, Serialize};
 use std::process::Command;
 use std::{env, fs, thread};
-use turboquant_autotune::trial::GpuFixture;
 use turboquant_benches::{cpu_read_bandwidth, gpu_read_bandwidth};
 use turboquant_core::Precision;
 use turboquant_kernels::{Gpu, Runtime};
@@ -32,7 +31,7 @@ pub(crate) struct Machine {
 }
 
 pub(crate) fn precision_on(gpu: Option<&Gpu>) -> Precision {
-    gpu.map_or(Precision::F32, |gpu| GpuFixture::precision_on(&gpu.capabilities))
+    gpu.map_or(Precision::F32, |gpu| gpu.capabilities.usual_precision())
 }
 
 impl Machine {

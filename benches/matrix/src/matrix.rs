@@ -5,9 +5,10 @@ use crate::input::read_text;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 use std::{fmt, str::FromStr};
-use turboquant_autotune::trial::{Batch, Cell, Data, Heads, Work};
+use turboquant_autotune::trial::{Batch, Cell, Data, Work};
 use turboquant_core::Format;
 use turboquant_kernels::Routine;
+use turboquant_runtime::plans::Heads;
 
 const MAX_CELLS: usize = 10_000;
 
@@ -28,7 +29,7 @@ impl FromStr for Library {
     type Err = serde::de::value::Error;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
-        turboquant_autotune::text::variant(name)
+        turboquant_runtime::plans::text::variant(name)
     }
 }
 
@@ -109,7 +110,7 @@ fn vary<T: Clone>(
     if !(1..=MAX_CELLS).contains(&(entries.len() * choices.len())) {
         return Err(format!("expected lists that make 1 to {MAX_CELLS} cells"));
     }
-    turboquant_autotune::vary(entries, &choices, set);
+    turboquant_kernels::vary(entries, &choices, set);
     Ok(())
 }
 

@@ -4,10 +4,11 @@ use crate::burn_peer::{BurnDevice, attend, cache_dims};
 use crate::matrix::ModelSize;
 use anyhow::ensure;
 use burn::tensor::{DType, Int, Tensor};
-use burn_turboquant::{CapturedStep, QuantizedKv};
+use burn_turboquant::{CapturedStep, KvPoolConfig, QuantizedKv, SequenceId};
+use std::time::Instant;
 use turboquant_autotune::trial::{Cell, Timing};
-use turboquant_core::verify::compare_vectors;
 use turboquant_llama::{AttentionInputs, Llama, LlamaConfig, ModelCache, ModelShape};
+use turboquant_verify::compare_vectors;
 
 /// Room for the tokens that the warm-up and the samples append.
 const SPARE_TOKENS: usize = 1024;
@@ -53,7 +54,7 @@ fn greedy(model: &Llama, hidden: Tensor<3>) -> Tensor<2, Int> {
     model.logits(hidden).argmax(2).flatten(1, 2)
 }
 
-fn download(tensor: Tensor<3>) -> anyhow::Result<Vec<f32>> {
+fn download<const D: usize>(tensor: Tensor<D>) -> anyhow::Result<Vec<f32>> {
     Ok(tensor.try_into_data()?.convert_dtype(DType::F32).try_to_vec()?)
 }
 
@@ -90,6 +91,55 @@ pub(crate) fn time_quantized(
         tokens = outputs?.0;
         Ok(time)
     })
+}
+
+/// As a server runs it: through a pool and its graphs, with lengths from half of the cell's to one and a half times
+/// that. The clock runs from tokens on the host to the next ones there.
+pub(crate) fn time_pooled(model: &Llama, burn: BurnDevice, cell: &Cell) -> anyhow::Result<Timing> {
+    let [sequences, heads, mean, dim] = cache_dims(cell);
+    burn.require_memory(cell, 1)?;
+    let config = KvPoolConfig::of_tokens(
+        model.cache_configs(&cell.format.into())?,
+        sequences * (mean + SPARE_TOKENS),
+    );
+    let mut pool =
+        config.with_dtype(model.dtype()).with_max_sequences(sequences).init(burn.device)?;
+    let mut batch = Vec::new();
+    for index in 0..sequences {
+        let length =
+            if sequences == 1 { mean } else { mean.div_ceil(2) + mean * index / (sequences - 1) };
+        let [keys, values] = [(); 2].map(|()| burn.normal([1, length, heads, dim]).squeeze_dim(0));
+        let sequence = pool.open()?;
+        let mut step = pool.step(&[(sequence, length)])?;
+        (0..model.config().layers)
+            .try_for_each(|layer| step.append(layer, keys.clone(), values.clone()))?;
+        step.finish()?;
+        batch.push(sequence);
+    }
+
+    let (mut stepper, mut tokens) = (model.stepper(), vec![0; sequences]);
+    let expected = download(model.step(&mut pool, &parts(&batch, &tokens))?)?;
+    batch.iter().try_for_each(|&sequence| pool.roll_back(sequence, 1))?;
+    compare_vectors(
+        &download(stepper.step(&mut pool, &parts(&batch, &tokens))?)?,
+        &expected,
+        REPLAY_ERROR,
+    )?;
+    ensure!(stepper.graphs() == 1 || !burn.is_gpu, "the step could not be captured as a graph");
+    Timing::measure(|| {
+        let start = Instant::now();
+        tokens = stepper
+            .step(&mut pool, &parts(&batch, &tokens))?
+            .argmax(1)
+            .try_into_data()?
+            .iter()
+            .collect();
+        Ok(start.elapsed().as_secs_f64() * 1e6)
+    })
+}
+
+fn parts<'a>(batch: &[SequenceId], tokens: &'a [u32]) -> Vec<(SequenceId, &'a [u32])> {
+    batch.iter().copied().zip(tokens.chunks(1)).collect()
 }
 
 /// As kind to a dense cache as can be: its length is fixed, so it needs no mask, and the new token is

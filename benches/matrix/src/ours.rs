@@ -2,10 +2,10 @@
 
 use crate::results::Outcome;
 use serde::{Deserialize, Serialize};
-use turboquant_autotune::Planner;
 use turboquant_autotune::trial::{Cell, CpuFixture, GpuFixture, Timing};
 use turboquant_core::PlanSource;
 use turboquant_kernels::{Gpu, Routine};
+use turboquant_runtime::plans::Planner;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Order {

@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 use turboquant_autotune::trial::{Cell, Timing, TrialError};
-use turboquant_core::verify::Mismatch;
 use turboquant_kernels::Routine;
+use turboquant_verify::Mismatch;
 
 const VERSION: u32 = 1;
 
@@ -65,6 +65,8 @@ pub(crate) struct Peer {
 pub(crate) struct ModelSteps {
     pub size: ModelSize,
     pub quantized: Outcome,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pooled: Option<Outcome>,
     pub dense: Outcome,
 }
 
@@ -136,10 +138,12 @@ impl Results {
 
     /// How many of our own measurements gave a wrong result.
     pub fn wrong(&self) -> usize {
-        let ours = self
-            .rows
-            .iter()
-            .flat_map(|row| row.model.iter().map(|model| &model.quantized).chain([&row.time]));
+        let ours = self.rows.iter().flat_map(|row| {
+            row.model
+                .iter()
+                .flat_map(|model| model.pooled.iter().chain([&model.quantized]))
+                .chain([&row.time])
+        });
         ours.filter(|outcome| matches!(outcome, Outcome::Wrong(_))).count()
     }
 }
@@ -175,8 +179,9 @@ impl fmt::Display for Row {
             write!(f, "; {library} {kernel} {time}")?;
         }
         match &self.model {
-            Some(ModelSteps { quantized, dense, .. }) => {
-                write!(f, "; model {quantized}, dense {dense}")
+            Some(ModelSteps { quantized, pooled, dense, .. }) => {
+                write!(f, "; model {quantized}, dense {dense}")?;
+                pooled.iter().try_for_each(|pooled| write!(f, ", pooled {pooled}"))
             }
             None => Ok(()),
         }

@@ -110,12 +110,13 @@ impl<'a> Run<'a> {
                 })
             };
             let quantized = step(model::time_quantized);
+            let pooled = Some(step(model::time_pooled));
             let dense = if has_burn {
                 step(model::time_dense)
             } else {
                 Outcome::Skipped("burn is not among the peers".into())
             };
-            ModelSteps { size, quantized, dense }
+            ModelSteps { size, quantized, pooled, dense }
         });
 
         let Entry { group, cell, routine, .. } = entry;

@@ -1,10 +1,13 @@
 //! Times one cell under several plans: the tool for work on the kernels. It does not link burn.
 
 use clap::Parser;
-use turboquant_autotune::trial::{Batch, Cell, Data, GpuFixture, Heads, TrialError, Work};
-use turboquant_autotune::{Plan, Planner, text, vary};
+use turboquant_autotune::Plan;
+use turboquant_autotune::trial::{Batch, Cell, Data, GpuFixture, TrialError, Work};
 use turboquant_core::Format;
+use turboquant_kernels::vary;
 use turboquant_kernels::{Gpu, Routine};
+use turboquant_runtime::plans::Heads;
+use turboquant_runtime::plans::{Planner, text};
 
 /// Checks and times one call. Each plan option takes a list, and defaults to the library's choice.
 #[derive(Parser)]

@@ -1,8 +1,10 @@
+use crate::settings::{Budget, Mode, Settings};
 use crate::{Error, QuantizedKv};
 use burn::tensor::Device;
 use std::path::Path;
 use std::sync::Arc;
 use turboquant_core::{Format, HeadShape, Layout, SparseValues};
+use turboquant_runtime::Softmax;
 
 /// The settings of a [`QuantizedKv`].
 ///
@@ -30,39 +32,6 @@ pub struct QuantizedKvConfig {
     budget: Option<Budget>,
     sparse_values: Option<SparseValues>,
     profile: Option<Arc<Path>>,
-}
-
-/// How attention gets at the codes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Mode {
-    /// It reads them where they are. A GPU can for each format that [`is_fused`](Format::is_fused),
-    /// and the CPU for all.
-    #[default]
-    Packed,
-    /// Tokens go through the host's codec into a dense cache. That has the format's loss and none of
-    /// its savings, and works for every format on every burn backend. Each call waits for the device.
-    PreDequant,
-}
-
-/// A config that has been checked.
-#[derive(Clone)]
-pub(crate) struct Settings {
-    pub layout: Layout,
-    pub mode: Mode,
-    pub scale: f32,
-    pub soft_cap: Option<f32>,
-    pub sink_logits: Option<Arc<[f32]>>,
-    pub budget: Option<Budget>,
-    pub sparse_values: Option<SparseValues>,
-    pub profile: Option<Arc<Path>>,
-}
-
-/// A fixed size, which the first append allocates in full.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Budget {
-    Tokens(usize),
-    Bytes(usize),
 }
 
 impl QuantizedKvConfig {
@@ -166,6 +135,12 @@ impl QuantizedKvConfig {
         }) {
             return Err(Error::SinkLogits);
         }
-        Ok(Settings { layout, mode, scale, soft_cap, sink_logits, budget, sparse_values, profile })
+        Ok(Settings {
+            layout,
+            mode,
+            softmax: Softmax { scale, soft_cap, sink_logits, sparse_values },
+            budget,
+            profile,
+        })
     }
 }

@@ -37,6 +37,15 @@ pub enum Error {
     /// A step was given `layer` twice.
     #[error("layer {layer} has already run in this step")]
     LayerDone { layer: usize },
+    /// A step was finished before `layer` had run.
+    #[error("layer {layer} has not run, so the step's tokens were taken back")]
+    Unfinished { layer: usize },
+    /// A step of so many `tokens` was given fewer `rows`.
+    #[error("cannot pad a step of {tokens} tokens to {rows}")]
+    Rows { tokens: usize, rows: usize },
+    /// Left padding cannot be set, or is not of the tensors' batch.
+    #[error("cannot pad the batch: {reason}")]
+    Padding { reason: &'static str },
     /// Two parts of a softmax have the shapes `first` and `other`.
     #[error("expected partial results of one shape, got {first:?} and {other:?}")]
     Partials { first: [usize; 4], other: [usize; 4] },
@@ -101,6 +110,20 @@ pub enum Error {
         "{what} would take {needed} bytes, and the largest buffer on this device is {available}"
     )]
     TooLarge { what: &'static str, needed: u64, available: u64 },
+}
+
+impl From<turboquant_runtime::Error> for Error {
+    fn from(error: turboquant_runtime::Error) -> Self {
+        match error {
+            turboquant_runtime::Error::Unsupported { device, reason } => {
+                Self::UnsupportedDevice { device, reason }
+            }
+            turboquant_runtime::Error::TooLarge { what, needed, available } => {
+                Self::TooLarge { what, needed, available }
+            }
+            turboquant_runtime::Error::Pool(error) => error.into(),
+        }
+    }
 }
 
 impl Error {

@@ -3,7 +3,7 @@
 
 use crate::{Axis, Error, Operand};
 use burn::tensor::{DType, Device, Tensor};
-use turboquant_core::{HeadShape, Masking, Precision, QueryShape};
+use turboquant_core::{HeadShape, Precision};
 
 pub(crate) fn precision_of(dtype: DType) -> Option<Precision> {
     match dtype {
@@ -41,17 +41,19 @@ pub(crate) struct Expected<'a> {
     pub batch: Batch,
 }
 
-impl Expected<'_> {
-    /// Returns the number of tokens.
-    pub fn chunk(&self, keys: &Tensor<4>, values: &Tensor<4>) -> Result<usize, Error> {
-        let tokens = keys.dims()[2];
-        self.chunk_of(keys, values, tokens).map(|()| tokens)
+/// The shape of a tensor as `[batch, heads, tokens, dim]`. One of three dimensions is `[tokens, heads, dim]`.
+pub(crate) fn batched(dims: &[usize]) -> [usize; 4] {
+    match *dims {
+        [tokens, heads, dim] => [1, heads, tokens, dim],
+        _ => dims.try_into().expect("a tensor has three or four dimensions"),
     }
+}
 
-    pub fn chunk_of(
+impl Expected<'_> {
+    pub fn chunk<const D: usize>(
         &self,
-        keys: &Tensor<4>,
-        values: &Tensor<4>,
+        keys: &Tensor<D>,
+        values: &Tensor<D>,
         tokens: usize,
     ) -> Result<(), Error> {
         let HeadShape { kv_heads, key_dim, value_dim } = self.shape;
@@ -59,29 +61,27 @@ impl Expected<'_> {
         self.tensor(Operand::Values, values, [kv_heads, tokens, value_dim])
     }
 
-    /// `new_tokens` are those that the queries belong to, if any.
-    pub fn queries(
+    /// Returns the query heads of each KV head.
+    pub fn queries<const D: usize>(
         &self,
-        queries: &Tensor<4>,
-        new_tokens: Option<usize>,
-    ) -> Result<QueryShape, Error> {
-        let [_, query_heads, given_tokens, _] = queries.dims();
-        let (kv_heads, tokens) = (self.shape.kv_heads, new_tokens.unwrap_or(given_tokens));
+        queries: &Tensor<D>,
+        tokens: usize,
+    ) -> Result<usize, Error> {
+        let (query_heads, kv_heads) = (batched(&queries.dims())[1], self.shape.kv_heads);
         self.tensor(Operand::Queries, queries, [query_heads, tokens, self.shape.key_dim])?;
         if !query_heads.is_multiple_of(kv_heads) {
             return Err(Error::HeadGroups { query_heads, kv_heads });
         }
-        let masking = if new_tokens.is_some() { Masking::Causal } else { Masking::Full };
-        Ok(QueryShape { group: query_heads / kv_heads, tokens, masking })
+        Ok(query_heads / kv_heads)
     }
 
-    fn tensor(
+    fn tensor<const D: usize>(
         &self,
         operand: Operand,
-        tensor: &Tensor<4>,
+        tensor: &Tensor<D>,
         [heads, tokens, dim]: [usize; 3],
     ) -> Result<(), Error> {
-        let (device, given) = (tensor.device(), tensor.dims());
+        let (device, given) = (tensor.device(), batched(&tensor.dims()));
         if device != *self.device || device.is_autodiff() {
             let autodiff = if device.is_autodiff() { " with autodiff" } else { "" };
             return Err(Error::Device {

@@ -32,8 +32,8 @@ mod capture;
 mod config;
 mod engine;
 mod error;
-#[cfg(feature = "cube")]
-mod gpu;
+mod fixed;
+mod graph;
 mod inputs;
 mod layer;
 mod memory;
@@ -43,20 +43,23 @@ mod plan_report;
 mod pool;
 #[doc(hidden)]
 pub mod precise;
-mod storage;
+mod routine;
+mod settings;
 mod tensors;
 #[cfg(feature = "cube")]
 pub mod tune;
 
 pub use cache::QuantizedKv;
-pub use capture::{CapturedStep, StepTensors};
-pub use config::{Mode, QuantizedKvConfig};
-pub use engine::Routine;
+pub use capture::CapturedStep;
+pub use config::QuantizedKvConfig;
 pub use error::{Axis, Error, Operand};
+pub use fixed::StepTensors;
 pub use memory::Memory;
 pub use partial::Partial;
 pub use plan_report::PlanReport;
-pub use pool::{KvPool, KvPoolConfig, Step, Usage};
+pub use pool::{KvPool, KvPoolConfig, Step, StepGraphs, Usage};
+pub use routine::Routine;
+pub use settings::Mode;
 pub use turboquant_core::{
     Codec, Format, FormatBuilder, FormatError, ModelFormat, PairWidth, PlanSource, PoolError,
     Preset, Resumed, RotationKind, ScalarWidth, SequenceId, Session, SessionError, ShapeError,

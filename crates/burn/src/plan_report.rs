@@ -2,16 +2,30 @@
 
 use crate::{PlanSource, Routine};
 use std::fmt;
+use turboquant_core::Workload;
+use turboquant_runtime::Engine;
 
 /// How an attention call was launched. Its `Display` says all of it in a line.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PlanReport {
     pub(crate) routine: Routine,
     #[cfg(feature = "cube")]
-    pub(crate) on_gpu: Option<turboquant_autotune::Choice<turboquant_kernels::AttentionPlan>>,
+    pub(crate) on_gpu: Option<turboquant_runtime::plans::Choice<turboquant_kernels::AttentionPlan>>,
 }
 
 impl PlanReport {
+    #[cfg_attr(not(feature = "cube"), allow(unused_variables, reason = "the CPU has one plan"))]
+    pub(crate) fn of(engine: &Engine, workload: Workload) -> Option<Self> {
+        match engine {
+            Engine::Cpu(_) => Some(Self::without_kernels(Routine::Cpu)),
+            #[cfg(feature = "cube")]
+            Engine::Gpu(gpu) => {
+                let choice = gpu.planner.attention(&gpu.kernels, workload).ok()?;
+                Some(Self { routine: choice.plan.routine.into(), on_gpu: Some(choice) })
+            }
+        }
+    }
+
     pub(crate) fn without_kernels(routine: Routine) -> Self {
         Self {
             routine,
@@ -36,13 +50,13 @@ impl PlanReport {
 
     /// The block sizes, on a GPU.
     #[cfg(feature = "cube")]
-    pub fn launch(&self) -> Option<crate::tune::AttentionPlan> {
+    pub fn launch(&self) -> Option<turboquant_kernels::AttentionPlan> {
         self.on_gpu.as_ref().map(|choice| choice.plan)
     }
 
     /// The profile's entry: the call's own bucket, or its nearest neighbour.
     #[cfg(feature = "cube")]
-    pub fn entry(&self) -> Option<crate::tune::Key> {
+    pub fn entry(&self) -> Option<turboquant_runtime::plans::Key> {
         self.on_gpu.as_ref()?.entry
     }
 }

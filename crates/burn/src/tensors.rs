@@ -2,19 +2,17 @@
 
 use crate::Error;
 use crate::inputs::{Batch, dtype_of};
-use crate::ops::Buffers;
+use crate::ops::{Buffers, Call, KvOps};
 use burn::backend::Dispatch;
 use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Device, Int, StreamId, Tensor, TensorData};
 use std::sync::{Mutex, MutexGuard};
-use turboquant_core::Layout;
+use turboquant_core::{Layout, Side};
 
 /// All are flat, so that no backend pads their rows.
 pub(crate) struct Tensors {
-    pub pool: Tensor<1, Int>,
+    pub pages: Tensor<1, Int>,
     pub exact: Tensor<1>,
-    pub lengths: Tensor<1, Int>,
-    pub table: Tensor<1, Int>,
     /// The stream that last used them. Each thread has its own.
     pub stream: StreamId,
 }
@@ -32,8 +30,8 @@ impl From<Tensors> for Guarded {
 }
 
 impl Guarded {
-    /// With no tokens. A shared pool lists its sequences with each call, and leaves `table` unused.
-    pub fn new(layout: Layout, batch: Batch, pages: usize, table: &[u32], device: &Device) -> Self {
+    /// With a slot for each sequence of `batch`.
+    pub fn new(layout: Layout, batch: Batch, pages: usize, device: &Device) -> Self {
         let streams = batch.sequences * layout.kv_heads();
         Self::from(Tensors {
             // First, since Flex copies these zeros once.
@@ -42,14 +40,12 @@ impl Guarded {
                 dtype_of(batch.precision),
                 device,
             ),
-            pool: zero_words(pages * layout.page_words(), device),
-            lengths: zero_words(streams, device),
-            table: upload_words(table.to_vec(), device),
+            pages: zero_words(pages * layout.page_words(), device),
             stream: StreamId::current(),
         })
     }
 
-    /// Bytes of the pool and of the exact tokens that [`new`](Self::new) makes.
+    /// Bytes of the pages and of the exact tokens that [`new`](Self::new) makes.
     pub fn large_buffers(layout: Layout, batch: Batch, pages: usize) -> [usize; 2] {
         let exact = batch.sequences * layout.kv_heads() * layout.exact_elements_per_head();
         [4 * pages * layout.page_words(), exact * batch.precision.bytes()]
@@ -62,21 +58,85 @@ impl Guarded {
     /// Lends the tensors to an operation.
     pub fn run<T>(&self, operation: impl FnOnce(Buffers<Dispatch>) -> (Buffers<Dispatch>, T)) -> T {
         let mut guard = self.lock();
-        let Tensors { pool, exact, lengths, table, stream } = guard.take().expect(LOST);
-        let (Buffers { pool, exact, lengths, table }, result) = operation(Buffers {
-            pool: pool.into_dispatch(),
-            exact: exact.into_dispatch(),
-            lengths: lengths.into_dispatch(),
-            table: table.into_dispatch(),
-        });
+        let Tensors { pages, exact, stream } = guard.take().expect(LOST);
+        let (Buffers { pages, exact }, result) =
+            operation(Buffers { pages: pages.into_dispatch(), exact: exact.into_dispatch() });
         *guard = Some(Tensors {
-            pool: Tensor::from_dispatch(pool),
+            pages: Tensor::from_dispatch(pages),
             exact: Tensor::from_dispatch(exact),
-            lengths: Tensor::from_dispatch(lengths),
-            table: Tensor::from_dispatch(table),
             stream,
         });
         result
+    }
+
+    /// Runs a step that only appends.
+    pub fn append<const D: usize>(
+        &self,
+        call: Call,
+        queries: Option<Tensor<D>>,
+        keys: Tensor<D>,
+        values: Tensor<D>,
+    ) {
+        let has_queries = queries.is_some();
+        let [queries, keys, values] =
+            [queries.unwrap_or(keys.clone()), keys, values].map(Tensor::into_dispatch);
+        self.run(|buffers| {
+            (Dispatch::kv_append(buffers, queries, keys, values, call, has_queries), ())
+        });
+    }
+
+    /// Runs a step that has queries, and writes its tokens of `output`. The keys and values are read only if it appends.
+    pub fn attend<const D: usize>(
+        &self,
+        call: Call,
+        inputs: [Tensor<D>; 3],
+        output: Tensor<D>,
+    ) -> Tensor<D> {
+        let ([queries, keys, values], output) =
+            (inputs.map(Tensor::into_dispatch), output.into_dispatch());
+        Tensor::from_dispatch(
+            self.run(|buffers| Dispatch::kv_attend(buffers, output, queries, keys, values, call)),
+        )
+    }
+
+    /// The same, with the log-sum-exp as a second output.
+    pub fn partial(
+        &self,
+        call: Call,
+        inputs: [Tensor<4>; 3],
+        outputs: [Tensor<4>; 2],
+    ) -> [Tensor<4>; 2] {
+        let ([queries, keys, values], [output, sums]) =
+            (inputs.map(Tensor::into_dispatch), outputs.map(Tensor::into_dispatch));
+        let outputs = self.run(|buffers| {
+            let (buffers, output, sums) =
+                Dispatch::kv_partial(buffers, output, sums, queries, keys, values, call);
+            (buffers, [output, sums])
+        });
+        outputs.map(Tensor::from_dispatch)
+    }
+
+    /// One side of the step's `tokens`, which end `behind` each sequence's last. Those of no sequence are zero.
+    pub fn dequantize(
+        &self,
+        call: Call,
+        batch: Batch,
+        side: Side,
+        tokens: usize,
+        behind: usize,
+    ) -> Result<Tensor<4>, Error> {
+        let layout = call.layer.layout();
+        let dims = [batch.sequences, layout.kv_heads(), tokens, layout.side(side).dim];
+        call.layer.engine.check_tensor("the dequantized cache", dims, batch.precision)?;
+        let output = zeros(
+            dims.iter().product(),
+            dtype_of(batch.precision),
+            &self.read(|own| own.pages.device()),
+        )
+        .into_dispatch();
+        let output =
+            self.run(|buffers| Dispatch::kv_dequantize(buffers, output, call, side, behind, dims));
+        Ok(Tensor::<1>::from_dispatch(output).reshape(dims))
     }
 
     pub fn update(&self, change: impl FnOnce(Tensors) -> Tensors) {
@@ -92,11 +152,22 @@ impl Guarded {
             guard.as_mut().filter(|tensors| tensors.stream != StreamId::current())
         {
             // A failed launch leaves its error on the buffers, and reading a result reports it.
-            let _ = tensors.stream.executes(|| tensors.pool.device().sync());
+            let _ = tensors.stream.executes(|| tensors.pages.device().sync());
             tensors.stream = StreamId::current();
         }
         guard
     }
+}
+
+/// A place for the attention of `queries`. Where a step has padding, which it does not write, that is zero.
+pub(crate) fn output_for<const D: usize>(
+    queries: &Tensor<D>,
+    layout: Layout,
+    has_padding: bool,
+) -> Tensor<D> {
+    let (mut dims, options) = (queries.dims(), (&queries.device(), queries.dtype()));
+    dims[D - 1] = layout.values().dim;
+    if has_padding { Tensor::zeros(dims, options) } else { Tensor::empty(dims, options) }
 }
 
 fn zeros(count: usize, dtype: DType, device: &Device) -> Tensor<1> {

@@ -1,9 +1,9 @@
 //! Tuning from a program. `turboquant tune` does the same from a shell.
 
-use crate::engine::Engine;
-use crate::{Error, QuantizedKvConfig};
+use crate::{Error, QuantizedKvConfig, engine};
 use burn::tensor::Device;
 use turboquant_autotune::Tuner;
+use turboquant_runtime::Engine;
 
 pub use turboquant_autotune::{
     Call, Entry, Fault, Heads, Key, Outcome, Plan, Search, TrialError, Tuned, Tuning,
@@ -38,7 +38,7 @@ impl QuantizedKvConfig {
         tuning: &Tuning,
     ) -> Result<Vec<Tuned>, Error> {
         let settings = self.settings()?;
-        let Engine::Gpu(gpu) = Engine::new(settings.layout, None, device)? else {
+        let Engine::Gpu(gpu) = engine::open(settings.layout, None, device)? else {
             return Ok(Vec::new());
         };
         let shape = settings.layout.shape();

@@ -9,9 +9,9 @@ use burn_turboquant::{Format, QuantizedKvConfig};
 use serde::Serialize;
 use std::fmt;
 use std::path::PathBuf;
-use turboquant_core::verify::tensor_file::{self, Stored};
-use turboquant_core::verify::{HostTensor, Scoring, exact_attention, relative_error};
 use turboquant_core::{Masking, Precision};
+use turboquant_verify::tensor_file::{self, Stored};
+use turboquant_verify::{HostTensor, Scoring, exact_attention, relative_error};
 
 #[derive(clap::Args)]
 pub struct Arguments {

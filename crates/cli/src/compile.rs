@@ -6,9 +6,9 @@ use crate::output::{Output, note};
 use serde::Serialize;
 use std::fmt;
 use std::path::PathBuf;
-use turboquant_autotune::trial::Heads;
 use turboquant_compile::{CompileError, Target, kernels};
 use turboquant_core::Format;
+use turboquant_runtime::plans::Heads;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -4,8 +4,8 @@ use crate::failure::BadInput;
 use crate::output::note;
 use burn::tensor::{DType, Device, Tensor};
 use std::fmt;
-use turboquant_core::verify::HostTensor;
 use turboquant_kernels::{Gpu, GpuError};
+use turboquant_verify::HostTensor;
 
 #[derive(clap::Args)]
 pub struct DeviceArgument {

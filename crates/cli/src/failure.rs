@@ -25,9 +25,9 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
         || matches!(error.downcast_ref(), Some(turboquant_core::SessionError::Read { .. }))
         || error.is::<turboquant_core::FormatError>()
         || error.is::<turboquant_core::index::VectorFileError>()
-        || error.is::<turboquant_core::verify::tensor_file::ReadError>()
+        || error.is::<turboquant_verify::tensor_file::ReadError>()
         || error.is::<turboquant_matrix::InputError>()
-        || error.is::<turboquant_autotune::trial::InvalidInput>()
+        || error.is::<turboquant_runtime::plans::InvalidInput>()
         || error.is::<turboquant_autotune::TuneError>()
         || matches!(
             error.downcast_ref(),

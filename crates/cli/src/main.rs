@@ -9,6 +9,8 @@ mod dtype;
 mod eval;
 mod failure;
 mod generate;
+#[cfg(feature = "kernel-cache")]
+mod kernel_cache;
 mod model;
 mod output;
 mod plan;
@@ -77,6 +79,8 @@ fn main() -> ExitCode {
         unsafe { env::set_var("WAYLAND_DISPLAY", "/dev/null") };
     }
     let Arguments { command, json } = Arguments::parse();
+    #[cfg(feature = "kernel-cache")]
+    kernel_cache::enable();
     let output = Output { json };
     let run = || match command {
         Command::Devices => devices::run(output),

@@ -9,14 +9,13 @@ use cubecl_cpp::target::{Cuda, Hip};
 use serde::Serialize;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
-use turboquant_autotune::trial::{GpuFixture, Heads};
-use turboquant_autotune::{Choice, Planner, default_plan_of};
 use turboquant_core::{
-    Format, Masking, PageTable, PlanSource, Precision, QueryShape, Side, Workload,
+    Format, Masking, Operation, PageTable, PlanSource, Precision, QueryShape, Side, Workload,
 };
-use turboquant_kernels::{
-    AttentionPlan, Chunk, DeviceCache, DeviceTensor, Kernels, Queries, Routine,
-};
+use turboquant_kernels::{Attention, AttentionPlan, CacheBuffers, Chunk, Kernels, Routine};
+use turboquant_runtime::Request;
+use turboquant_runtime::gpu::schedule;
+use turboquant_runtime::plans::{Choice, Heads, Planner, default_plan_of};
 
 const CONTEXT: usize = 8192;
 const DECODE_BATCH: usize = 32;
@@ -47,7 +46,7 @@ pub struct Output {
     pub resources: Option<Resources>,
 }
 
-/// The kernels of a decode step at 32 × 8K, of a prefill of 512 queries, and of a dense copy. Attention
+/// The kernels of a decode step at 32 × 8K and at 1 × 8K, of a prefill of 512 queries, and of a dense copy. Attention
 /// has one for each routine that the target offers. Without a `precision`, tensors are bf16 where it
 /// has that.
 ///
@@ -61,10 +60,8 @@ pub fn kernels(
 ) -> Result<Vec<Kernel>, CompileError> {
     let device = StandIn::new(target);
     let kernels = Kernels::new(&device.client, heads.layout(format)?)?;
-    let (planner, precision) = (
-        Planner::shipped(&kernels),
-        precision.unwrap_or(GpuFixture::precision_on(kernels.capabilities())),
-    );
+    let (planner, precision) =
+        (Planner::shipped(&kernels), precision.unwrap_or(kernels.capabilities().usual_precision()));
     let mut found: Vec<Kernel> = Vec::new();
     let mut add = |name: String, code: Box<dyn CubeKernel>, plan, source, is_default| {
         if !found.iter().any(|kernel| kernel.code.id() == code.id() && kernel.plan == plan) {
@@ -72,30 +69,58 @@ pub fn kernels(
         }
     };
 
-    for (call, sequences, tokens) in [("decode", DECODE_BATCH, 1), ("prefill", 1, PREFILL_QUERIES)]
+    for (call, sequences, tokens) in
+        [("decode", DECODE_BATCH, 1), ("step", 1, 1), ("prefill", 1, PREFILL_QUERIES)]
     {
         let table = PageTable::interleaved(sequences, kernels.layout().pages_for(CONTEXT))
             .expect("it has pages");
-        let mut cache = DeviceCache::new(&kernels, &table, precision)?;
-        let tensor = |count| {
-            let dims = [sequences, count, tokens, heads.dim];
-            let bytes = dims.iter().product::<usize>() * precision.bytes();
-            DeviceTensor::contiguous(device.client.empty(bytes), dims, precision)
+        let [pages, exact] = kernels
+            .cache_bytes(table.pool_pages(), sequences, precision)?
+            .map(|bytes| device.client.empty(bytes));
+        let cache = CacheBuffers { pages, exact, precision };
+        let tensor =
+            |count| kernels.allocate("a tensor", [sequences, count, tokens, heads.dim], precision);
+        let attention = Attention::new(tensor(heads.query)?, tensor(heads.query)?, 1.0);
+        let chunk = Chunk {
+            keys: tensor(heads.kv)?,
+            values: tensor(heads.kv)?,
+            queries: Some(attention.queries.clone()),
         };
-        let mut chunk = Chunk::new(tensor(heads.kv)?, tensor(heads.kv)?);
-        chunk.plan = planner.store(sequences, tokens).plan;
-        let queries = Queries::new(tensor(heads.query)?, Masking::Causal, 1.0);
         let shape = QueryShape { group: heads.query / heads.kv, tokens, masking: Masking::Causal };
+        let in_step = (0..sequences)
+            .map(|sequence| table.in_step(sequence, CONTEXT - tokens, 0..tokens))
+            .collect();
+        let request = Request {
+            sequences: in_step,
+            operation: Operation::Forward { group: shape.group },
+            precision,
+        };
+        let step = |plan: AttentionPlan| {
+            let mut planned = schedule(&kernels, &request, &planner)?;
+            for part in &mut planned.parts {
+                part.attention = Some(plan);
+                part.splits.iter_mut().for_each(|(_, splits)| *splits = plan.splits);
+            }
+            kernels.step(&request.sequences, &planned, None)
+        };
         let workload = Workload { sequences, context: CONTEXT, queries: shape, precision };
 
         let Choice { plan: default, source, .. } = planner.attention(&kernels, workload)?;
+        if call == "step" {
+            // It has a kernel of its own only where the routine also stores.
+            kernels.run(&step(default)?, &cache, Some(&chunk), Some(&attention))?;
+            if let Ok([routine, _merge]) = <[_; 2]>::try_from(device.launched()) {
+                add(format!("{call}-{}", default.routine), routine, Some(default), source, true);
+            }
+            continue;
+        }
         let others = Routine::ALL.iter().filter(|&&routine| {
             routine != default.routine && (routine != Routine::StagedMma || tokens > 1)
         });
         let others =
             others.filter_map(|&routine| default_plan_of(&kernels, routine, workload).ok());
         for plan in [default].into_iter().chain(others) {
-            kernels.forward(&mut cache, &chunk, &queries, plan)?;
+            kernels.run(&step(plan)?, &cache, Some(&chunk), Some(&attention))?;
             let mut launched = device.launched();
             let pack =
                 (kernels.capabilities().has_few_bindings()).then(|| ("pack", launched.remove(0)));
@@ -119,7 +144,7 @@ pub fn kernels(
                 }
             }
         }
-        kernels.dequantize(&cache, Side::Keys, 0..1)?;
+        kernels.dequantize(&step(default)?, &cache, Side::Keys, 0, &chunk.keys)?;
         device
             .launched()
             .into_iter()

@@ -27,7 +27,7 @@ pub enum CompileError {
     #[error("unknown target `{name}`: expected one of {}", Target::ALL.iter().map(Target::to_string).collect::<Vec<_>>().join(", "))]
     UnknownTarget { name: String },
     #[error(transparent)]
-    Shape(#[from] turboquant_autotune::trial::InvalidInput),
+    Shape(#[from] turboquant_runtime::plans::InvalidInput),
     #[error(transparent)]
     Refused(#[from] KernelError),
     #[error("{what} needs {needs}")]

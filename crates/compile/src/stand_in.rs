@@ -184,3 +184,53 @@ impl ComputeStorage for NoStorage {
         match *self {}
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::collections::HashSet;
+    use turboquant_core::{
+        Format, HeadShape, Layout, Operation, PageTable, Precision, SparseValues,
+    };
+    use turboquant_kernels::{Attention, CacheBuffers, Chunk, Kernels, Routine};
+    use turboquant_runtime::{Request, gpu::schedule};
+
+    /// That hash is all that CubeCL's cache on disk knows a kernel by.
+    #[test]
+    fn kernels_with_different_options_have_different_hashes() {
+        let (device, precision) = (StandIn::new("sm_90".parse().unwrap()), Precision::F32);
+        let layout = Layout::new(Format::default(), HeadShape::new(2, 64)).unwrap();
+        let kernels = Kernels::new(&device.client, layout).unwrap();
+        let [pages, exact] =
+            kernels.cache_bytes(1, 1, precision).unwrap().map(|bytes| device.client.empty(bytes));
+        let tensor = |dim| kernels.allocate("a tensor", [1, 2, 1, dim], precision).unwrap();
+        let (cache, chunk) = (
+            CacheBuffers { pages, exact, precision },
+            Chunk { keys: tensor(64), values: tensor(64), queries: None },
+        );
+        let sequences = vec![PageTable::interleaved(1, 1).unwrap().in_step(0, 50, 0..1)];
+        let request = Request { sequences, operation: Operation::Forward { group: 1 }, precision };
+        for options in 0..64 {
+            let [has_cap, has_sinks, has_sums, is_sparse, counts, is_portable] =
+                std::array::from_fn(|bit| options >> bit & 1 == 1);
+            let mut attention = Attention::new(tensor(64), tensor(64), 1.0);
+            (attention.soft_cap, attention.sparse_values) =
+                (has_cap.then_some(50.0), is_sparse.then(SparseValues::default));
+            (attention.sink_logits, attention.log_sum_exp) =
+                (has_sinks.then(|| tensor(1)), has_sums.then(|| tensor(1)));
+            let plan = schedule(
+                &kernels,
+                &request,
+                &if is_portable { Routine::Portable } else { Routine::RegisterMma },
+            )
+            .unwrap();
+            let step = kernels
+                .step(&request.sequences, &plan, counts.then(|| device.client.empty(8)).as_ref())
+                .unwrap();
+            kernels.run(&step, &cache, Some(&chunk), Some(&attention)).unwrap();
+        }
+        let ids: HashSet<_> = device.launched().iter().map(|kernel| kernel.id()).collect();
+        assert!(ids.len() > 16);
+        assert_eq!(ids.iter().map(|id| id.stable_hash()).collect::<HashSet<_>>().len(), ids.len());
+    }
+}

@@ -3,7 +3,7 @@
 //!
 //! Model code wants the `burn-turboquant` crate, which has the same formats and sessions.
 //!
-//! The page layout, the CPU path, the pool's books and the oracle are here too. They are hidden from
+//! The page layout, the CPU path and the pool's books are here too. They are hidden from
 //! these docs: they serve the other turboquant crates, and may change in any release.
 
 mod element;
@@ -41,8 +41,6 @@ pub mod file;
 pub mod pool;
 #[doc(hidden)]
 pub mod protection;
-#[doc(hidden)]
-pub mod verify;
 
 #[doc(hidden)]
 pub use {
@@ -53,5 +51,5 @@ pub use {
     pages::{PageError, PageTable},
     random::SplitMix64,
     rotation::{Rotation, SEGMENT},
-    step::{Masking, NO_LOGIT, QueryShape, Workload},
+    step::{Masking, NO_LOGIT, Operation, QueryShape, StepSequence, Workload},
 };

@@ -1,17 +1,14 @@
-//! Which pages of a pool each sequence owns.
+//! The pages of sequences that each own as many.
 
-use crate::SplitMix64;
+use crate::{SplitMix64, StepSequence};
+use std::ops::Range;
 
-/// Page ids, `[sequences, pages_per_sequence]`. Every id is inside the pool, which is what lets kernels
-/// follow them unchecked. Under a sliding window a row is a ring: page `n` of a sequence is at place
-/// `n % pages_per_sequence`.
+/// Page ids, `[sequences, pages_per_sequence]`. Under a sliding window a row is a ring: page `n` of a sequence is
+/// at `n % pages_per_sequence`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PageTable {
     ids: Vec<u32>,
     sequences: usize,
-    pool_pages: usize,
-    /// Where each sequence's exact tokens are, if they are some of a shared pool's.
-    slots: Option<Vec<u32>>,
 }
 
 /// Why a page table could not be made.
@@ -37,43 +34,34 @@ impl PageTable {
             Some(Ok(pages)) => {
                 let row = |sequence| (sequence as u32..pages).step_by(sequences);
                 let ids = (0..sequences).flat_map(row).collect();
-                Ok(Self { ids, sequences, pool_pages: pages as usize, slots: None })
+                Ok(Self { ids, sequences })
             }
             _ => Err(PageError::TooManyPages { sequences, pages: pages_per_sequence }),
         }
     }
 
-    /// Some sequences of a shared pool.
-    pub(crate) fn listed(ids: Vec<u32>, slots: Vec<u32>, pool_pages: usize) -> Self {
-        Self { ids, sequences: slots.len(), pool_pages, slots: Some(slots) }
-    }
-
-    /// A longer table, in which each sequence's pages from number `first` on are the same.
+    /// A longer table, in which each sequence's pages from its number `first` on are the same.
     ///
     /// # Errors
     /// If there are more pages than `u32` can number.
-    pub fn grown(&self, pages_per_sequence: usize, first: usize) -> Result<Self, PageError> {
+    pub fn grown(
+        &self,
+        pages_per_sequence: usize,
+        first: impl Fn(usize) -> usize,
+    ) -> Result<Self, PageError> {
         let (mut grown, old) =
             (Self::interleaved(self.sequences, pages_per_sequence)?, self.pages_per_sequence());
         for (sequence, row) in grown.ids.chunks_exact_mut(pages_per_sequence).enumerate() {
             row[..old].copy_from_slice(self.row(sequence));
-            row[..old].rotate_left(first % old);
-            row.rotate_right(first % pages_per_sequence);
+            row[..old].rotate_left(first(sequence) % old);
+            row.rotate_right(first(sequence) % pages_per_sequence);
         }
         Ok(grown)
     }
 
-    /// Whether its sequences are some of a shared pool's. Their lengths are then the host's to count.
-    pub fn is_listed(&self) -> bool {
-        self.slots.is_some()
-    }
-
-    /// Where the exact tokens of a stream are. A stream is one head of one sequence, numbered
-    /// `sequence × heads + head`.
-    pub fn home(&self, stream: usize, heads: usize) -> usize {
-        self.slots
-            .as_ref()
-            .map_or(stream, |slots| slots[stream / heads] as usize * heads + stream % heads)
+    /// One of its sequences in a step. Its slot is its number.
+    pub fn in_step(&self, sequence: usize, length: usize, tokens: Range<usize>) -> StepSequence {
+        StepSequence { slot: sequence as u32, pages: self.row(sequence).to_vec(), length, tokens }
     }
 
     /// The same pages in random order, as in a pool that has served for a while.
@@ -95,7 +83,7 @@ impl PageTable {
 
     /// Pages in the pool.
     pub fn pool_pages(&self) -> usize {
-        self.pool_pages
+        self.ids.len()
     }
 
     /// One sequence's pages, in the order of its tokens.
@@ -104,7 +92,7 @@ impl PageTable {
         &self.ids[sequence * pages..][..pages]
     }
 
-    /// All rows, as a device stores them.
+    /// All rows.
     pub fn ids(&self) -> &[u32] {
         &self.ids
     }

@@ -1,9 +1,61 @@
-//! The queries of one attention call.
+//! The sequences and queries of one step.
 
 use crate::Precision;
+use std::ops::Range;
 
 /// The log-sum-exp of a query that sees nothing. It is finite, so that two can be subtracted.
 pub const NO_LOGIT: f32 = -1.0e30;
+
+/// One sequence of a step: where its tokens are stored, and where its new ones are in the step's tensors.
+///
+/// Those are `[sequences, heads, tokens, dim]`, or have a first dimension of 1 and are shared by all.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StepSequence {
+    /// The row of the exact tokens that it has.
+    pub slot: u32,
+    /// Its pages, of which there is at least one. Page `n` is at `n % pages.len()`, so under a sliding window
+    /// they are a ring.
+    pub pages: Vec<u32>,
+    /// Its tokens before the step.
+    pub length: usize,
+    /// Its tokens in the tensors. With none it takes no part.
+    pub tokens: Range<usize>,
+}
+
+/// What a step does with its tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Operation {
+    /// Stores them.
+    Append,
+    /// Stores them, and attends causally with `group` query heads for each KV head.
+    Forward {
+        /// Query heads per KV head.
+        group: usize,
+    },
+    /// Takes them as queries alone.
+    Attend {
+        /// Query heads per KV head.
+        group: usize,
+        /// What they see.
+        masking: Masking,
+    },
+}
+
+impl Operation {
+    /// Whether the sequences grow.
+    pub const fn appends(self) -> bool {
+        !matches!(self, Self::Attend { .. })
+    }
+
+    /// The queries of a sequence that has so many `tokens` in the step, if there are any.
+    pub const fn queries(self, tokens: usize) -> Option<QueryShape> {
+        match self {
+            Self::Append => None,
+            Self::Forward { group } => Some(QueryShape { group, tokens, masking: Masking::Causal }),
+            Self::Attend { group, masking } => Some(QueryShape { group, tokens, masking }),
+        }
+    }
+}
 
 /// Which tokens each query sees.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,7 +1,7 @@
 //! The caches of all of a model's layers.
 
 use crate::Error;
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use burn_turboquant::{Memory, QuantizedKv};
 
 /// What a layer gives its cache, each `[batch, heads, tokens, head_dim]`.
@@ -20,14 +20,15 @@ pub struct AttentionInputs {
 #[derive(Debug)]
 pub struct ModelCache {
     layers: Vec<QuantizedKv>,
-
+    /// The left padding of each sequence, in f32.
+    padding: Option<Tensor<1>>,
     /// By layer, then by call.
     recording: Option<Vec<Vec<AttentionInputs>>>,
 }
 
 impl ModelCache {
     pub(crate) fn new(layers: Vec<QuantizedKv>) -> Self {
-        Self { layers, recording: None }
+        Self { layers, padding: None, recording: None }
     }
 
     /// Tokens in each sequence.
@@ -58,6 +59,28 @@ impl ModelCache {
         Ok(self.layers.iter_mut().try_for_each(|layer| layer.reserve(tokens))?)
     }
 
+    /// Makes the batch [left-padded](QuantizedKv::set_left_padding), with positions that start after each sequence's
+    /// padding. Any token id will do there.
+    ///
+    /// # Errors
+    /// If the cache has tokens, or is in pre-dequant mode.
+    pub fn set_left_padding(&mut self, padding: &[usize]) -> Result<(), Error> {
+        self.layers.iter_mut().try_for_each(|layer| layer.set_left_padding(padding))?;
+        let data =
+            TensorData::new(padding.iter().map(|&tokens| tokens as f32).collect(), [padding.len()]);
+        self.padding = (!padding.is_empty())
+            .then(|| Tensor::from_data(data, (self.layers[0].device(), DType::F32)));
+        Ok(())
+    }
+
+    /// That of the next token: of each sequence, or one for all. In the padding it is negative.
+    pub(crate) fn positions(&self) -> Tensor<1, Int> {
+        let length = self.layers[0].len_on_device();
+        self.padding.iter().fold(length, |length, padding| {
+            (length.float().cast(DType::F32) - padding.clone()).int()
+        })
+    }
+
     /// A copy on `device`, for the same model there. It does not record.
     ///
     /// # Errors
@@ -65,7 +88,11 @@ impl ModelCache {
     pub fn to_device(&self, device: &Device) -> Result<Self, Error> {
         let layers =
             self.layers.iter().map(|layer| layer.to_device(device)).collect::<Result<_, _>>()?;
-        Ok(Self::new(layers))
+        let padding = self
+            .padding
+            .clone()
+            .map(|padding| Tensor::from_data(padding.into_data(), (device, DType::F32)));
+        Ok(Self { padding, ..Self::new(layers) })
     }
 
     /// From now on, also keeps an exact copy of what each layer gives its cache.

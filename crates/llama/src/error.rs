@@ -37,6 +37,9 @@ pub enum Error {
     /// Two rows have the lengths `first` and `other`.
     #[error("expected rows of tokens of one length, got {first} and {other}")]
     RaggedBatch { first: usize, other: usize },
+    /// `what` is the `given` kind of tensor, and not the `expected`.
+    #[error("expected {what} as {expected}, got {given}")]
+    Tensor { what: &'static str, expected: String, given: String },
     /// `token` is not under the vocabulary's `size`.
     #[error("token {token} is outside the model's vocabulary of {size}")]
     Token { token: u32, size: usize },

@@ -1,7 +1,7 @@
 //! Generating one sequence.
 
 use crate::model::PROMPT_CHUNK;
-use crate::{Error, Llama, ModelCache, Sampling};
+use crate::{Error, Llama, ModelCache, Sampling, Stepper};
 use burn::tensor::{DType, Tensor};
 use burn_turboquant::{KvPool, SequenceId};
 
@@ -54,6 +54,12 @@ impl<'a> Generator<'a> {
         Self { stop_tokens, ..self }
     }
 
+    /// Replays each step of a pool's sequence from a graph, which on a GPU is many times as fast for a small model. No
+    /// other thread may use the device while the first is recorded.
+    pub fn with_graphs(self) -> GraphGenerator<'a> {
+        GraphGenerator { stepper: self.model.stepper(), generator: self }
+    }
+
     /// Only runs the prompt. `progress` is given the number of tokens in each chunk, once that has run.
     ///
     /// # Errors
@@ -63,7 +69,7 @@ impl<'a> Generator<'a> {
         self.model.config().check_context(self.length() + tokens.len())?;
         tokens
             .chunks(PROMPT_CHUNK)
-            .try_for_each(|chunk| self.token_after(chunk).map(|_| progress(chunk.len())))
+            .try_for_each(|chunk| self.token_after(chunk, None).map(|_| progress(chunk.len())))
     }
 
     /// Whether it has ended at a stop token.
@@ -78,24 +84,40 @@ impl<'a> Generator<'a> {
         }
     }
 
-    fn logits_after(&mut self, tokens: &[u32]) -> Result<Tensor<2>, Error> {
+    fn logits_after(
+        &mut self,
+        tokens: &[u32],
+        mut stepper: Option<&mut Stepper>,
+    ) -> Result<Tensor<2>, Error> {
         let model = self.model;
         model.config().check_context(self.length() + tokens.len())?;
         match &mut self.memory {
             Memory::Own(cache) => Ok(model.logits(model.read(tokens, 1, cache)?).flatten(0, 1)),
             Memory::Pooled(pool, sequence) => {
-                let step = |_, chunk| model.step(pool, &[(*sequence, chunk)]).map(Some);
+                let step = |_, chunk| match &mut stepper {
+                    Some(stepper) => stepper.step(pool, &[(*sequence, chunk)]).map(Some),
+                    None => model.step(pool, &[(*sequence, chunk)]).map(Some),
+                };
                 tokens.chunks(PROMPT_CHUNK).try_fold(None, step)?.ok_or(Error::NoTokens)
             }
         }
     }
 
-    fn token_after(&mut self, tokens: &[u32]) -> Result<u32, Error> {
-        let logits = self.logits_after(tokens)?.try_into_data();
-        let logits = logits
-            .map_err(|error| Error::Device { reason: error.to_string() })?
-            .convert_dtype(DType::F32);
+    fn token_after(&mut self, tokens: &[u32], stepper: Option<&mut Stepper>) -> Result<u32, Error> {
+        let logits = self.logits_after(tokens, stepper)?.cast(DType::F32).try_into_data();
+        let logits = logits.map_err(|error| Error::Device { reason: error.to_string() })?;
         self.sampling.choose(logits.as_slice().expect("they were just made f32"))
+    }
+
+    fn advance(&mut self, stepper: Option<&mut Stepper>) -> Option<Result<u32, Error>> {
+        let tokens = self.pending.take()?;
+        let token = self.token_after(&tokens, stepper);
+        if let Ok(token) = token {
+            self.is_stopped = self.stop_tokens.contains(&token);
+            let can_go_on = !self.is_stopped && self.length() < self.model.config().max_context;
+            self.pending = can_go_on.then(|| vec![token]);
+        }
+        (!self.is_stopped).then_some(token)
     }
 }
 
@@ -103,13 +125,27 @@ impl Iterator for Generator<'_> {
     type Item = Result<u32, Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let tokens = self.pending.take()?;
-        let token = self.token_after(&tokens);
-        if let Ok(token) = token {
-            self.is_stopped = self.stop_tokens.contains(&token);
-            let can_go_on = !self.is_stopped && self.length() < self.model.config().max_context;
-            self.pending = can_go_on.then(|| vec![token]);
-        }
-        (!self.is_stopped).then_some(token)
+        self.advance(None)
+    }
+}
+
+/// A [`Generator`] under graphs, which keep it on its thread.
+pub struct GraphGenerator<'a> {
+    generator: Generator<'a>,
+    stepper: Stepper<'a>,
+}
+
+impl GraphGenerator<'_> {
+    /// Whether it has ended at a stop token.
+    pub fn is_stopped(&self) -> bool {
+        self.generator.is_stopped
+    }
+}
+
+impl Iterator for GraphGenerator<'_> {
+    type Item = Result<u32, Error>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.generator.advance(Some(&mut self.stepper))
     }
 }

@@ -1,196 +1,164 @@
 //! Launching a decode routine and the merge.
 
-use super::merge::{self, Floats, FloatsLaunch, MergeBlueprint};
-use super::plan::{AttentionPlan, Blueprint, Routine};
+use super::blueprint::Blueprint;
+use super::merge::{self, FloatsLaunch, LengthsLaunch, MergeBlueprint};
+use super::routine::{Launch, Store};
+use super::routines::{blueprint, implementation};
 use super::work::{CallLaunch, partial_quads};
-use super::{cooperative, mma, portable};
-use crate::host::tensor::{element_type, whole};
-use crate::{Chunk, DeviceCache, DeviceTensor, KernelError, Kernels, Queries, SplitTable};
+use crate::KernelError;
+use crate::common::{element_type, whole};
+use crate::inputs::{Attention, CacheBuffers, Chunk};
+use crate::launcher::Launcher;
+use crate::pack::values_argument;
+use crate::step::{DeviceStep, List, Part};
+use crate::store::StoreBlueprint;
 use cubecl::prelude::*;
-use turboquant_core::{Masking, QueryShape};
+use cubecl::server::Handle;
+use turboquant_core::Masking;
 
 /// Rows for each compute unit from which the merge is bound by arithmetic, and not by latency.
 const CROWD: usize = 24;
 
-/// An attention call that has passed every check.
-pub(crate) struct Attention {
-    plan: AttentionPlan,
-    blueprint: Blueprint,
-    shape: QueryShape,
-    scratch_bytes: usize,
+/// The bytes of a part's partial results, if the device can hold them.
+pub(crate) fn scratch_bytes(launcher: &Launcher, part: &Part) -> Result<usize, KernelError> {
+    let dims = [part.partials, launcher.spec.layout.kv_heads(), 4 * partial_quads(launcher.spec)];
+    launcher.buffer_bytes("attention's scratch", &dims, 4)
 }
 
-impl Kernels {
-    pub(crate) fn prepare_attention(
-        &self,
-        sequences: usize,
-        shape: QueryShape,
-        plan: AttentionPlan,
-    ) -> Result<Attention, KernelError> {
-        let blueprint = plan.blueprint(self.spec, &self.capabilities)?;
-        let heads = self.spec.layout.kv_heads();
-        let scratch = [
-            sequences,
-            heads,
-            shape.group,
-            shape.tokens,
-            plan.splits,
-            4 * partial_quads(self.spec),
-        ];
-        let scratch_bytes = self.buffer_bytes("attention's scratch", &scratch, 4)?;
-        Ok(Attention { plan, blueprint, shape, scratch_bytes })
-    }
+const CHECKED: &str = "the step was checked when it was made";
 
-    /// `queries`, `pending` and the contiguous `output` have been checked against `cache`. A pending
-    /// chunk is coded, but not yet committed, and the lengths lack `uncounted` tokens.
-    pub(crate) fn launch_attention(
-        &self,
-        cache: &DeviceCache,
-        queries: &Queries,
-        pending: Option<&Chunk>,
-        uncounted: usize,
-        attention: &Attention,
-        output: &DeviceTensor,
-    ) {
-        let Attention { plan, blueprint, shape, scratch_bytes } = *attention;
-        let (handles, precision) = (cache.handles(), cache.precision());
-        let partials = self.client.empty(scratch_bytes);
-        let table = queries.split_table.as_ref();
-        let parts = table.map_or(cache.sequences() * plan.splits, |table| table.parts);
-        let cubes = parts * self.spec.layout.kv_heads() * shape.rows().div_ceil(plan.rows);
-        let can_skip = matches!(plan.routine, Routine::Portable | Routine::RegisterMma);
-        let blueprint =
-            Blueprint { sparse: can_skip && queries.sparse_values.is_some(), ..blueprint };
-        let call = || {
-            CallLaunch::new(
-                cache.streams() as u32,
-                shape.group as u32,
-                shape.tokens as u32,
-                u32::from(shape.masking == Masking::Causal),
-                uncounted as u32,
-                cache.capacity() as u32,
-                plan.splits as u32,
-                parts as u32,
-                cache.homes() as u32,
-                queries.scale,
-                queries.soft_cap.into(),
-                table.map(SplitTable::argument).into(),
-            )
-        };
+/// What has become of a step's new tokens when attention starts.
+#[derive(Clone, Copy)]
+pub(crate) enum NewTokens<'a> {
+    /// They are all in the cache, or there are none.
+    Stored,
+    /// They are coded, but not yet among the exact tokens.
+    Coded(&'a Chunk),
+    /// Nothing yet: the routine does this store.
+    Given(&'a Chunk, StoreBlueprint),
+}
 
-        let [key_run, value_run] = plan.routine.runs(blueprint);
-        // The routines take the same arguments, but as types of their own.
-        macro_rules! launch {
-            ($($kernel:ident)::+, $cube_dim:expr, $width:expr $(, $sparse:expr)? $(; $($size:expr),+ $(; $operand:expr)?)?) => {
-                $($kernel)::+::launch_unchecked(
-                    &self.client,
-                    self.grid(cubes),
-                    $cube_dim,
-                    key_run.vector_words(),
-                    value_run.vector_words(),
-                    $($($size,)+)?
-                    queries.tensor.argument($width),
-                    whole(&handles.pool, 4),
-                    whole(&handles.pool, 4),
-                    whole(&handles.pool, 4),
-                    whole(&self.constants, 4),
-                    cache.pages_argument(),
-                    whole(&handles.lengths, 4),
-                    whole(&handles.exact, precision.bytes()),
-                    whole(&partials, 4),
-                    call(),
-                    $($sparse,)?
-                    blueprint,
-                    element_type(precision),
-                    $($($operand,)?)?
-                )
-            };
-        }
-        let negligible = queries.sparse_values.map(|sparse| sparse.threshold().ln());
-        let (units, lanes) = (plan.units as u32, mma::LANES as u32);
-        let planes = CubeDim::new_2d(lanes, units / lanes);
-        // SAFETY: the queries' strides stay inside their buffer, and rows are clamped to the call's.
-        // Pages are clamped to the sequence's, whose ids are inside the pool, and a tile lies in one
-        // page. `partials` has a place for each stream, row and split. A split table has the
-        // cache's sequences, and no more splits than the plan.
-        unsafe {
-            match plan.routine {
-                Routine::Portable if self.capabilities.has_few_bindings() => {
-                    portable::decode_by_words::launch_unchecked(
-                        &self.client,
-                        self.grid(cubes),
-                        CubeDim::new_1d(units),
-                        queries.tensor.argument(1),
-                        whole(&handles.pool, 4),
-                        whole(&self.constants, 4),
-                        cache.pages_argument(),
-                        whole(&handles.lengths, 4),
-                        whole(&handles.exact, precision.bytes()),
-                        whole(&partials, 4),
-                        call(),
-                        negligible.into(),
-                        Blueprint { vector_words: 1, ..blueprint },
-                        element_type(precision),
-                    )
-                }
-                Routine::Portable => {
-                    launch!(portable::decode_portable, CubeDim::new_1d(units), 1, negligible.into())
-                }
-                Routine::RegisterMma => {
-                    launch!(mma::decode_mma, planes, 1, negligible.into())
-                }
-                Routine::StagedMma => {
-                    let width = self.vector_width(precision, &[&queries.tensor]).min(4);
-                    launch!(mma::staged::decode_staged, planes, width; width)
-                }
-                Routine::Cooperative => {
-                    let cores = blueprint.cores.expect("the plan was checked");
-                    let (width, (operand, per_word)) = (cores.plane_width as u32, cores.operand());
-                    launch!(
-                        cooperative::decode_cooperative,
-                        CubeDim::new_2d(width, units / width), 1;
-                        per_word * cores.store_words, cores.store_words, per_word;
-                        operand
-                    )
-                }
-            }
-        }
-
-        // With no chunk the queries stand in for it, and are never read as one.
-        let (keys, values) = pending
-            .map_or((&queries.tensor, &queries.tensor), |chunk| (&chunk.keys, &chunk.values));
-        let width = self.vector_width(precision, &[&queries.tensor, keys, values]).min(4);
-        let rows = cache.streams() * shape.rows();
-        let is_crowded =
-            !self.capabilities.is_software && rows > CROWD * self.capabilities.compute_units;
-        let blueprint = MergeBlueprint::new(blueprint, plan.splits, pending.is_some(), is_crowded);
-        // SAFETY: a row reads only positions that it sees. Each has an exact slot if it is stored,
-        // and is in the pending chunk otherwise. `output` has a vector for each row, any log-sum-exp
-        // a float, and any sink logits one for each head.
-        unsafe {
-            merge::merge::launch_unchecked(
-                &self.client,
-                self.grid(rows),
-                CubeDim::new_1d(blueprint.units as u32),
-                width,
-                queries.tensor.argument(width),
-                keys.argument(width),
-                self.values_argument(values, width),
-                whole(&handles.exact, precision.bytes()),
-                whole(&self.constants, 4),
-                whole(&handles.lengths, 4),
-                whole(&partials, 4),
-                whole(output.handle(), precision.bytes()),
-                floats(&queries.sink_logits),
-                floats(&queries.log_sum_exp),
-                call(),
-                blueprint,
-                element_type(precision),
-            );
-        }
+fn blueprint_of(launcher: &Launcher, part: &Part, attention: &Attention) -> Blueprint {
+    let plain = blueprint(launcher, part.attention.expect(CHECKED)).expect(CHECKED);
+    Blueprint {
+        sparse: attention.sparse_values.is_some(),
+        has_soft_cap: attention.soft_cap.is_some(),
+        ..plain
     }
 }
 
-fn floats(tensor: &Option<DeviceTensor>) -> ComptimeOptionArgs<Floats> {
-    tensor.as_ref().map(|tensor| FloatsLaunch::new(whole(tensor.handle(), 4))).into()
+/// The store of a short part, if its routine can do that too.
+pub(crate) fn store_in_routine(
+    launcher: &Launcher,
+    step: &DeviceStep,
+    part: &Part,
+    attention: &Attention,
+) -> Option<StoreBlueprint> {
+    let (plan, queries) = (part.attention?, step.outline.operation.queries(part.most_tokens)?);
+    let store = implementation(plan.routine).store(
+        blueprint_of(launcher, part, attention),
+        part.tiles.count * launcher.spec.layout.kv_heads(),
+        &launcher.capabilities,
+    );
+    store.filter(|_| queries.rows() <= plan.rows)
+}
+
+/// # Safety
+/// `cache`, `attention` and any chunk have been checked against `step`, whose part this is.
+pub(crate) unsafe fn launch(
+    launcher: &Launcher,
+    step: &DeviceStep,
+    part: &Part,
+    cache: &CacheBuffers,
+    attention: &Attention,
+    tokens: NewTokens,
+) {
+    let (operation, plan) = (step.outline.operation, part.attention.expect(CHECKED));
+    let (shape, heads) = (operation.queries(1).expect(CHECKED), launcher.spec.layout.kv_heads());
+    let (Attention { queries, output, .. }, precision) = (attention, cache.precision);
+    let blueprint = blueprint_of(launcher, part, attention);
+    let partials = launcher.client.empty(scratch_bytes(launcher, part).expect(CHECKED));
+    let counted;
+    let (pending, store) = match tokens {
+        NewTokens::Stored => (None, None),
+        NewTokens::Coded(chunk) => (Some(chunk), None),
+        NewTokens::Given(chunk, blueprint) => {
+            counted = launcher.client.empty(4 * step.outline.records * heads);
+            (None, Some(Store { blueprint, chunk, counted: &counted }))
+        }
+    };
+    let is_counted = !operation.appends() || (step.advances && matches!(tokens, NewTokens::Stored));
+    let call = |list: List, (lengths, is_counted): (&Handle, bool)| {
+        CallLaunch::new(
+            step.argument(),
+            whole(lengths, 4),
+            shape.group as u32,
+            u32::from(shape.masking == Masking::Causal),
+            u32::from(!is_counted),
+            list.count as u32,
+            list.start as u32,
+            part.most_tokens as u32,
+            plan.splits as u32,
+            attention.scale,
+            attention.soft_cap.into(),
+        )
+    };
+    let routine = Launch {
+        launcher,
+        blueprint,
+        grid: launcher.grid(part.tiles.count * heads),
+        queries,
+        cache,
+        partials: &partials,
+        call: call(part.tiles, (&step.lengths, is_counted)),
+        store,
+        negligible: attention.sparse_values.map(|sparse| sparse.threshold().ln()),
+    };
+    // SAFETY: the queries' strides stay inside their buffer, and rows are clamped to a sequence's. Pages are
+    // clamped to its own, which the cache has, and a tile lies in one page. `partials` has a place for each row
+    // and split.
+    unsafe { implementation(plan.routine).launch(routine) };
+
+    // With no chunk the queries stand in for it, and are never read as one.
+    let (keys, values) = pending.map_or((queries, queries), |chunk| (&chunk.keys, &chunk.values));
+    let width = launcher.vector_width(precision, &[queries, keys, values, output]).min(4);
+    let (rows, device) = (part.tokens.count * heads * shape.group, &launcher.capabilities);
+    let is_crowded = !device.is_software && rows > CROWD * device.compute_units;
+    let advances = store.is_some() && step.advances;
+    let options = [
+        blueprint.has_soft_cap,
+        attention.sink_logits.is_some(),
+        attention.log_sum_exp.is_some(),
+        advances,
+        device.has_few_bindings(),
+    ];
+    let blueprint =
+        MergeBlueprint::new(blueprint, plan.splits, pending.is_some(), is_crowded, options);
+    let sink_logits =
+        attention.sink_logits.as_ref().map(|logits| FloatsLaunch::new(whole(logits.handle(), 4)));
+    // SAFETY: a row reads only positions that it sees. Each has an exact slot if it is stored, and is in the
+    // pending chunk otherwise. The output and any log-sum-exp have every token, and any sink logits every head.
+    unsafe {
+        merge::merge::launch_unchecked(
+            &launcher.client,
+            launcher.grid(rows),
+            CubeDim::new_1d(blueprint.units as u32),
+            width,
+            queries.argument(width),
+            keys.argument(width),
+            values_argument(launcher, values, width),
+            whole(&cache.exact, precision.bytes()),
+            whole(&partials, 4),
+            output.argument(width),
+            sink_logits.into(),
+            attention.log_sum_exp.as_ref().map(|sums| sums.argument(1)).into(),
+            advances.then(|| LengthsLaunch::new(whole(&step.lengths, 4))).into(),
+            call(
+                part.tokens,
+                store.map_or((&step.lengths, is_counted), |store| (store.counted, true)),
+            ),
+            blueprint,
+            element_type(precision),
+        );
+    }
 }

@@ -7,13 +7,15 @@
 //! column is a quad of channels, and the slices share out the parts, so that a unit has only a few
 //! loads to wait for.
 
-use super::plan::{Blueprint, MAX_SPLITS};
+use super::blueprint::Blueprint;
 use super::work::{Call, partial_quads};
 use super::{MASKED, NO_LOGIT};
+use crate::MAX_SPLITS;
+use crate::common::descriptor::{FIRST_TOKEN, NO_SEQUENCE, SPLITS};
 use crate::common::rotation::{Rotator, SEGMENT_QUADS};
 use crate::common::small_rotation::{across_segments, flip_signs, within_segment};
 use crate::common::spec::Spec;
-use crate::common::tokens::{Strided, coded_end, exact_start, first_seen, home_of, read_original};
+use crate::common::tokens::{Strided, coded_end, exact_start, first_seen, read_original};
 use crate::common::{Quad, cube_index, excess};
 use crate::pack::values_of;
 use cubecl::prelude::*;
@@ -34,15 +36,23 @@ pub(super) struct MergeBlueprint {
     split_batch: usize,
     /// As for the portable routine.
     unrolled: bool,
+    /// Which optional arguments it has, for the reason at [`Blueprint::has_soft_cap`].
+    options: [bool; 5],
 }
 
 impl MergeBlueprint {
     /// `is_crowded` says that there are many times more rows than the device runs at once.
-    pub fn new(decode: Blueprint, splits: usize, reads_chunk: bool, is_crowded: bool) -> Self {
+    pub fn new(
+        decode: Blueprint,
+        splits: usize,
+        reads_chunk: bool,
+        is_crowded: bool,
+        options: [bool; 5],
+    ) -> Self {
         let Blueprint { spec, unrolled, .. } = decode;
         // Slices shorten one row's wait, but each repeats work.
         let units = spec.values.quads().next_multiple_of(32).max(if is_crowded { 32 } else { 128 });
-        let single = Self { spec, reads_chunk, units, split_batch: 1, unrolled };
+        let single = Self { spec, reads_chunk, units, split_batch: 1, unrolled, options };
         // Few splits mean many rows, whose cubes all fit on the device only with few registers.
         if splits > single.slices() && unrolled {
             Self { split_batch: BATCH, ..single }
@@ -59,8 +69,8 @@ impl MergeBlueprint {
         self.units / self.columns()
     }
 
-    /// Places for exact tokens among the parts, which the splits follow. They fill whole quads.
-    fn exact_places(&self) -> usize {
+    /// Room for exact tokens among the parts, which the splits follow. They fill whole quads.
+    fn exact_parts(&self) -> usize {
         let format = self.spec.format();
         (format.sink_tokens() + format.window_tokens()).next_multiple_of(4).max(4)
     }
@@ -71,12 +81,18 @@ pub(super) struct Floats {
     pub values: Box<[f32]>,
 }
 
+#[derive(CubeLaunch, CubeType)]
+pub(super) struct Lengths {
+    pub values: Box<[u32]>,
+}
+
 /// The exact tokens of one query row: its sinks, then its window.
 #[derive(CubeType, Clone, Copy)]
 struct ExactTokens {
     stream: usize,
-    home: usize,
+    exact_row: usize,
     stored: usize,
+    first_token: usize,
     count: usize,
     first_sink: usize,
     sinks: usize,
@@ -103,15 +119,16 @@ impl ExactTokens {
                 exact,
                 chunk,
                 self.stream,
-                self.home,
+                self.exact_row,
                 self.stored,
+                self.first_token,
                 position,
                 column,
                 part,
                 layout,
             )
         } else {
-            exact[exact_start(self.home, position, part, layout) / N::value() + column]
+            exact[exact_start(self.exact_row, position, part, layout) / N::value() + column]
         }
     }
 
@@ -144,19 +161,19 @@ impl ExactTokens {
     }
 }
 
-/// `N` is at most 4.
+/// `N` is at most 4. Cubes are numbered `[entries, query heads]`, and an entry is a sequence and one of its tokens.
+/// `advanced` gets a copy of the call's lengths.
 #[cube(launch_unchecked)]
 pub(super) fn merge<E: Float, N: Size>(
     queries: &Strided<E, N>,
     chunk_keys: &Strided<E, N>,
     chunk_values: &ComptimeOption<Strided<E, N>>,
     exact: &[Vector<E, N>],
-    constants: &[u32],
-    lengths: &[u32],
     partials: &[Quad],
-    output: &mut [Vector<E, N>],
+    output: &mut Strided<E, N>,
     sink_logits: &ComptimeOption<Floats>,
-    log_sum_exp: &mut ComptimeOption<Floats>,
+    log_sum_exp: &mut ComptimeOption<Strided<f32, Const<1>>>,
+    advanced: &mut ComptimeOption<Lengths>,
     call: &Call,
     #[comptime] blueprint: MergeBlueprint,
     #[define(E)] _element: ElemType,
@@ -167,31 +184,58 @@ pub(super) fn merge<E: Float, N: Size>(
     let units = comptime!(blueprint.units);
     let columns = comptime!(blueprint.columns());
     let slices = comptime!(blueprint.slices());
-    let places = comptime!(blueprint.exact_places());
+    let exact_parts = comptime!(blueprint.exact_parts());
     let width = N::value();
     let unit = UNIT_POS as usize;
     let slice = unit / columns;
     let column = unit % columns;
 
-    let stream = cube_index() / call.rows() as usize;
-    if stream >= call.streams as usize {
+    let group = call.group as usize;
+    let entry = cube_index() / (heads * group);
+    if entry >= call.entries as usize {
         terminate!();
     }
+    let mut sequence = entry as u32 / call.tokens;
+    let mut own_token = entry as u32 % call.tokens;
+    if call.list != 0 {
+        sequence = call.descriptor.words[call.list as usize + 2 * entry];
+        own_token = call.descriptor.words[call.list as usize + 2 * entry + 1];
+        if sequence == NO_SEQUENCE {
+            terminate!();
+        }
+    }
     let chunk_values = values_of(chunk_keys, chunk_values, layout);
-    let splits = call.splits_of(stream / heads) as usize;
-    let row = cube_index() as u32 % call.rows();
-    let head = stream % heads * call.group as usize + (row % call.group) as usize;
-    let token = (row / call.group) as usize;
-    let first_partial = call.partial_index(stream, row, 0u32) * comptime!(partial_quads(spec));
-    let stored = lengths[stream] as usize;
-    let visible = call.visible(row, call.length(stored as u32)) as usize;
+    let head = cube_index() % (heads * group);
+    let stream = sequence as usize * heads + head / group;
+    let row = own_token * call.group + (head % group) as u32;
+    let splits = call.descriptor.field(stream, SPLITS, layout) as usize;
+    let first_token = call.descriptor.field(stream, FIRST_TOKEN, layout) as usize;
+    let token = first_token + own_token as usize;
+    let first_partial =
+        call.partial_index(stream, row, 0u32, layout) * comptime!(partial_quads(spec));
+    let visibility = call.visibility(stream, layout);
+    let stored = visibility.stored as usize;
+    let visible = visibility.visible(call, row) as usize;
     let first_sink = first_seen(visible, layout);
     let sinks = excess(min(visible, comptime!(layout.format().sink_tokens())), first_sink);
     let window_start = max(coded_end(visible, layout), first_sink);
     let count = sinks + excess(visible, window_start);
-    let home = home_of(lengths, call.homes as usize, stream);
-    let tokens = ExactTokens { stream, home, stored, count, first_sink, sinks, window_start };
-    let rotator = Rotator::new(constants, column / SEGMENT_QUADS, comptime!(spec.values));
+    let exact_row = call.descriptor.exact_row(stream, layout);
+    let tokens = ExactTokens {
+        stream,
+        exact_row,
+        stored,
+        first_token,
+        count,
+        first_sink,
+        sinks,
+        window_start,
+    };
+    let rotator = Rotator::new(
+        &call.descriptor.words,
+        column / SEGMENT_QUADS,
+        comptime!(spec.values.with_rotation_first()),
+    );
 
     // Everything that the first batches need is loaded now, to wait for it only once.
     let mut values = Array::<Vector<E, N>>::new(comptime!(BATCH * 4 / width));
@@ -201,9 +245,9 @@ pub(super) fn merge<E: Float, N: Size>(
     }
     read_splits(partials, first_partial, slice, splits, &mut split_sums, blueprint);
 
-    let mut dots = Shared::<[f32]>::new_slice(comptime!(KEY_UNITS * places));
-    let mut logits = Shared::<[f32]>::new_slice(comptime!(places + MAX_SPLITS));
-    let mut totals = Shared::<[f32]>::new_slice(comptime!(places + MAX_SPLITS));
+    let mut dots = Shared::<[f32]>::new_slice(comptime!(KEY_UNITS * exact_parts));
+    let mut logits = Shared::<[f32]>::new_slice(comptime!(exact_parts + MAX_SPLITS));
+    let mut totals = Shared::<[f32]>::new_slice(comptime!(exact_parts + MAX_SPLITS));
     for index in range_stepped(unit, KEY_UNITS * count, units) {
         let part = comptime!(spec.keys.part);
         let loads = comptime!(part.dim / width);
@@ -223,26 +267,26 @@ pub(super) fn merge<E: Float, N: Size>(
     for split in range_stepped(units - 1 - unit, (splits + 3) / 4 * 4, units) {
         let stats = partials
             [first_partial + min(split, splits - 1) * comptime!(partial_quads(spec)) + columns];
-        logits[places + split] = stats.extract(0usize);
-        totals[places + split] = stats.extract(1usize);
+        logits[exact_parts + split] = stats.extract(0usize);
+        totals[exact_parts + split] = stats.extract(1usize);
     }
     sync_cube();
 
-    for place in range_stepped(unit, places, units) {
+    for kept in range_stepped(unit, exact_parts, units) {
         let mut logit = f32::new(MASKED);
-        if place < count {
+        if kept < count {
             logit = 0.0f32;
             #[unroll]
             for part in 0..KEY_UNITS {
-                logit += dots[place * KEY_UNITS + part];
+                logit += dots[kept * KEY_UNITS + part];
             }
         }
-        logits[place] = call.capped(logit);
+        logits[kept] = call.capped(logit);
     }
     sync_cube();
 
     let mut reference = f32::new(NO_LOGIT);
-    for quad in 0..(places + splits + 3) / 4 {
+    for quad in 0..(exact_parts + splits + 3) / 4 {
         let first = 4 * quad;
         reference = max(
             reference,
@@ -263,9 +307,9 @@ pub(super) fn merge<E: Float, N: Size>(
         }
         #[unroll]
         for index in 0..BATCH {
-            let place = first + index * slices;
-            if place < count {
-                let weight = (logits[place] - reference).exp();
+            let kept = first + index * slices;
+            if kept < count {
+                let weight = (logits[kept] - reference).exp();
                 total += weight;
                 exact_sum += Quad::new(weight) * widen_quad(&values, index);
             }
@@ -279,8 +323,8 @@ pub(super) fn merge<E: Float, N: Size>(
         for index in 0..comptime!(blueprint.split_batch) {
             let split = first + index * slices;
             if split < splits {
-                let weight = (logits[places + split] - reference).exp();
-                total += weight * totals[places + split];
+                let weight = (logits[exact_parts + split] - reference).exp();
+                total += weight * totals[exact_parts + split];
                 coded_sum += Quad::new(weight) * split_sums[index];
             }
         }
@@ -317,12 +361,17 @@ pub(super) fn merge<E: Float, N: Size>(
     // A row that sees nothing is zero.
     let result = (coded_sum + exact_sum) * Quad::new(select(visible == 0, 0.0f32, 1.0f32 / total));
     let stores = comptime!(spec.values.part.dim / width);
-    let vector =
-        (stream / heads * heads * call.group as usize + head) * call.tokens as usize + token;
+    #[comptime]
+    if let ComptimeOption::Some(lengths) = advanced {
+        if unit == 0 && row == 0 {
+            lengths.values[stream] = visibility.stored;
+        }
+    }
     #[comptime]
     if let ComptimeOption::Some(sums) = log_sum_exp {
         if unit == 0 {
-            sums.values[vector] = select(total == 0.0f32, NO_LOGIT, reference + total.ln());
+            let sum = select(total == 0.0f32, NO_LOGIT, reference + total.ln());
+            sums.write(stream / heads, head, token, 0usize, Vector::<f32, Const<1>>::new(sum));
         }
     }
     #[unroll]
@@ -334,7 +383,7 @@ pub(super) fn merge<E: Float, N: Size>(
         }
         let at = column * comptime!(4 / width) + store;
         if slice == 0 && at < stores {
-            output[vector * stores + at] = Vector::<E, N>::cast_from(narrow);
+            output.write(stream / heads, head, token, at, Vector::<E, N>::cast_from(narrow));
         }
     }
 }

@@ -4,15 +4,16 @@
 //! a split of the tokens, and leaves a partial softmax for each row. The merge then adds the splits
 //! and the exact tokens by log-sum-exp, and rotates the result back.
 
+mod blueprint;
 mod cooperative;
 pub(crate) mod launch;
 mod merge;
 mod mma;
-pub(crate) mod plan;
 mod portable;
 mod queries;
+mod routine;
+pub(crate) mod routines;
 mod sparse;
-pub(crate) mod split_table;
 mod work;
 
 use turboquant_core::NO_LOGIT;

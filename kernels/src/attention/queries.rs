@@ -1,6 +1,6 @@
 //! A decode cube's queries, scaled, balanced and rotated once, in shared memory.
 
-use super::plan::Blueprint;
+use super::blueprint::Blueprint;
 use super::work::{Call, Work};
 use crate::common::rotation::{Rotator, SEGMENT_QUADS};
 use crate::common::small_rotation::{across_segments, flip_signs, within_segment};
@@ -15,6 +15,8 @@ pub(super) struct SharedQueries {
     pub plain: Shared<[Quad]>,
     /// In the basis of the codes.
     pub rotated: Shared<[Quad]>,
+    /// The quads of this unit, which may still be on their way.
+    given: Array<Quad>,
     rotators: Sequence<Rotator>,
     #[cube(comptime)]
     blueprint: Blueprint,
@@ -25,7 +27,7 @@ fn quads(blueprint: Blueprint) -> usize {
 }
 
 pub(super) fn shared_bytes(blueprint: Blueprint) -> usize {
-    2 * 16 * quads(blueprint)
+    16 * (quads(blueprint) + quads(blueprint).next_multiple_of(blueprint.units))
 }
 
 #[cube]
@@ -42,8 +44,9 @@ impl SharedQueries {
         let layout = comptime!(blueprint.spec.layout);
         let units = comptime!(blueprint.units);
         let count = comptime!(quads(blueprint));
-        let mut plain = Shared::<[Quad]>::new_slice(count);
-        let rotated = Shared::<[Quad]>::new_slice(count);
+        let plain = Shared::<[Quad]>::new_slice(count);
+        let rotated = Shared::<[Quad]>::new_slice(comptime!(count.next_multiple_of(units)));
+        let mut given = Array::<Quad>::new(comptime!(count.div_ceil(units)));
         let mut rotators = Sequence::<Rotator>::new();
 
         #[unroll]
@@ -51,14 +54,12 @@ impl SharedQueries {
             let index = pass * units + UNIT_POS as usize;
             let column = index % comptime!(side.quads());
             let rotator = Rotator::new(constants, column / SEGMENT_QUADS, side);
-            if is_within(index, count, units) {
-                let row = index / comptime!(side.quads());
-                plain[index] =
-                    work.query(queries, call, row, column, layout) * Quad::new(call.scale);
-            }
+            // A unit with no quad takes one too, up to its first store: a compiler would put the loads off to a branch.
+            let row = index / comptime!(side.quads()) % comptime!(blueprint.rows);
+            given[pass] = work.query(queries, call, row, column, layout) * Quad::new(call.scale);
             rotators.push(rotator);
         }
-        SharedQueries { plain, rotated, rotators, blueprint }
+        SharedQueries { plain, rotated, given, rotators, blueprint }
     }
 
     /// It ends with a barrier.
@@ -69,23 +70,22 @@ impl SharedQueries {
         #[unroll]
         for pass in 0..passes {
             let index = pass * units + UNIT_POS as usize;
+            let mut quad = self.given[pass];
+            #[unroll]
+            for within in
+                0..comptime!(if self.blueprint.spec.format().protects_keys() { 4usize } else { 0 })
+            {
+                quad.insert(
+                    within,
+                    quad.extract(within) * f32::cast_from(balance[4 * pass + within]),
+                );
+            }
+            if comptime!(self.blueprint.spec.keys.part.codec.is_rotated()) {
+                quad = flip_signs(self.rotators.index(pass), quad, index);
+            }
+            self.rotated[index] = quad;
             if is_within(index, count, units) {
-                let mut quad = self.plain[index];
-                #[unroll]
-                for within in 0..comptime!(if self.blueprint.spec.format().protects_keys() {
-                    4usize
-                } else {
-                    0
-                }) {
-                    quad.insert(
-                        within,
-                        quad.extract(within) * f32::cast_from(balance[4 * pass + within]),
-                    );
-                }
-                if comptime!(self.blueprint.spec.keys.part.codec.is_rotated()) {
-                    quad = flip_signs(self.rotators.index(pass), quad, index);
-                }
-                self.rotated[index] = quad;
+                self.plain[index] = self.given[pass];
             }
         }
         sync_cube();
@@ -133,7 +133,7 @@ pub(super) fn load_balance<E: Float>(
         let column = (comptime!(index / 4 * blueprint.units) + UNIT_POS as usize)
             % comptime!(blueprint.spec.keys.quads());
         factors[index] =
-            balance_of::<E>(exact, work.home, 4 * column + comptime!(index % 4), layout);
+            balance_of::<E>(exact, work.exact_row, 4 * column + comptime!(index % 4), layout);
     }
     factors
 }

@@ -5,7 +5,7 @@
 //! logarithm of the threshold.
 
 use super::NO_LOGIT;
-use super::plan::Blueprint;
+use super::blueprint::Blueprint;
 use super::queries::add_dot;
 use super::work::{Call, Work};
 use crate::common::Quad;
@@ -47,7 +47,7 @@ impl SinkLogits {
         let mut dots = Shared::<[f32]>::new_slice(comptime!(shared_bytes(blueprint) / 4));
         // Those of a pending chunk are not in their slots yet, and a sliding window leaves them behind.
         let sinks = min(
-            work.stored as usize,
+            work.visibility.stored as usize,
             comptime!(layout.sliding_window().map_or(layout.format().sink_tokens(), |_| 0)),
         );
         // WGSL refuses a division by a constant zero, even in a loop that never runs.
@@ -57,7 +57,7 @@ impl SinkLogits {
             comptime!(blueprint.rows * pieces) * sinks,
             comptime!(blueprint.units),
         ) {
-            let key = exact_start(work.home, index / pieces % per_row, part, layout);
+            let key = exact_start(work.exact_row, index / pieces % per_row, part, layout);
             let query = index / pieces / per_row * comptime!(blueprint.spec.keys.quads());
             let mut dot = f32::new(0.0f32);
             #[unroll]

@@ -3,59 +3,74 @@
 #![allow(clippy::let_and_return, reason = "only a statement can be marked as comptime")]
 
 use super::NO_LOGIT;
-use super::split_table::{PART_WORDS, SplitWords};
+use crate::common::descriptor::{
+    Descriptor, FIRST_PARTIAL, FIRST_TOKEN, NO_SEQUENCE, SPLITS, TOKENS,
+};
 use crate::common::spec::Spec;
-use crate::common::tokens::{Strided, coded_end, first_seen, home_of, length_after};
+use crate::common::tokens::{Strided, coded_end, first_seen};
 use crate::common::{Quad, cube_index};
 use cubecl::prelude::*;
 use turboquant_core::Layout;
 
 /// Quads in a partial result: the weighted sum of values, and one that has the reference logit,
-/// the total of the weights relative to it, and the weighted sum of any centres. They are stored `[streams, rows, splits]`.
+/// the total of the weights relative to it, and the weighted sum of any centres. A sequence has
+/// them as `[rows, kv_heads, splits]`.
 pub(super) fn partial_quads(spec: Spec) -> usize {
     spec.values.quads() + 1
 }
 
-/// The sizes of a call. No length is among them, so a graph can replay it as sequences grow.
+/// What the routines and the merge share. No length is among its scalars, so a graph can replay it as sequences
+/// grow, and with lists as they come and go.
 #[derive(CubeLaunch, CubeType)]
 pub(super) struct Call {
-    pub streams: u32,
+    pub descriptor: Descriptor,
+    pub lengths: Box<[u32]>,
     /// Query heads per KV head.
     pub group: u32,
-    /// Queries per head.
-    pub tokens: u32,
     /// 1 if each query sees one token more than the one before, and 0 if all see every token.
     pub causal: u32,
-    /// Tokens that are coded, but not yet counted in the lengths.
+    /// 1 if the step's tokens are coded, but not counted in the lengths.
     pub pending: u32,
-    /// Tokens that a sequence has room for.
-    pub capacity: u32,
-    /// The most splits of a sequence.
+    /// The entries of this launch's list, and the word of the descriptor at which it starts.
+    pub entries: u32,
+    pub list: u32,
+    /// Those of every sequence, if there is no list.
+    pub tokens: u32,
     pub splits: u32,
-    /// Splits of all sequences together.
-    pub parts: u32,
-    /// As `home_of` takes it.
-    pub homes: u32,
     pub scale: f32,
     pub soft_cap: ComptimeOption<f32>,
-    pub split_table: ComptimeOption<SplitWords>,
+}
+
+/// What the queries of one stream see.
+#[derive(CubeType, Clone, Copy)]
+pub(super) struct Visibility {
+    /// Its tokens that the lengths count.
+    pub stored: u32,
+    /// With any that are pending.
+    pub length: u32,
+    /// Queries per head.
+    pub tokens: u32,
+}
+
+#[cube]
+impl Visibility {
+    /// How many tokens a query row sees.
+    pub fn visible(&self, call: &Call, row: u32) -> u32 {
+        let later = call.causal * (self.tokens - 1 - row / call.group);
+        max(self.length, later) - later
+    }
 }
 
 #[cube]
 impl Call {
-    pub fn rows(&self) -> u32 {
-        self.group * self.tokens
-    }
-
-    /// The length of a sequence that has `stored` tokens counted.
-    pub fn length(&self, stored: u32) -> u32 {
-        length_after(stored, self.pending, self.capacity)
-    }
-
-    /// How many of `length` tokens a query row sees.
-    pub fn visible(&self, row: u32, length: u32) -> u32 {
-        let later = self.causal * (self.tokens - 1 - row / self.group);
-        max(length, later) - later
+    pub fn visibility(&self, stream: usize, #[comptime] layout: Layout) -> Visibility {
+        let stored = self.lengths[stream];
+        let tokens = self.descriptor.field(stream, TOKENS, layout);
+        Visibility {
+            stored,
+            length: self.descriptor.length_after(stream, stored, self.pending * tokens, layout),
+            tokens,
+        }
     }
 
     /// A logit under any soft cap. One that is masked stays so.
@@ -68,37 +83,17 @@ impl Call {
         capped
     }
 
-    pub fn splits_of(&self, sequence: usize) -> u32 {
-        #[comptime]
-        let splits = match &self.split_table {
-            ComptimeOption::Some(table) => table.words[sequence],
-            ComptimeOption::None => self.splits,
-        };
-        splits
-    }
-
-    fn part(&self, part: u32, #[comptime] heads: u32) -> Part {
-        #[comptime]
-        let found = match &self.split_table {
-            ComptimeOption::Some(table) => {
-                let at = (self.streams / heads) as usize + PART_WORDS * part as usize;
-                Part {
-                    sequence: table.words[at],
-                    split: table.words[at + 1],
-                    splits: table.words[at + 2],
-                }
-            }
-            ComptimeOption::None => Part {
-                sequence: part / self.splits,
-                split: part % self.splits,
-                splits: self.splits,
-            },
-        };
-        found
-    }
-
-    pub fn partial_index(&self, stream: usize, row: u32, split: u32) -> usize {
-        ((stream as u32 * self.rows() + row) * self.splits + split) as usize
+    pub fn partial_index(
+        &self,
+        stream: usize,
+        row: u32,
+        split: u32,
+        #[comptime] layout: Layout,
+    ) -> usize {
+        let heads = comptime!(layout.kv_heads() as u32);
+        let first = self.descriptor.field(stream, FIRST_PARTIAL, layout) * heads;
+        let splits = self.descriptor.field(stream, SPLITS, layout);
+        (first + (row * heads + stream as u32 % heads) * splits + split) as usize
     }
 }
 
@@ -116,52 +111,50 @@ fn tanh(x: f32) -> f32 {
     select(square < 0.0625f32, series, select(x < 0.0f32, -size, size))
 }
 
-/// One of a sequence's splits.
-#[derive(CubeType, Clone, Copy)]
-struct Part {
-    sequence: u32,
-    split: u32,
-    splits: u32,
-}
-
-/// One decode cube's share. Cubes are numbered `[parts, row blocks, kv_heads]`, so those that run
-/// together read the same pages. The last rows see the most, and start first.
+/// One decode cube's share. Cubes are numbered `[entries, kv_heads]`, so those that run together read the same
+/// pages. An entry is a sequence, a block of its rows and a split. The last rows see the most, and start first.
 #[derive(CubeType, Clone, Copy)]
 pub(super) struct Work {
     pub stream: usize,
-    pub home: usize,
+    pub exact_row: usize,
     pub split: u32,
     pub splits: u32,
-    pub stored: u32,
+    pub visibility: Visibility,
     first_row: u32,
 }
 
 #[cube]
 impl Work {
-    /// Ends the cube if it is one of the grid's few too many.
-    pub fn of_cube(
-        call: &Call,
-        lengths: &[u32],
-        #[comptime] rows: usize,
-        #[comptime] layout: Layout,
-    ) -> Work {
+    /// Ends the cube if it has no share.
+    pub fn of_cube(call: &Call, #[comptime] rows: usize, #[comptime] layout: Layout) -> Work {
+        let cube = cube_index() as u32;
         let heads = comptime!(layout.kv_heads() as u32);
         let rows = comptime!(rows as u32);
-        let cube = cube_index() as u32;
-        let row_blocks = (call.rows() + rows - 1) / rows;
-        let part = cube / heads / row_blocks;
-        if part >= call.parts {
+        let entry = cube / heads;
+        if entry >= call.entries {
             terminate!();
         }
-        let part = call.part(part, heads);
-        let stream = (part.sequence * heads + cube % heads) as usize;
+        let blocks = (call.group * call.tokens + rows - 1) / rows;
+        let mut sequence = entry / blocks / call.splits;
+        let mut block = blocks - 1 - entry % blocks;
+        let mut split = entry / blocks % call.splits;
+        if call.list != 0 {
+            let first = (call.list + 3 * entry) as usize;
+            sequence = call.descriptor.words[first];
+            block = call.descriptor.words[first + 1];
+            split = call.descriptor.words[first + 2];
+            if sequence == NO_SEQUENCE {
+                terminate!();
+            }
+        }
+        let stream = (sequence * heads + cube % heads) as usize;
         Work {
             stream,
-            home: home_of(lengths, call.homes as usize, stream),
-            split: part.split,
-            splits: part.splits,
-            stored: lengths[stream],
-            first_row: (row_blocks - 1 - cube / heads % row_blocks) * rows,
+            exact_row: call.descriptor.exact_row(stream, layout),
+            split,
+            splits: call.descriptor.field(stream, SPLITS, layout),
+            visibility: call.visibility(stream, layout),
+            first_row: block * rows,
         }
     }
 
@@ -169,10 +162,14 @@ impl Work {
     pub fn skip_rows(&self, rows: u32) -> Work {
         Work {
             stream: self.stream,
-            home: self.home,
+            exact_row: self.exact_row,
             split: self.split,
             splits: self.splits,
-            stored: self.stored,
+            visibility: Visibility {
+                stored: self.visibility.stored,
+                length: self.visibility.length,
+                tokens: self.visibility.tokens,
+            },
             first_row: self.first_row + rows,
         }
     }
@@ -191,16 +188,13 @@ impl Work {
         let columns = comptime!(layout.keys().dim / width);
         let row = self.row(call, index);
         let head = self.stream % heads * call.group as usize + (row % call.group) as usize;
+        let token = call.descriptor.field(self.stream, FIRST_TOKEN, layout) + row / call.group;
         let mut channels = Quad::empty();
         #[unroll]
         for load in 0..comptime!(4 / width) {
             let column = quad * comptime!(4 / width) + load;
-            let vector = queries.read(
-                self.stream / heads,
-                head,
-                (row / call.group) as usize,
-                min(column, columns - 1),
-            );
+            let vector =
+                queries.read(self.stream / heads, head, token as usize, min(column, columns - 1));
             #[unroll]
             for within in 0..width {
                 let channel = f32::cast_from(vector.extract(within));
@@ -215,34 +209,38 @@ impl Work {
 
     /// Whether the block has an `index`th row.
     pub fn has_row(&self, call: &Call, index: usize) -> bool {
-        self.first_row + (index as u32) < call.rows()
+        self.first_row + (index as u32) < call.group * self.visibility.tokens
     }
 
     /// The call's row behind the block's `index`th. A block that is not full repeats its last.
     pub fn row(&self, call: &Call, index: usize) -> u32 {
-        min(self.first_row + index as u32, call.rows() - 1)
+        min(self.first_row + index as u32, call.group * self.visibility.tokens - 1)
     }
 
     /// The first coded position that the block's `index`th row reads.
     pub fn coded_start(&self, call: &Call, index: usize, #[comptime] layout: Layout) -> u32 {
-        let visible = call.visible(self.row(call, index), call.length(self.stored));
+        let visible = self.visibility.visible(call, self.row(call, index));
         max(first_seen(visible as usize, layout), comptime!(layout.format().sink_tokens())) as u32
     }
 
     /// The end of the coded positions that the block's `index`th row reads.
     pub fn coded_end(&self, call: &Call, index: usize, #[comptime] layout: Layout) -> u32 {
-        let visible = call.visible(self.row(call, index), call.length(self.stored));
+        let visible = self.visibility.visible(call, self.row(call, index));
         coded_end(visible as usize, layout) as u32
     }
 
     /// The float at which the partial result of the block's `index`th row starts.
     pub fn partial_start(&self, call: &Call, index: usize, #[comptime] spec: Spec) -> usize {
-        call.partial_index(self.stream, self.first_row + index as u32, self.split)
-            * comptime!(4 * partial_quads(spec))
+        call.partial_index(
+            self.stream,
+            self.first_row + index as u32,
+            self.split,
+            comptime!(spec.layout),
+        ) * comptime!(4 * partial_quads(spec))
     }
 }
 
-/// Whole tiles of positions, from `start` up to `stop`.
+/// The positions from `start` up to `stop`.
 #[derive(CubeType, Clone, Copy)]
 pub(super) struct Span {
     pub start: u32,

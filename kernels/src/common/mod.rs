@@ -3,14 +3,20 @@
 pub(crate) mod bits;
 pub(crate) mod codes;
 pub(crate) mod decoder;
+pub(crate) mod descriptor;
 pub(crate) mod fields;
+#[cfg(feature = "cuda")]
+pub(crate) mod lowering;
 pub(crate) mod projection;
 pub(crate) mod rotation;
 pub(crate) mod small_rotation;
 pub(crate) mod spec;
 pub(crate) mod tokens;
 
+use cubecl::ir::FloatKind;
 use cubecl::prelude::*;
+use cubecl::server::Handle;
+use turboquant_core::Precision;
 
 /// Four floats: the widest access to shared memory.
 pub(crate) type Quad = Vector<f32, Const<4>>;
@@ -68,4 +74,20 @@ pub(crate) fn dot(left: Quad, right: Quad) -> f32 {
         sum = fma(left.extract(index), right.extract(index), sum);
     }
     sum
+}
+
+/// All of a buffer, as a kernel's argument.
+pub(crate) fn whole(handle: &Handle, element_bytes: usize) -> BufferArg {
+    // SAFETY: the length is the buffer's own.
+    unsafe {
+        BufferArg::from_raw_parts(handle.clone(), handle.size_in_used() as usize / element_bytes)
+    }
+}
+
+pub(crate) fn element_type(precision: Precision) -> ElemType {
+    ElemType::Float(match precision {
+        Precision::F32 => FloatKind::F32,
+        Precision::F16 => FloatKind::F16,
+        Precision::Bf16 => FloatKind::BF16,
+    })
 }

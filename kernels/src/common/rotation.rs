@@ -83,7 +83,7 @@ impl Rotator {
                 let unit = UNIT_POS as usize - self.segment + source;
                 sum = self.add_mixed(
                     sum,
-                    exchange.quads[exchange.place(quad, unit)],
+                    exchange.quads[exchange.index_of(quad, unit)],
                     source,
                     direction,
                 );
@@ -123,7 +123,7 @@ impl Exchange {
         Exchange::over(Shared::<[Quad]>::new_slice(comptime!(SEGMENT_QUADS * units)), units)
     }
 
-    /// In memory that has another use later: [`SEGMENT_QUADS`] for each unit, or more.
+    /// In memory that has another use later: room for what each unit writes, or more.
     pub fn over(quads: Shared<[Quad]>, #[comptime] units: usize) -> Exchange {
         Exchange { quads, units }
     }
@@ -132,24 +132,24 @@ impl Exchange {
         let channels = values.len();
         #[unroll]
         for quad in 0..comptime!(channels / 4) {
-            let place = self.place(quad, UNIT_POS as usize);
-            self.quads[place] = quad_of(values, quad);
+            let at = self.index_of(quad, UNIT_POS as usize);
+            self.quads[at] = quad_of(values, quad);
         }
     }
 
     /// A quad of what some unit wrote.
     pub fn quad(&self, unit: usize, quad: usize) -> Quad {
-        self.quads[self.place(quad, unit)]
+        self.quads[self.index_of(quad, unit)]
     }
 
     /// One value of what this unit wrote.
     pub fn read(&self, index: usize) -> f32 {
-        self.quads[self.place(index / 4, UNIT_POS as usize)].extract_dynamic(index % 4)
+        self.quads[self.index_of(index / 4, UNIT_POS as usize)].extract_dynamic(index % 4)
     }
 
     /// `[SEGMENT_QUADS, units]`, with each eight units, which span the banks once, in another order.
     /// So neither neighbouring units nor the same segment of neighbouring vectors share a bank.
-    fn place(&self, quad: usize, unit: usize) -> usize {
+    fn index_of(&self, quad: usize, unit: usize) -> usize {
         // The bound lets the compiler fold each quad's offset into its instruction, and not hold an address
         // for it.
         quad * self.units + min(unit ^ (unit / 8 % 8), comptime!(self.units - 1))

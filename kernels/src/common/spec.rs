@@ -1,6 +1,5 @@
 //! A layout as kernels know it at compile time, and the constant tables that go with it.
 
-use crate::KernelError;
 use turboquant_core::codebook::{Codebook, highest_uniform_level};
 use turboquant_core::{Codec, Format, Layout, Matrix, Rotation, Side, SideLayout};
 
@@ -60,6 +59,16 @@ impl SideSpec {
         self.part.second.filter(|field| field.stride == 1).map(|field| field.first / 2)
     }
 
+    /// The words that a `Rotator` reads: the signs, and then the mix.
+    pub fn rotation_words(&self) -> Vec<u32> {
+        rotation_words(self.seed, self.part)
+    }
+
+    /// The same side, where those words start a buffer.
+    pub fn with_rotation_first(self) -> Self {
+        Self { rotation_start: 0, ..self }
+    }
+
     /// Bit `s` is set if the rotation negates this channel of segment `s`.
     pub fn signs_by_segment(&self, channel: usize) -> u32 {
         let rotation = Rotation::new(self.seed, self.part.side, self.part.segments());
@@ -80,15 +89,12 @@ pub(crate) struct Spec {
 }
 
 impl Spec {
-    /// The spec, and the words of its constants.
-    pub fn new(layout: Layout) -> Result<(Self, Vec<u32>), KernelError> {
-        if !layout.format().is_fused() {
-            return Err(KernelError::Format { format: layout.format() });
-        }
+    /// The spec of a [fused](Format::is_fused) format, and the words of its constants.
+    pub fn new(layout: Layout) -> (Self, Vec<u32>) {
         let mut words = Vec::new();
         let keys = push_side(&mut words, &layout, Side::Keys, None);
         let values = push_side(&mut words, &layout, Side::Values, Some(keys));
-        Ok((Self { layout, keys, values }, words))
+        (Self { layout, keys, values }, words)
     }
 
     pub fn format(&self) -> Format {
@@ -132,6 +138,12 @@ impl Spec {
     }
 }
 
+fn rotation_words(seed: Option<u64>, part: SideLayout) -> Vec<u32> {
+    let rotation = Rotation::new(seed, part.side, part.segments());
+    let mix = rotation.mix().as_flattened().iter().map(|weight| weight.to_bits());
+    rotation.signs().iter().copied().chain(mix).collect()
+}
+
 fn push_side(
     words: &mut Vec<u32>,
     layout: &Layout,
@@ -141,9 +153,7 @@ fn push_side(
     let part = layout.side(side);
     let rotation_start = words.len();
     let seed = Rotation::seed_of(layout.format());
-    let rotation = Rotation::new(seed, side, part.segments());
-    words.extend(rotation.signs());
-    words.extend(rotation.mix().as_flattened().iter().map(|weight| weight.to_bits()));
+    words.extend(rotation_words(seed, part));
 
     let projection_start = words.len();
     if let Codec::Qjl(_) = part.codec {

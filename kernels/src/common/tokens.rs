@@ -20,11 +20,31 @@ pub(crate) struct Strided<E: Float, N: Size> {
 impl<E: Float, N: Size> Strided<E, N> {
     /// The `column`th vector of a token.
     pub fn read(&self, sequence: usize, head: usize, token: usize, column: usize) -> Vector<E, N> {
-        let row =
-            sequence * self.sequence_stride + head * self.head_stride + token * self.token_stride;
+        self.data[self.start(sequence, head, token) + self.offset(column)]
+    }
+
+    /// Where the first vector of a token is.
+    fn start(&self, sequence: usize, head: usize, token: usize) -> usize {
+        sequence * self.sequence_stride + head * self.head_stride + token * self.token_stride
+    }
+
+    /// Sets the `column`th vector of a token.
+    pub fn write(
+        &mut self,
+        sequence: usize,
+        head: usize,
+        token: usize,
+        column: usize,
+        vector: Vector<E, N>,
+    ) {
+        let at = self.start(sequence, head, token) + self.offset(column);
+        self.data[at] = vector;
+    }
+
+    /// Vectors are wider than an element only where channels are contiguous.
+    fn offset(&self, column: usize) -> usize {
         let width = N::value();
-        // Vectors are wider than an element only where channels are contiguous.
-        self.data[row + if comptime!(width == 1) { column * self.channel_stride } else { column }]
+        if comptime!(width == 1) { column * self.channel_stride } else { column }
     }
 
     /// The tensor of the same strides whose first vector is this one's `first`.
@@ -59,67 +79,63 @@ impl<E: Float, N: Size> Strided<E, N> {
     }
 }
 
-/// Where a stream's exact tokens are. If `homes` is not zero, the lengths list that from there on.
-#[cube]
-pub(crate) fn home_of(lengths: &[u32], homes: usize, stream: usize) -> usize {
-    select(homes == 0, stream, lengths[homes + stream] as usize)
-}
-
 /// The element of the exact tokens at which a stream's row starts.
 #[cube]
-pub(crate) fn row_start(home: usize, #[comptime] layout: Layout) -> usize {
-    home * comptime!(layout.exact_elements_per_head())
+pub(crate) fn row_start(exact_row: usize, #[comptime] layout: Layout) -> usize {
+    exact_row * comptime!(layout.exact_elements_per_head())
 }
 
 /// The one at which the slot of `position` does.
 #[cube]
-pub(crate) fn slot_start(home: usize, position: usize, #[comptime] layout: Layout) -> usize {
+pub(crate) fn slot_start(exact_row: usize, position: usize, #[comptime] layout: Layout) -> usize {
     let sinks = comptime!(layout.format().sink_tokens());
     let ring_slot = sinks + position % comptime!(layout.format().ring_tokens());
-    row_start(home, layout)
+    row_start(exact_row, layout)
         + select(position < sinks, position, ring_slot) * comptime!(layout.slot_elements())
 }
 
 /// The one at which a side of that slot does.
 #[cube]
 pub(crate) fn exact_start(
-    home: usize,
+    exact_row: usize,
     position: usize,
     #[comptime] part: SideLayout,
     #[comptime] layout: Layout,
 ) -> usize {
-    slot_start(home, position, layout) + comptime!(part.exact_start)
+    slot_start(exact_row, position, layout) + comptime!(part.exact_start)
 }
 
 /// A stream's factor on a channel of its keys. In the padding it is the last channel's.
 #[cube]
 pub(crate) fn balance_of<E: Float>(
     exact: &[E],
-    home: usize,
+    exact_row: usize,
     channel: usize,
     #[comptime] layout: Layout,
 ) -> E {
-    let first = row_start(home, layout) + comptime!(layout.balance_start());
+    let first = row_start(exact_row, layout) + comptime!(layout.balance_start());
     exact[first + min(channel, comptime!(layout.keys().dim - 1))]
 }
 
-/// The `column`th vector of an unquantized token: an exact one below `stored`, else of the chunk.
+/// The `column`th vector of an unquantized token: an exact one below `stored`, else of the chunk, in which that
+/// position is `first_token`.
 #[cube]
 pub(crate) fn read_original<E: Float, N: Size>(
     exact: &[Vector<E, N>],
     chunk: &Strided<E, N>,
     stream: usize,
-    home: usize,
+    exact_row: usize,
     stored: usize,
+    first_token: usize,
     position: usize,
     column: usize,
     #[comptime] part: SideLayout,
     #[comptime] layout: Layout,
 ) -> Vector<E, N> {
     if position < stored {
-        exact[exact_start(home, position, part, layout) / N::value() + column]
+        exact[exact_start(exact_row, position, part, layout) / N::value() + column]
     } else {
-        chunk.read_stream(stream, position - stored, column, layout)
+        chunk.read_stream(stream, first_token + position - stored, column, layout)
     }
 }
 
@@ -138,35 +154,6 @@ pub(crate) fn first_seen(visible: usize, #[comptime] layout: Layout) -> usize {
     } else {
         0usize.runtime()
     }
-}
-
-/// Each sequence's pages.
-#[derive(CubeLaunch, CubeType)]
-pub(crate) struct Pages {
-    pub ids: Box<[u32]>,
-    pub per_sequence: usize,
-}
-
-#[cube]
-impl Pages {
-    /// The id of the page that holds `position` of a stream. It is one of the stream's whatever the
-    /// position.
-    pub fn id(&self, stream: usize, position: usize, #[comptime] layout: Layout) -> usize {
-        let page = position / comptime!(layout.page_tokens());
-        let place = if comptime!(layout.sliding_window().is_some()) {
-            page % self.per_sequence
-        } else {
-            min(page, self.per_sequence - 1)
-        };
-        self.ids[stream / comptime!(layout.kv_heads()) * self.per_sequence + place] as usize
-    }
-}
-
-/// `stored + added` if that many tokens fit, else `stored`. A replayed graph runs no host check,
-/// so this is what keeps a step too many inside the pool.
-#[cube]
-pub(crate) fn length_after(stored: u32, added: u32, capacity: u32) -> u32 {
-    select(added <= capacity - stored, stored + added, stored)
 }
 
 /// The word of the pool at which a stream's block of page `id` starts.

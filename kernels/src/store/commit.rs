@@ -3,6 +3,7 @@
 use super::samples::read_sample;
 use super::{Growth, StoreBlueprint};
 use crate::common::cube_index;
+use crate::common::descriptor::{Descriptor, FIRST_TOKEN, TOKENS};
 use crate::common::tokens::{Strided, slot_start};
 use cubecl::prelude::*;
 use turboquant_core::Layout;
@@ -14,7 +15,7 @@ pub(super) fn keep_exact<E: Float, N: Size>(
     queries: &Strided<E, N>,
     group: usize,
     exact: &mut [Vector<E, N>],
-    home: usize,
+    exact_row: usize,
     growth: &Growth,
     #[comptime] blueprint: StoreBlueprint,
 ) {
@@ -35,7 +36,7 @@ pub(super) fn keep_exact<E: Float, N: Size>(
         let token = select(candidate < sinks, candidate, candidate + tokens - candidates);
         let position = growth.stored + token;
         if position < sinks || position + ring >= growth.length {
-            let column = index % columns;
+            let (token, column) = (growth.token(position), index % columns);
             let vector = if column < value_column {
                 keys.read_stream(growth.stream, token, column, layout)
             } else if column < sample_column {
@@ -51,19 +52,19 @@ pub(super) fn keep_exact<E: Float, N: Size>(
                     layout,
                 )
             };
-            exact[slot_start(home, position, layout) / width + column] = vector;
+            exact[slot_start(exact_row, position, layout) / width + column] = vector;
         }
     }
 }
 
-/// Gives each stream's last token its query among those at `token`. A cube takes a stream.
+/// Gives each stream's last token the last of its queries. A cube takes a stream.
 #[cube(launch_unchecked)]
 pub(super) fn keep_queries<E: Float, N: Size>(
     queries: &Strided<E, N>,
     exact: &mut [Vector<E, N>],
+    descriptor: &Descriptor,
     lengths: &[u32],
     group: usize,
-    token: usize,
     streams: usize,
     #[comptime] layout: Layout,
     #[define(E)] _element: ElemType,
@@ -74,9 +75,12 @@ pub(super) fn keep_queries<E: Float, N: Size>(
     }
     let length = lengths[stream] as usize;
     let width = N::value();
-    let columns = select(length > 0, comptime!(layout.keys().dim / width), 0usize);
+    let tokens = descriptor.field(stream, TOKENS, layout) as usize;
+    let token = descriptor.field(stream, FIRST_TOKEN, layout) as usize + tokens - 1;
+    let exact_row = descriptor.exact_row(stream, layout);
+    let columns = select(length > 0 && tokens > 0, comptime!(layout.keys().dim / width), 0usize);
     for column in range_stepped(UNIT_POS as usize, columns, CUBE_DIM as usize) {
-        let first = slot_start(stream, length - 1, layout) + comptime!(layout.sample_start());
+        let first = slot_start(exact_row, length - 1, layout) + comptime!(layout.sample_start());
         exact[first / width + column] =
             read_sample(queries, group, stream, length - 1, token, column, layout);
     }

@@ -2,12 +2,13 @@
 
 use super::header::Header;
 use super::planes::Planes;
-use super::quantize::{Quantizer, Seat};
+use super::quantize::{Quantizer, Target};
 use super::{Growth, StoreBlueprint};
 use crate::common::bits::to_bf16_pair;
+use crate::common::descriptor::Descriptor;
 use crate::common::rotation::{Rotator, SEGMENT_QUADS};
 use crate::common::spec::SideSpec;
-use crate::common::tokens::{Pages, Strided, block_start, coded_end, exact_start};
+use crate::common::tokens::{Strided, block_start, coded_end, exact_start};
 use crate::common::{Quad, is_within};
 use cubecl::prelude::*;
 use turboquant_core::{SEGMENT, Side};
@@ -31,9 +32,8 @@ pub(super) fn encode_pages<E: Float, N: Size>(
     queries: &Strided<E, N>,
     group: usize,
     exact: &[Vector<E, N>],
-    lengths: &[u32],
     constants: &[u32],
-    pages: &Pages,
+    descriptor: &Descriptor,
     pool: &mut [u32],
     scratch: &mut Shared<[Quad]>,
     growth: &Growth,
@@ -69,13 +69,14 @@ pub(super) fn encode_pages<E: Float, N: Size>(
         let block = block_start(id, growth.stream, layout);
         let mut given = Given::<E, N>::new(blueprint);
         if loads_early {
-            given.load(keys, values, exact, lengths, growth, start + token, slice, stop);
+            given.load(keys, values, exact, descriptor, growth, start + token, slice, stop);
         }
         planes.open(&*pool, block, start % page_tokens);
         if comptime!(layout.format().has_key_offsets()) {
-            let home = growth.home(lengths);
+            let exact_row = own_row(descriptor, growth, blueprint);
             header.prepare(
-                keys, queries, group, exact, home, constants, pool, scratch, growth, block, start,
+                keys, queries, group, exact, exact_row, constants, pool, scratch, growth, block,
+                start,
             );
         }
 
@@ -85,10 +86,10 @@ pub(super) fn encode_pages<E: Float, N: Size>(
             let is_token = token < tokens_per_pass && position < stop;
             let has_key = is_token && slice < comptime!(blueprint.slices(spec.keys));
             let has_value = is_token && slice < comptime!(blueprint.slices(spec.values));
-            let key_seat = Seat { active: has_key, slice, block, row };
-            let value_seat = Seat { active: has_value, slice, block, row };
+            let key_target = Target { active: has_key, slice, block, row };
+            let value_target = Target { active: has_value, slice, block, row };
             if pass != start || comptime!(!loads_early).runtime() {
-                given.load(keys, values, exact, lengths, growth, position, slice, stop);
+                given.load(keys, values, exact, descriptor, growth, position, slice, stop);
             }
 
             let mut channels = widen(&given.key);
@@ -103,7 +104,7 @@ pub(super) fn encode_pages<E: Float, N: Size>(
                 &header,
                 constants,
                 pool,
-                &key_seat,
+                &key_target,
                 comptime!(Side::Keys),
             );
             let mut channels = widen(&given.value);
@@ -113,7 +114,7 @@ pub(super) fn encode_pages<E: Float, N: Size>(
                 &header,
                 constants,
                 pool,
-                &value_seat,
+                &value_target,
                 comptime!(Side::Values),
             );
             if is_token && slice == 0 {
@@ -128,9 +129,19 @@ pub(super) fn encode_pages<E: Float, N: Size>(
             }
         }
         page += cubes;
-        id = pages.id(growth.stream, page * page_tokens, layout);
+        id = descriptor.page(growth.stream, page * page_tokens, layout);
         planes.write(pool, block, start % page_tokens, (stop - 1) % page_tokens + 1);
     }
+}
+
+/// Read again where it is used: held in a register through the encoder's loop, it causes a spill.
+#[cube]
+fn own_row(
+    descriptor: &Descriptor,
+    growth: &Growth,
+    #[comptime] blueprint: StoreBlueprint,
+) -> usize {
+    descriptor.exact_row(growth.stream, comptime!(blueprint.spec.layout))
 }
 
 /// A unit's slices of a token as they were given, with zeros for the padding.
@@ -156,7 +167,7 @@ impl<E: Float, N: Size> Given<E, N> {
         keys: &Strided<E, N>,
         values: &Strided<E, N>,
         exact: &[Vector<E, N>],
-        lengths: &[u32],
+        descriptor: &Descriptor,
         growth: &Growth,
         position: usize,
         slice: usize,
@@ -168,7 +179,7 @@ impl<E: Float, N: Size> Given<E, N> {
             &mut self.key,
             keys,
             exact,
-            lengths,
+            descriptor,
             growth,
             position,
             slice,
@@ -180,7 +191,7 @@ impl<E: Float, N: Size> Given<E, N> {
             &mut self.value,
             values,
             exact,
-            lengths,
+            descriptor,
             growth,
             position,
             slice,
@@ -196,7 +207,7 @@ fn load_slice<E: Float, N: Size>(
     vectors: &mut Array<Vector<E, N>>,
     chunk: &Strided<E, N>,
     exact: &[Vector<E, N>],
-    lengths: &[u32],
+    descriptor: &Descriptor,
     growth: &Growth,
     position: usize,
     slice: usize,
@@ -217,7 +228,8 @@ fn load_slice<E: Float, N: Size>(
     }
     // One branch for all loads: `read_original` would take one for each.
     if active && position < growth.stored {
-        let start = exact_start(growth.home(lengths), position, part, layout) / width;
+        let start =
+            exact_start(own_row(descriptor, growth, blueprint), position, part, layout) / width;
         #[unroll]
         for load in 0..loads {
             if is_within(first + load, columns, comptime!(SEGMENT / width)) {
@@ -228,12 +240,8 @@ fn load_slice<E: Float, N: Size>(
         #[unroll]
         for load in 0..loads {
             if is_within(first + load, columns, comptime!(SEGMENT / width)) {
-                vectors[load] = chunk.read_stream(
-                    growth.stream,
-                    position - growth.stored,
-                    first + load,
-                    layout,
-                );
+                vectors[load] =
+                    chunk.read_stream(growth.stream, growth.token(position), first + load, layout);
             }
         }
     }

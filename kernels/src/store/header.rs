@@ -65,7 +65,7 @@ impl Header {
         queries: &Strided<E, N>,
         group: usize,
         exact: &[Vector<E, N>],
-        home: usize,
+        exact_row: usize,
         constants: &[u32],
         pool: &mut [u32],
         scratch: &mut Shared<[Quad]>,
@@ -81,10 +81,20 @@ impl Header {
             || start == comptime!(layout.format().sink_tokens());
         let mut anchor = 0usize.runtime();
         if is_protected {
-            anchor = read_anchor(exact, home, layout);
+            anchor = read_anchor(exact, exact_row, layout);
         }
         if opens_page {
-            self.compute(keys, queries, group, exact, home, scratch, growth, start, start < anchor);
+            self.compute(
+                keys,
+                queries,
+                group,
+                exact,
+                exact_row,
+                scratch,
+                growth,
+                start,
+                start < anchor,
+            );
         }
 
         for quad in
@@ -94,13 +104,13 @@ impl Header {
             let mut factors = Quad::new(1.0f32);
             let mut words = Array::<u32>::new(comptime!(2 * blueprint.spec.page_vectors()));
             if is_protected {
-                factors = read_factors(exact, home, quad, layout);
+                factors = read_factors(exact, exact_row, quad, layout);
             }
             if opens_page {
                 #[unroll]
                 for word in 0..words.len() {
                     let own = if comptime!(word < 2) {
-                        self.quads[self.place(OFFSET, quad)]
+                        self.quads[self.index_of(OFFSET, quad)]
                     } else {
                         self.quads[comptime!(DIRECTION * side.quads()) + quad]
                     };
@@ -203,7 +213,7 @@ impl Header {
         queries: &Strided<E, N>,
         group: usize,
         exact: &[Vector<E, N>],
-        home: usize,
+        exact_row: usize,
         scratch: &mut Shared<[Quad]>,
         growth: &Growth,
         start: usize,
@@ -215,7 +225,8 @@ impl Header {
         let unit = UNIT_POS as usize;
         for first_quad in range_stepped(0usize, quads, COLUMNS) {
             let mut offset = stage(
-                keys, 1usize, exact, home, growth, start, first_quad, scratch, 0usize, blueprint,
+                keys, 1usize, exact, exact_row, growth, start, first_quad, scratch, 0usize,
+                blueprint,
             );
             if unit < COLUMNS && first_quad + unit < quads {
                 if is_repeat {
@@ -223,7 +234,7 @@ impl Header {
                         keys,
                         1usize,
                         exact,
-                        home,
+                        exact_row,
                         growth,
                         start,
                         first_quad + unit,
@@ -242,12 +253,12 @@ impl Header {
             for round in 0..rounds {
                 let first_quad = round % stagings * COLUMNS;
                 let sample_start = comptime!(layout.sample_start());
-                let factors = read_factors(exact, home, first_quad + unit % COLUMNS, layout);
+                let factors = read_factors(exact, exact_row, first_quad + unit % COLUMNS, layout);
                 let mean = stage(
                     queries,
                     group,
                     exact,
-                    home,
+                    exact_row,
                     growth,
                     start,
                     first_quad,
@@ -268,7 +279,7 @@ impl Header {
         sync_cube();
     }
 
-    fn place(&self, #[comptime] vector: usize, quad: usize) -> usize {
+    fn index_of(&self, #[comptime] vector: usize, quad: usize) -> usize {
         let side = comptime!(self.blueprint.spec.keys);
         let slice_quads = comptime!(self.blueprint.slice_quads);
         comptime!(vector * side.quads())
@@ -277,8 +288,8 @@ impl Header {
     }
 
     fn set(&mut self, #[comptime] vector: usize, quad: usize, value: Quad) {
-        let place = self.place(vector, quad);
-        self.quads[place] = value;
+        let at = self.index_of(vector, quad);
+        self.quads[at] = value;
     }
 
     fn get(&self, #[comptime] vector: usize, slice: usize, #[comptime] quad: usize) -> Quad {

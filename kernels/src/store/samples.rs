@@ -9,8 +9,7 @@ use cubecl::prelude::*;
 use turboquant_core::Layout;
 use turboquant_core::protection::{LARGEST_SAMPLE, SAMPLES};
 
-/// Quads of channels at a time. So many of each token fill the scratch of the smallest cube, and so no sum's
-/// order depends on the plan.
+/// Quads of channels at a time. It is the same for any cube, so that no sum's order depends on the plan.
 pub(super) const COLUMNS: usize = 32;
 
 /// The `column`th vector of the query that a token keeps: that of each head of its group in turn.
@@ -62,7 +61,7 @@ pub(super) fn token_quad<E: Float, N: Size>(
     chunk: &Strided<E, N>,
     group: usize,
     exact: &[Vector<E, N>],
-    home: usize,
+    exact_row: usize,
     growth: &Growth,
     position: usize,
     quad: usize,
@@ -75,14 +74,14 @@ pub(super) fn token_quad<E: Float, N: Size>(
     for load in 0..vectors.len() {
         let column = column_of(quad, load, width, layout);
         vectors[load] = if position < growth.stored {
-            exact[(slot_start(home, position, layout) + slot_element) / width + column]
+            exact[(slot_start(exact_row, position, layout) + slot_element) / width + column]
         } else {
             read_sample(
                 chunk,
                 group,
                 growth.stream,
                 position,
-                position - growth.stored,
+                growth.token(position),
                 column,
                 layout,
             )
@@ -132,7 +131,7 @@ pub(super) fn stage<E: Float, N: Size>(
     chunk: &Strided<E, N>,
     group: usize,
     exact: &[Vector<E, N>],
-    home: usize,
+    exact_row: usize,
     growth: &Growth,
     start: usize,
     first_quad: usize,
@@ -149,7 +148,7 @@ pub(super) fn stage<E: Float, N: Size>(
             chunk,
             group,
             exact,
-            home,
+            exact_row,
             growth,
             start + index / COLUMNS,
             quad,

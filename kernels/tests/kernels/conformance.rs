@@ -1,12 +1,12 @@
 //! Every conformance case, on every routine.
 
-use turboquant_autotune::default_plan_of;
-use turboquant_core::verify::Case;
-use turboquant_kernels::{KernelSubject, Routine};
+use turboquant_kernels::Routine;
 use turboquant_testkit::Suite;
+use turboquant_verify::{Case, GpuSubject};
 
 /// Run again as on a device with WebGPU's least limit on buffers.
-const WITH_LEAST_BINDINGS: [&str; 2] = ["length/chunks_around_the_ring", "number/outliers"];
+const WITH_LEAST_BINDINGS: [&str; 3] =
+    ["mixed/packed", "length/chunks_around_the_ring", "number/outliers"];
 
 pub fn register(suite: &mut Suite) {
     if suite.gpus().is_empty() {
@@ -16,22 +16,20 @@ pub fn register(suite: &mut Suite) {
     }
     for name in WITH_LEAST_BINDINGS {
         suite.on_each_gpu(&format!("least_bindings::{name}"), move |gpu| {
-            let mut subject =
-                KernelSubject::new(gpu.device.client(), Routine::Portable, default_plan_of);
+            let mut subject = GpuSubject::new(gpu.device.client(), Routine::Portable);
             subject.has_least_bindings = true;
-            let case = Case::all().into_iter().find(|case| case.name() == name);
-            case.ok_or("there is no such case")?.run(&subject).map(drop)
+            Case::named(name)?.run(&subject).map(drop)
         });
     }
     for gpu in suite.gpus() {
         for &routine in Routine::ALL {
-            let subject = KernelSubject::new(gpu.device.client(), routine, default_plan_of);
+            let subject = GpuSubject::new(gpu.device.client(), routine);
             for case in Case::all() {
                 let name = format!("{}::{routine}::{}", gpu.label(), case.name());
                 let subject = subject.clone();
-                match subject.supports(&case.setup()) {
-                    Err(reason) => suite.ignore(name, reason),
-                    Ok(()) => suite.test(name.clone(), move || {
+                match subject.lacks(&case.setup()) {
+                    Some(reason) => suite.ignore(name, reason),
+                    None => suite.test(name.clone(), move || {
                         let error = case.run(&subject)?;
                         if std::env::var_os("TURBOQUANT_TEST_ERRORS").is_some() {
                             eprintln!("{name}: largest relative error {error:.1e}");

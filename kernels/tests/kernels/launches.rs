@@ -1,111 +1,44 @@
-//! What the launch code promises: refusals, limits, and replay.
+//! What the launch code promises: refusals, limits, and the same bytes under any plan.
 
-use cubecl::bytes::Bytes;
-use turboquant_autotune::default_plan;
-use turboquant_core::verify::{HostTensor, compare_vectors};
+use crate::fixture::{DIM, Fixture, Result, layout, request};
 use turboquant_core::{
-    Format, HeadShape, Layout, Masking, PageTable, Precision, QueryShape, Side, Workload,
+    HeadShape, Layout, Masking, Operation, PageTable, Precision, StepSequence, Workload,
 };
-use turboquant_kernels::{
-    AttentionPlan, Chunk, DeviceCache, DeviceTensor, Gpu, KernelError, Kernels, Queries,
-    SplitTable, StorePlan,
-};
+use turboquant_kernels::{CacheBuffers, Chunk, DeviceTensor, Gpu, KernelError, Kernels, StorePlan};
+use turboquant_runtime::gpu::schedule;
+use turboquant_runtime::plans::{Plan, default_plan};
 use turboquant_testkit::{Outcome, Suite, register};
+use turboquant_verify::{HostTensor, Tolerance, compare_vectors};
+
+const LARGE_POOL: u64 = 4 << 30;
 
 pub fn register(suite: &mut Suite) {
-    register!(suite.alone_on_each_gpu: a_captured_step_replays_as_the_sequence_grows);
     register!(suite.on_each_gpu:
-        a_chunk_that_does_not_fit_is_dropped,
         a_pool_past_the_largest_buffer_is_refused,
-        a_pool_over_4_gib_has_its_last_page_or_is_refused,
         a_learned_sink_counts_once_in_any_splits,
         scratch_does_not_grow_with_the_context,
         bad_arguments_are_refused,
         a_long_append_codes_its_last_vectors,
         more_rows_than_a_grid_axis_are_all_attended,
-        a_ragged_batch_gives_each_sequence_its_own_result,
         every_store_plan_writes_the_same_bytes,
         steps_write_the_bytes_of_a_long_chunk,
         narrower_loads_give_the_same_bits,
     );
-}
-
-const DIM: usize = 64;
-
-struct Fixture {
-    kernels: Kernels,
-    cache: DeviceCache,
-}
-
-impl Fixture {
-    fn new(gpu: &Gpu, kv_heads: usize, pages: usize) -> Self {
-        let layout = Layout::new(Format::default(), HeadShape::new(kv_heads, DIM)).unwrap();
-        let kernels = Kernels::new(&gpu.device.client(), layout).unwrap();
-        let table = PageTable::interleaved(1, pages).unwrap();
-        let cache = DeviceCache::new(&kernels, &table, Precision::F32).unwrap();
-        Self { kernels, cache }
+    for gpu in suite.gpus() {
+        let name = format!("{}::a_pool_over_4_gib_has_its_last_page", gpu.label());
+        if gpu.capabilities.buffer_bytes > LARGE_POOL + (8 << 20) {
+            suite.test(name, move || a_pool_over_4_gib_has_its_last_page(&gpu));
+        } else {
+            suite.ignore(name, "the device has no buffer over 4 GiB");
+        }
     }
-
-    fn upload(&self, tensor: &HostTensor) -> DeviceTensor {
-        DeviceTensor::upload(self.kernels.client(), tensor, Precision::F32).unwrap()
-    }
-
-    fn download(&self, tensor: &DeviceTensor) -> HostTensor {
-        tensor.download(self.kernels.client()).unwrap()
-    }
-
-    fn chunk(&self, tokens: &HostTensor) -> Chunk {
-        Chunk::new(self.upload(tokens), self.upload(tokens))
-    }
-
-    fn append(&mut self, tokens: &HostTensor) -> Result<(), KernelError> {
-        let chunk = self.chunk(tokens);
-        self.kernels.append(&mut self.cache, &chunk)
-    }
-
-    fn queries(&self, queries: &HostTensor, masking: Masking) -> (Queries, AttentionPlan) {
-        let [_, heads, tokens, _] = queries.dims();
-        let shape = QueryShape { group: heads / self.kernels.layout().kv_heads(), tokens, masking };
-        let workload = Workload {
-            sequences: 1,
-            context: self.cache.capacity(),
-            queries: shape,
-            precision: Precision::F32,
-        };
-        (
-            Queries::new(self.upload(queries), masking, 0.125),
-            default_plan(&self.kernels, workload).unwrap(),
-        )
-    }
-
-    fn values(&self, length: usize) -> HostTensor {
-        self.download(&self.kernels.dequantize(&self.cache, Side::Values, 0..length).unwrap())
-    }
-
-    fn length(&self) -> u32 {
-        self.kernels.lengths(&self.cache).unwrap()[0]
-    }
-}
-
-fn a_chunk_that_does_not_fit_is_dropped(gpu: &Gpu) -> Outcome {
-    let mut fixture = Fixture::new(gpu, 2, 1);
-    fixture.append(&HostTensor::normal([1, 2, 120, DIM], 1))?;
-    let before = fixture.values(120);
-    for tokens in [9, 400] {
-        fixture.append(&HostTensor::normal([1, 2, tokens, DIM], 2))?;
-        assert_eq!(fixture.length(), 120);
-        assert_eq!(fixture.values(120), before);
-    }
-    fixture.append(&HostTensor::normal([1, 2, 8, DIM], 2))?;
-    assert_eq!(fixture.length(), 128);
-    Ok(())
 }
 
 fn a_pool_past_the_largest_buffer_is_refused(gpu: &Gpu) -> Outcome {
     let Fixture { kernels, .. } = Fixture::new(gpu, 2, 1);
     let most = kernels.max_pool_pages();
-    kernels.check_cache(1, most, Precision::F32)?;
-    let refusal = kernels.check_cache(1, most + 1, Precision::F32).unwrap_err();
+    kernels.cache_bytes(most, 1, Precision::F32)?;
+    let refusal = kernels.cache_bytes(most + 1, 1, Precision::F32).unwrap_err();
     assert!(
         matches!(refusal, KernelError::TooLarge { needed, available, .. } if needed > available),
         "{refusal}"
@@ -113,31 +46,24 @@ fn a_pool_past_the_largest_buffer_is_refused(gpu: &Gpu) -> Outcome {
     Ok(())
 }
 
-fn a_pool_over_4_gib_has_its_last_page_or_is_refused(gpu: &Gpu) -> Outcome {
-    const SEQUENCES: usize = 8000;
-    let layout = Layout::new("k4v4+page=1024".parse()?, HeadShape::new(8, DIM))?;
-    let kernels = Kernels::new(&gpu.device.client(), layout)?;
-    assert!(4 * SEQUENCES * layout.page_words() > 4 << 30);
-    let cache =
-        match DeviceCache::new(&kernels, &PageTable::interleaved(SEQUENCES, 1)?, Precision::F32) {
-            Err(KernelError::TooLarge { available, .. })
-                if available == gpu.capabilities.buffer_bytes =>
-            {
-                return Ok(());
-            }
-            other => other?,
-        };
-    let mut fixture = Fixture { kernels, cache };
-    let ends = [0, SEQUENCES - 1]
-        .map(|sequence| (sequence, HostTensor::normal([1, 8, 40, DIM], sequence as u64)));
+fn a_pool_over_4_gib_has_its_last_page(gpu: &Gpu) -> Outcome {
+    let mut fixture = Fixture::of(gpu, layout(8), PageTable::interleaved(2, 1)?);
+    let last = LARGE_POOL.div_ceil(4 * layout(8).page_words() as u64) as u32;
+    let [bytes, _] = fixture.kernels.cache_bytes(last as usize + 1, 2, Precision::F32)?;
+    fixture.cache.pages = fixture.kernels.client().empty(bytes);
+    let ends = [(0, 0), (1, last)].map(|(slot, page)| {
+        (
+            StepSequence { slot, pages: vec![page], length: 0, tokens: 0..40 },
+            HostTensor::normal([1, 8, 40, DIM], page.into()),
+        )
+    });
     for (sequence, tokens) in &ends {
-        let chunk = fixture.chunk(tokens);
-        fixture.kernels.append_to(&mut fixture.cache, *sequence, &chunk)?;
+        let step = fixture.step(&request(Operation::Append, vec![sequence.clone()]));
+        fixture.kernels.run(&step, &fixture.cache, Some(&fixture.chunk(tokens)), None)?;
     }
-    let values =
-        fixture.download(&fixture.kernels.dequantize(&fixture.cache, Side::Values, 10..11)?);
-    for (sequence, tokens) in &ends {
-        compare_vectors(values.vector(*sequence, 7, 0), tokens.vector(0, 7, 10), 0.15)?;
+    for (sequence, tokens) in ends {
+        let values = fixture.values_of(StepSequence { length: 40, ..sequence });
+        compare_vectors(values.vector(0, 7, 10), tokens.vector(0, 7, 10), 0.15)?;
     }
     Ok(())
 }
@@ -145,38 +71,36 @@ fn a_pool_over_4_gib_has_its_last_page_or_is_refused(gpu: &Gpu) -> Outcome {
 fn a_learned_sink_counts_once_in_any_splits(gpu: &Gpu) -> Outcome {
     let mut fixture = Fixture::new(gpu, 2, 8);
     fixture.append(&HostTensor::from_fn([1, 2, 1024, DIM], |[.., channel]| channel as f32))?;
-    let values = fixture.values(1024);
+    let values = fixture.values();
     let half_mean = |channel: usize| {
         (0..1024).map(|token| values.vector(0, 1, token)[channel] / 2048.0).sum::<f32>()
     };
-    let (mut queries, plan) =
-        fixture.queries(&HostTensor::from_fn([1, 2, 1, DIM], |_| 0.0), Masking::Full);
-    queries.sink_logits =
-        Some(fixture.upload(&HostTensor::from_fn([1, 2, 1, 1], |_| 1024f32.ln())));
+    let plan = default_plan(&fixture.kernels, Workload::SMALLEST)?;
     for splits in [1, 2, 32] {
-        let output = fixture.download(&fixture.kernels.attend(
-            &fixture.cache,
-            &queries,
-            plan.with_splits(splits),
-        )?);
+        let mut attention = fixture.attention(&HostTensor::from_fn([1, 2, 1, DIM], |_| 0.0));
+        attention.sink_logits =
+            Some(fixture.upload(&HostTensor::from_fn([1, 2, 1, 1], |_| 1024f32.ln())));
+        let output = fixture.attend_with(&attention, &Plan::Attention(plan.with_splits(splits)))?;
         compare_vectors(
             output.vector(0, 1, 0),
             &(0..DIM).map(half_mean).collect::<Vec<_>>(),
-            plan.routine.tolerance().bound(),
+            Tolerance::of(plan.routine).bound(),
         )?;
     }
     Ok(())
 }
 
-/// Scratch is a partial result for each query row and split.
 fn scratch_does_not_grow_with_the_context(gpu: &Gpu) -> Outcome {
-    let Fixture { kernels, .. } = Fixture::new(gpu, 8, 1);
-    let queries = QueryShape { group: 4, tokens: 2048, masking: Masking::Causal };
-    let splits = |context| {
-        default_plan(&kernels, Workload { context, queries, ..Workload::SMALLEST })
-            .map(|plan| plan.splits)
+    let fixture = Fixture::new(gpu, 8, 1);
+    let scratch = |length: usize| {
+        let sequence =
+            StepSequence { slot: 0, pages: vec![0; length / 128 + 16], length, tokens: 0..2048 };
+        fixture.step(&request(Operation::Forward { group: 4 }, vec![sequence])).scratch_bytes()
     };
-    assert_eq!(splits(131_072)?, splits(8192)?);
+    // A partial result for each query, of its output and a little more, in at most a few splits.
+    let output = 4 * 2048 * 32 * DIM;
+    assert!((output..5 * output).contains(&scratch(8192)));
+    assert_eq!(scratch(1 << 20), scratch(8192));
     Ok(())
 }
 
@@ -185,13 +109,53 @@ fn bad_arguments_are_refused(gpu: &Gpu) -> Outcome {
     let refusal = fixture.append(&HostTensor::normal([1, 3, 5, DIM], 1)).unwrap_err();
     assert_eq!(refusal.to_string(), "expected keys of shape [1, 2, 5, 64], got [1, 3, 5, 64]");
 
-    let token = HostTensor::normal([1, 2, 1, DIM], 1);
-    let (chunk, (queries, plan)) =
-        (fixture.chunk(&token), fixture.queries(&token, Masking::Causal));
+    let (kernels, token) = (&fixture.kernels, HostTensor::normal([1, 2, 1, DIM], 1));
+    let (chunk, forward) =
+        (fixture.chunk(&token), fixture.request(Operation::Forward { group: 1 }, 1));
+    let no_splits = Plan::Attention(default_plan(kernels, Workload::SMALLEST)?.with_splits(0));
+    assert!(matches!(fixture.step_with(&forward, &no_splits), Err(KernelError::Plan { .. })));
+    assert!(matches!(
+        kernels.run(&fixture.step(&forward), &fixture.cache, Some(&chunk), None),
+        Err(KernelError::Step { .. })
+    ));
+
+    let fits = fixture.table.in_step(0, 0, 0..1);
+    let append = |sequence: StepSequence, cache: &CacheBuffers| {
+        kernels.run(
+            &fixture.step(&request(Operation::Append, vec![sequence])),
+            cache,
+            Some(&chunk),
+            None,
+        )
+    };
+    for outside in
+        [StepSequence { slot: 1, ..fits.clone() }, StepSequence { pages: vec![1], ..fits.clone() }]
+    {
+        assert_eq!(append(outside, &fixture.cache), Err(KernelError::ForeignCache));
+    }
     let refusal =
-        fixture.kernels.forward(&mut fixture.cache, &chunk, &queries, plan.with_splits(0));
-    assert!(matches!(refusal, Err(KernelError::Plan { .. })));
-    assert_eq!(fixture.length(), 0);
+        append(StepSequence { tokens: 1..2, ..fits.clone() }, &fixture.cache).unwrap_err();
+    assert_eq!(refusal.to_string(), "expected keys of shape [1, 2, 2, 64], got [1, 2, 1, 64]");
+    let other = Kernels::new(kernels.client(), layout(1))?;
+    assert_eq!(
+        other.refill(&fixture.step(&forward), &fixture.cache, 0),
+        Err(KernelError::ForeignCache)
+    );
+
+    let mut twice = schedule(kernels, &forward, &fixture.planner)?;
+    twice.parts.push(twice.parts[0].clone());
+    assert!(matches!(
+        kernels.step(&forward.sequences, &twice, None),
+        Err(KernelError::Step { .. })
+    ));
+    let old_queries = fixture.request(Operation::Attend { group: 1, masking: Masking::Causal }, 18);
+    assert!(
+        fixture
+            .step_with(&old_queries, &fixture.planner)
+            .unwrap_err()
+            .to_string()
+            .contains("are gone")
+    );
 
     let overreach =
         DeviceTensor::contiguous(chunk.keys.handle().clone(), [1, 2, 2, DIM], Precision::F32);
@@ -199,13 +163,7 @@ fn bad_arguments_are_refused(gpu: &Gpu) -> Outcome {
     let misaligned = chunk.keys.handle().clone().offset_start(2);
     let misaligned = DeviceTensor::contiguous(misaligned, [1, 1, 1, DIM], Precision::F32);
     assert!(matches!(misaligned, Err(KernelError::Strides { .. })));
-
-    for lengths in [vec![128, 129], vec![0], vec![0; 3]] {
-        let refusal = fixture.kernels.set_lengths(&fixture.cache, lengths);
-        assert_eq!(refusal, Err(KernelError::Lengths { streams: 2, capacity: 128 }));
-    }
-    fixture.kernels.set_lengths(&fixture.cache, vec![128, 7])?;
-    assert_eq!(fixture.kernels.lengths(&fixture.cache)?, [128, 7]);
+    assert!(fixture.page_bytes().iter().all(|&byte| byte == 0));
     Ok(())
 }
 
@@ -213,7 +171,7 @@ fn a_long_append_codes_its_last_vectors(gpu: &Gpu) -> Outcome {
     let mut fixture = Fixture::new(gpu, 8, 64);
     let tokens = HostTensor::normal([1, 8, 8192, DIM], 1);
     fixture.append(&tokens)?;
-    let values = fixture.values(8192);
+    let values = fixture.values();
     // 4 bits lose 9% of a vector on average.
     compare_vectors(values.data(), tokens.data(), 0.095)?;
     compare_vectors(values.vector(0, 7, 8175), tokens.vector(0, 7, 8175), 0.15)?;
@@ -230,114 +188,38 @@ fn more_rows_than_a_grid_axis_are_all_attended(gpu: &Gpu) -> Outcome {
             tensor.vector(0, head, 0)[channel]
         })
     };
-    let attend = |queries| {
-        let (queries, plan) = fixture.queries(queries, Masking::Full);
-        fixture.download(&fixture.kernels.attend(&fixture.cache, &queries, plan).unwrap())
-    };
-    let queries = repeated(&query);
-    compare_vectors(attend(&queries).data(), repeated(&attend(&query)).data(), 1e-4)?;
+    compare_vectors(
+        fixture.attend(&repeated(&query))?.data(),
+        repeated(&fixture.attend(&query)?).data(),
+        1e-4,
+    )?;
     Ok(())
 }
 
-fn a_captured_step_replays_as_the_sequence_grows(gpu: &Gpu) -> Outcome {
-    let (prompt, token) =
-        (HostTensor::normal([1, 2, 200, DIM], 1), HostTensor::normal([1, 2, 1, DIM], 2));
-    let [mut eager, mut replayed] = [(); 2].map(|()| Fixture::new(gpu, 2, 4));
-    let (chunk, (queries, plan)) = (eager.chunk(&token), eager.queries(&token, Masking::Causal));
-    let step = |fixture: &mut Fixture| {
-        fixture.kernels.forward(&mut fixture.cache, &chunk, &queries, plan).unwrap()
-    };
-    eager.append(&prompt)?;
-    replayed.append(&prompt)?;
-
-    let client = replayed.kernels.client().clone();
-    client.graph_prepare()?;
-    step(&mut replayed);
-    client.start_capture()?;
-    let output = step(&mut replayed);
-    let graph = client.stop_capture()?;
-    for _ in 0..299 {
-        // SAFETY: every buffer of the graph is alive, and used on this thread alone.
-        unsafe { graph.replay()? };
-    }
-
-    let expected = (0..300).map(|_| step(&mut eager)).last().unwrap();
-    assert_eq!(replayed.length(), 500);
-    assert_eq!(replayed.download(&output), eager.download(&expected));
-    Ok(())
-}
-
-fn a_ragged_batch_gives_each_sequence_its_own_result(gpu: &Gpu) -> Outcome {
-    let lengths = [300, 0, 3000, 17, 1100];
-    let mut batch = Fixture::new(gpu, 2, 1);
-    let table = PageTable::interleaved(lengths.len(), 24)?.shuffled(1);
-    batch.cache = DeviceCache::new(&batch.kernels, &table, Precision::F32)?;
-    let query = HostTensor::normal([1, 2, 1, DIM], 9);
-
-    let mut expected = Vec::new();
-    for (sequence, length) in lengths.into_iter().enumerate() {
-        let mut alone = Fixture::new(gpu, 2, 24);
-        if length > 0 {
-            let tokens = HostTensor::normal([1, 2, length, DIM], sequence as u64);
-            let chunk = batch.chunk(&tokens);
-            batch.kernels.append_to(&mut batch.cache, sequence, &chunk)?;
-            alone.append(&tokens)?;
-        }
-        let (queries, plan) = alone.queries(&query, Masking::Full);
-        expected.push(alone.download(&alone.kernels.attend(&alone.cache, &queries, plan)?));
-    }
-
-    let repeated = HostTensor::new([lengths.len(), 2, 1, DIM], query.data().repeat(lengths.len()));
-    let (mut queries, plan) = batch.queries(&repeated, Masking::Full);
-    let plan = plan.with_splits(7);
-    queries.split_table = Some(SplitTable::new(&batch.kernels, &lengths, plan)?);
-    let output = batch.download(&batch.kernels.attend(&batch.cache, &queries, plan)?);
-    for (given, expected) in output.data().chunks(2 * DIM).zip(&expected) {
-        compare_vectors(given, expected.data(), plan.routine.tolerance().bound())?;
-    }
-
-    let too_few = batch.kernels.attend(&batch.cache, &queries, plan.with_splits(6));
-    assert!(matches!(too_few, Err(KernelError::Plan { .. })));
-    queries.split_table = Some(SplitTable::new(&batch.kernels, &lengths[1..], plan)?);
-    let refusal = batch.kernels.attend(&batch.cache, &queries, plan).unwrap_err();
-    assert_eq!(refusal.to_string(), "expected a split table of 5 sequences, got one of 4");
-    let chunk = batch.chunk(&query);
-    let refusal = batch.kernels.append_to(&mut batch.cache, 5, &chunk).unwrap_err();
-    assert_eq!(refusal.to_string(), "there is no sequence 5: the cache has 5");
-    Ok(())
-}
-
-/// A stream's pages after `chunks` of seeded tokens with their queries, from a pool of zeros.
-fn stored_bytes(
-    gpu: &Gpu,
-    layout: Layout,
-    chunks: &[usize],
-    plan: StorePlan,
-) -> Result<Vec<u8>, Box<dyn std::error::Error + Send + Sync>> {
-    let (client, length) = (gpu.device.client(), chunks.iter().sum());
-    let kernels = Kernels::new(&client, layout)?;
-    let table = PageTable::interleaved(1, layout.pages_for(length))?;
-    let mut cache = DeviceCache::new(&kernels, &table, Precision::F32)?;
-    client
-        .write(cache.pool(), Bytes::from_bytes_vec(vec![0; cache.pool().size_in_used() as usize]));
-    let (keys, values) = (layout.keys().dim, layout.values().dim);
-    let whole = [(1, keys), (1, values), (3, keys)]
-        .map(|(heads, dim)| HostTensor::normal([1, heads, length, dim], (heads + dim) as u64));
-    let mut start = 0;
+/// A stream's pages after `chunks` of seeded tokens of uneven channels, with their queries.
+fn stored_bytes(gpu: &Gpu, layout: Layout, chunks: &[usize], plan: StorePlan) -> Result<Vec<u8>> {
+    let (length, dim) = (chunks.iter().sum(), layout.keys().dim);
+    let mut fixture =
+        Fixture::of(gpu, layout, PageTable::interleaved(1, layout.pages_for(length))?);
+    let whole = [(1, 1), (1, 2), (3, 3)].map(|(heads, seed)| {
+        HostTensor::normal([1, heads, length, dim], seed)
+            .map(|[.., channel], value| value * (1 + channel % 7 * 2) as f32)
+    });
     for &tokens in chunks {
-        let [keys, values, queries] = whole.each_ref().map(|tensor| {
-            let [_, heads, _, dim] = tensor.dims();
-            let part = HostTensor::from_fn([1, heads, tokens, dim], |[_, head, token, channel]| {
-                tensor.vector(0, head, start + token)[channel] * (1 + channel % 7 * 2) as f32
-            });
-            DeviceTensor::upload(&client, &part, Precision::F32).unwrap()
-        });
-        let mut chunk = Chunk::new(keys, values);
-        (chunk.queries, chunk.plan) = (Some(queries), plan);
-        kernels.append(&mut cache, &chunk)?;
-        start += tokens;
+        let [keys, values, queries] = whole
+            .each_ref()
+            .map(|tensor| fixture.upload(&tensor.tokens(fixture.length..fixture.length + tokens)));
+        let step =
+            fixture.step_with(&fixture.request(Operation::Append, tokens), &Plan::Store(plan))?;
+        fixture.kernels.run(
+            &step,
+            &fixture.cache,
+            Some(&Chunk { keys, values, queries: Some(queries) }),
+            None,
+        )?;
+        fixture.length += tokens;
     }
-    Ok(client.read_one(cache.pool().clone())?.to_vec())
+    Ok(fixture.page_bytes())
 }
 
 fn assert_same_bytes(given: &[u8], expected: &[u8], what: &str) {
@@ -353,12 +235,11 @@ fn assert_same_bytes(given: &[u8], expected: &[u8], what: &str) {
 }
 
 fn every_store_plan_writes_the_same_bytes(gpu: &Gpu) -> Outcome {
-    let layout = Layout::new(Format::default(), HeadShape::new(1, DIM))?;
     let stored = |units, vector_words, shared_tables| {
         let mut plan = StorePlan::default();
         (plan.units, plan.cubes_per_compute_unit) = (units, units / 64);
         (plan.vector_words, plan.shared_tables) = (vector_words, shared_tables);
-        stored_bytes(gpu, layout, &[1000], plan)
+        stored_bytes(gpu, layout(1), &[1000], plan)
     };
     assert_same_bytes(&stored(64, 1, false)?, &stored(256, 4, true)?, "the pool");
     for refusal in [stored(100, 4, true), stored(64, 0, true)] {
@@ -381,13 +262,14 @@ fn steps_write_the_bytes_of_a_long_chunk(gpu: &Gpu) -> Outcome {
 fn narrower_loads_give_the_same_bits(gpu: &Gpu) -> Outcome {
     let mut fixture = Fixture::new(gpu, 2, 4);
     fixture.append(&HostTensor::normal([1, 2, 500, DIM], 1))?;
-    let (queries, wide) = fixture.queries(&HostTensor::normal([1, 2, 1, DIM], 2), Masking::Full);
+    let wide = default_plan(&fixture.kernels, Workload { context: 500, ..Workload::SMALLEST })?;
     let mut narrow = wide;
     narrow.vector_words = 1;
     assert!(fixture.kernels.check_plan(wide)?.vector_words > 1);
     assert_eq!(fixture.kernels.check_plan(narrow)?.vector_words, 1);
-    let [wide, narrow] =
-        [wide, narrow].map(|plan| fixture.kernels.attend(&fixture.cache, &queries, plan));
-    assert_eq!(fixture.download(&wide?), fixture.download(&narrow?));
+    let queries = HostTensor::normal([1, 2, 1, DIM], 2);
+    let [wide, narrow] = [wide, narrow]
+        .map(|plan| fixture.attend_with(&fixture.attention(&queries), &Plan::Attention(plan)));
+    assert_eq!(wide?, narrow?);
     Ok(())
 }

@@ -1,9 +1,11 @@
 //! Tests of the kernels, on every GPU or software adapter that the machine has.
 
 mod conformance;
+mod fixture;
 mod launches;
 mod plane_widths;
 mod search;
+mod steps;
 
 use std::process::ExitCode;
 use turboquant_kernels::check_amd_architecture;
@@ -13,6 +15,7 @@ fn main() -> ExitCode {
     let mut suite = Suite::default();
     conformance::register(&mut suite);
     launches::register(&mut suite);
+    steps::register(&mut suite);
     search::register(&mut suite);
     plane_widths::register(&mut suite);
     register!(suite.test: an_unknown_amd_card_gets_a_message);

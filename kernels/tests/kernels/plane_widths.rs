@@ -1,10 +1,9 @@
 //! The cooperative routine on emulated matrix cores, as if planes were 8, 32 or 64 units wide.
 
-use turboquant_autotune::default_plan_of;
-use turboquant_core::verify::{Case, HostTensor, Setup, Subject};
 use turboquant_core::{Format, HeadShape, Layout, PageTable, Precision};
-use turboquant_kernels::{AttentionPlan, Gpu, KernelSubject, MatrixCores, Routine};
+use turboquant_kernels::{AttentionPlan, Gpu, MatrixCores, Routine};
 use turboquant_testkit::{Outcome, Suite, register};
+use turboquant_verify::{Case, GpuSubject, HostTensor, Setup, Subject};
 
 /// Each is a kernel for the software driver to compile, so CI has few. `TURBOQUANT_TEST_EMULATED`
 /// asks for every case that the device has room for.
@@ -20,20 +19,22 @@ const CASES: [(&str, usize, usize); 7] = [
 
 pub fn register(suite: &mut Suite) {
     register!(suite.on_each_gpu: every_width_gives_the_same_bytes_and_bits);
-    let wants_all = std::env::var_os("TURBOQUANT_TEST_EMULATED").is_some();
-    for case in Case::all() {
-        let listed = CASES.iter().find(|(name, ..)| *name == case.name());
-        let Some(&(_, edge, width)) = listed.or(wants_all.then_some(&CASES[0])) else { continue };
-        suite.on_each_gpu(
-            &format!("emulated::edge{edge}_width{width}::{}", case.name()),
-            move |gpu| case.run(&subject(gpu, edge, width)).map(drop),
-        );
+    let mut cases = CASES.map(|(name, edge, width)| (name.to_owned(), edge, width)).to_vec();
+    if std::env::var_os("TURBOQUANT_TEST_EMULATED").is_some() {
+        let others = Case::all()
+            .into_iter()
+            .filter(|case| CASES.iter().all(|(name, ..)| *name != case.name()));
+        cases.extend(others.map(|case| (case.name().to_owned(), 16, 64)));
+    }
+    for (name, edge, width) in cases {
+        suite.on_each_gpu(&format!("emulated::edge{edge}_width{width}::{name}"), move |gpu| {
+            Case::named(&name)?.run(&subject(gpu, edge, width)).map(drop)
+        });
     }
 }
 
-fn subject(gpu: &Gpu, edge: usize, width: usize) -> KernelSubject {
-    let mut subject =
-        KernelSubject::new(gpu.device.client(), Routine::Cooperative, default_plan_of);
+fn subject(gpu: &Gpu, edge: usize, width: usize) -> GpuSubject {
+    let mut subject = GpuSubject::new(gpu.device.client(), Routine::Cooperative);
     subject.matrix_cores = MatrixCores::emulated(edge, width);
     subject
 }
@@ -47,8 +48,7 @@ fn every_width_gives_the_same_bytes_and_bits(gpu: &Gpu) -> Outcome {
     let mut results = Vec::new();
     for width in [8, 32, 64] {
         let mut subject = subject(gpu, 16, width);
-        subject.planner =
-            |_, routine, _| Ok(AttentionPlan::new(routine, 16, 128, 32).with_splits(2));
+        subject.plan = Some(AttentionPlan::new(Routine::Cooperative, 16, 128, 32).with_splits(2));
         let mut cache = subject.open(&setup)?;
         cache.append(&keys, &normal(1, 300, 2))?;
         results.push((cache.attend(&normal(5, 7, 3), 0.2)?, cache.pool()?));

@@ -2,9 +2,9 @@
 
 use turboquant_core::PairWidth;
 use turboquant_core::index::VectorIndex;
-use turboquant_core::verify::{HostTensor, compare_vectors};
 use turboquant_kernels::{DeviceIndex, Gpu};
 use turboquant_testkit::{Outcome, Suite, register};
+use turboquant_verify::{HostTensor, compare_vectors};
 
 pub fn register(suite: &mut Suite) {
     register!(suite.on_each_gpu: a_search_gives_the_hits_of_the_host);

@@ -215,6 +215,10 @@ pub(super) fn model(devices: &[Results]) -> String {
                 gap.map(|gap| ours + model.size.layers as f64 * gap),
             ),
             ("burn's dense cache, measured", model.dense.median_us()),
+            (
+                "turboquant through a pool, with ragged lengths, by the wall clock",
+                model.pooled.as_ref().and_then(Outcome::median_us),
+            ),
         ];
         let line = |(name, step): (&str, Option<f64>)| {
             vec![

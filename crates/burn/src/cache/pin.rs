@@ -1,60 +1,70 @@
 //! Holding a cache's memory in place for a graph, and undoing the steps that prepare one.
 
 use super::QuantizedKv;
+use super::packed::{Pin, Storage};
+use super::pre_dequant::PreDequant;
 use crate::Error;
-use crate::storage::Snapshot;
+use crate::fixed::Fixed;
+use crate::tensors::Tensors;
+use burn::tensor::Tensor;
 use std::sync::Arc;
-use turboquant_core::PageTable;
-
-pub(super) struct Pin {
-    pub max_tokens: usize,
-    /// `reset` cannot fail, so it notes that it was refused.
-    pub was_reset: bool,
-}
+use turboquant_runtime::OwnPages;
 
 /// A state of a cache, to come back to after appends.
 pub(crate) struct Mark {
     len: usize,
     /// It tells this cache from any other.
-    table: Arc<PageTable>,
-    snapshot: Snapshot,
+    pages: Arc<OwnPages>,
+    /// What an append overwrites that still had a meaning.
+    exact: Tensor<1>,
 }
 
 impl QuantizedKv {
     /// Makes room for `max_tokens`, and refuses more until [`unpin`](Self::unpin).
     pub(crate) fn pin(&mut self, max_tokens: usize) -> Result<Mark, Error> {
-        self.filled_context()?;
+        self.packed.batch().ok_or(Error::Empty)?;
+        if self.packed.has_padding_left() {
+            return Err(Error::Capture { reason: "a sequence has not yet passed its padding" });
+        }
         self.reserve(max_tokens)?;
-        self.pin = Some(Pin { max_tokens, was_reset: false });
-        let (storage, context) = self.context()?;
-        Ok(Mark { len: self.len, table: context.table, snapshot: storage.snapshot() })
+        self.packed.pin = Some(Pin { max_tokens, was_reset: false });
+        let Storage { pages, tensors, .. } = self.packed.storage.as_ref().ok_or(Error::Empty)?;
+        Ok(Mark {
+            len: self.len(),
+            pages: pages.clone(),
+            exact: tensors.read(|own| own.exact.duplicate()),
+        })
     }
 
     pub(crate) fn unpin(&mut self) {
-        self.pin = None;
+        self.packed.pin = None;
     }
 
     /// Tokens appended since `mark`, if nothing else has happened to the cache.
     pub(crate) fn growth_since(&self, mark: &Mark) -> Option<usize> {
-        let is_intact = self.pin.as_ref().is_some_and(|pin| !pin.was_reset);
-        (self.is_marked_by(mark) && is_intact).then(|| self.len - mark.len)
+        let is_intact = self.packed.pin.as_ref().is_some_and(|pin| !pin.was_reset);
+        self.marked_by(mark).filter(|_| is_intact).map(|_| self.len() - mark.len)
     }
 
-    /// The codes that later tokens left in the pool mean nothing, and are written again.
+    /// The codes that later tokens left in the pages mean nothing, and are written again.
     pub(crate) fn return_to(&mut self, mark: &Mark) {
-        if self.is_marked_by(mark) {
-            self.len = mark.len;
-            *self.dense_copy() = None;
-            self.storage.iter().for_each(|storage| storage.restore(&mark.snapshot));
+        if let Some(storage) = self.marked_by(mark) {
+            // In place, since a graph may hold the buffers.
+            storage
+                .tensors
+                .update(|old| Tensors { exact: old.exact.overwrite(&mark.exact), ..old });
+            self.packed.len = mark.len;
+            self.packed.set_device_lengths();
+            self.pre_dequant.iter().for_each(PreDequant::clear);
         }
     }
 
     /// Counts tokens that a graph appended.
     pub(crate) fn count_replayed(&mut self, tokens: usize) {
-        self.len += tokens;
+        self.packed.len += tokens;
     }
 
-    fn is_marked_by(&self, mark: &Mark) -> bool {
-        self.storage.as_ref().is_some_and(|storage| Arc::ptr_eq(&storage.table, &mark.table))
+    fn marked_by(&self, mark: &Mark) -> Option<&Storage> {
+        self.packed.storage.as_ref().filter(|storage| Arc::ptr_eq(&storage.pages, &mark.pages))
     }
 }

@@ -1,14 +1,25 @@
 //! How much a cache may hold, and when it grows.
 
-use super::QuantizedKv;
+use super::packed::{Packed, Storage};
 use crate::Error;
-use crate::config::Budget;
+use crate::engine::check_memory;
 use crate::inputs::Batch;
-use crate::storage::Storage;
-use crate::tensors::Guarded;
+use crate::settings::Budget;
+use crate::tensors::{Guarded, Tensors, zero_words};
 use turboquant_core::{Format, MAX_TOKENS, PageTable};
 
-impl QuantizedKv {
+impl Packed {
+    pub(super) fn reserve(&mut self, tokens: usize) -> Result<(), Error> {
+        match self.batch() {
+            Some(batch) => self.grow_to(batch, tokens, 0, Format::SPARE_TOKENS),
+            None => {
+                self.limits(Batch::SMALLEST, tokens, Format::SPARE_TOKENS)?;
+                self.reserved = tokens;
+                Ok(())
+            }
+        }
+    }
+
     /// Growing by half keeps the copying linear in the length.
     pub(super) fn make_room(&mut self, batch: Batch, tokens: usize) -> Result<(), Error> {
         let chunk = (tokens - self.len).max(Format::SPARE_TOKENS);
@@ -19,7 +30,7 @@ impl QuantizedKv {
 
     /// Has room afterwards to reach `needed` tokens in chunks of up to `chunk`. If that takes growing,
     /// it goes on towards `wanted`.
-    pub(super) fn grow_to(
+    fn grow_to(
         &mut self,
         batch: Batch,
         needed: usize,
@@ -29,51 +40,65 @@ impl QuantizedKv {
         if let Some(pin) = self.pin.as_ref().filter(|pin| needed > pin.max_tokens) {
             return Err(Error::Budget { needed, available: pin.max_tokens });
         }
-        let (layout, most) = (self.layer.settings.layout, self.limits(batch, needed, chunk)?);
+        let (layout, most) = (self.layer.layout(), self.limits(batch, needed, chunk)?);
         let held = |tokens| layout.held_tokens(tokens, chunk);
-        let current = self.storage.as_mut().filter(|storage| storage.batch == batch);
-        let pages_now = current.as_ref().map_or(0, |storage| storage.table.pages_per_sequence());
+        let current = self.storage.as_ref().filter(|storage| storage.batch == batch);
+        let pages_now =
+            current.as_ref().map_or(0, |storage| storage.pages.table().pages_per_sequence());
         if layout.pages_for(held(needed)) <= pages_now {
             return Ok(());
         }
-        let pages = layout.pages_for(match self.layer.settings.budget {
+        let pages = layout.pages_for(match self.budget {
             Some(_) => most,
             None => held(wanted).clamp(held(needed), most),
         });
-        self.layer.engine.check_storage(batch, pages)?;
+        self.layer.engine.check_cache(batch.sequences * pages, batch.sequences, batch.precision)?;
         let buffers = Guarded::large_buffers(layout, batch, batch.sequences * pages);
         // A cache that grows keeps its exact tokens.
-        self.layer
-            .engine
-            .check_memory(&self.home, &buffers[..if current.is_some() { 1 } else { 2 }])?;
-        const IN_RANGE: &str = "the limits keep page ids in range";
-        match current {
-            Some(storage) => {
-                let table = storage.table.grown(pages, layout.kept_pages(self.len).start);
-                storage.grow(layout, table.expect(IN_RANGE), &self.home)
+        check_memory(
+            &self.layer.engine,
+            &self.device,
+            &buffers[..if current.is_some() { 1 } else { 2 }],
+        )?;
+
+        let lengths = self.lengths(batch);
+        let (table, tensors) = match self.storage.take().filter(|storage| storage.batch == batch) {
+            Some(Storage { pages: old, tensors, .. }) => {
+                tensors.update(|old| {
+                    let grown =
+                        zero_words(batch.sequences * pages * layout.page_words(), &self.device);
+                    Tensors { pages: grown.slice_assign(0..old.pages.dims()[0], old.pages), ..old }
+                });
+                (
+                    old.table().grown(pages, |sequence| layout.kept_pages(lengths[sequence]).start),
+                    tensors,
+                )
             }
-            None => {
-                let table = PageTable::interleaved(batch.sequences, pages).expect(IN_RANGE);
-                self.storage = Some(Storage::new(layout, batch, table, &self.home))
-            }
-        }
+            None => (
+                PageTable::interleaved(batch.sequences, pages),
+                Guarded::new(layout, batch, batch.sequences * pages, &self.device),
+            ),
+        };
+        let pages = self.own_pages(batch, table.expect("the limits keep page ids in range"));
+        self.storage = Some(Storage { batch, pages, tensors });
         Ok(())
     }
 
     /// The most tokens that the budget and the device let a sequence hold, if it can reach `needed`.
-    pub(super) fn limits(&self, batch: Batch, needed: usize, chunk: usize) -> Result<usize, Error> {
-        let layout = self.layer.settings.layout;
+    fn limits(&self, batch: Batch, needed: usize, chunk: usize) -> Result<usize, Error> {
+        let layout = self.layer.layout();
         let (page_tokens, held) = (layout.page_tokens(), layout.held_tokens(needed, chunk));
-        let on_device = (self.layer.engine.max_pool_pages(layout) / batch.sequences * page_tokens)
-            .min(MAX_TOKENS);
-        let in_budget = match self.layer.settings.budget {
+        let on_device =
+            (self.layer.engine.max_pool_pages() / batch.sequences * page_tokens).min(MAX_TOKENS);
+        let in_budget = match self.budget {
             None => None,
             Some(Budget::Tokens(available)) if needed > available => {
                 return Err(Error::Budget { needed, available });
             }
             Some(Budget::Tokens(tokens)) => Some(layout.held_tokens(tokens, chunk)),
             Some(Budget::Bytes(bytes)) => {
-                let [fixed, with_a_page] = [0, 1].map(|pages| Storage::bytes(layout, batch, pages));
+                let [fixed, with_a_page] = [0, 1]
+                    .map(|pages| batch.sequences * layout.sequence_bytes(pages, batch.precision));
                 Some(bytes.saturating_sub(fixed) / (with_a_page - fixed) * page_tokens)
             }
         };

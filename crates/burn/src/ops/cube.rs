@@ -1,9 +1,8 @@
 //! The extension on burn's CubeCL backend.
 
-use super::{Attention, Buffers, Context, KvOps, Part, Rows};
-use crate::engine::{Engine, Listed, Plan};
-use crate::gpu::GpuEngine;
-use crate::inputs::precision_of;
+use super::{Buffers, Call, Counted, KvOps, Part, Rows};
+use crate::inputs::{batched, precision_of};
+use crate::layer::Layer;
 use burn::backend::TensorMetadata;
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::DType;
@@ -12,11 +11,9 @@ use burn_cubecl::kernel::untile;
 use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::std::tensor::copy_into;
-use std::ops::Range;
-use turboquant_core::{Format, Masking, Precision, Side};
-use turboquant_kernels::{
-    AttentionPlan, CacheHandles, Chunk, DeviceCache, DeviceTensor, Kernels, Queries,
-};
+use turboquant_core::{Precision, Side};
+use turboquant_kernels::{Attention, CacheBuffers, Chunk, DeviceStep, DeviceTensor, Kernels};
+use turboquant_runtime::{Engine, Step};
 
 const CHECKED: &str = "the arguments were checked before the operation was registered";
 
@@ -26,117 +23,109 @@ impl KvOps for CubeBackend {
         queries: CubeTensor,
         keys: CubeTensor,
         values: CubeTensor,
-        context: Context,
+        call: Call,
         has_queries: bool,
     ) -> Buffers<Self> {
-        let (kernels, mut cache) = open(&buffers, &context);
-        let mut chunk = chunk(keys, values, &context);
-        chunk.queries = has_queries.then(|| view(queries));
-        kernels.append(&mut cache, &chunk).expect(CHECKED);
+        let (kernels, step, cache) = open(&buffers, &call);
+        let chunk = Chunk {
+            keys: view(keys),
+            values: view(values),
+            queries: has_queries.then(|| view(queries)),
+        };
+        kernels.run(step, &cache, Some(&chunk), None).expect(CHECKED);
         buffers
     }
 
-    fn kv_keep_queries(
-        buffers: Buffers<Self>,
-        queries: CubeTensor,
-        context: Context,
-    ) -> Buffers<Self> {
-        let (kernels, mut cache) = open(&buffers, &context);
-        kernels.keep_queries(&mut cache, &view(queries)).expect(CHECKED);
+    fn kv_keep_queries(buffers: Buffers<Self>, queries: CubeTensor, call: Call) -> Buffers<Self> {
+        let (kernels, step, cache) = open(&buffers, &call);
+        kernels.keep_queries(step, &cache, &view(queries)).expect(CHECKED);
         buffers
-    }
-
-    fn kv_forward(
-        buffers: Buffers<Self>,
-        queries: CubeTensor,
-        keys: CubeTensor,
-        values: CubeTensor,
-        context: Context,
-        attention: Attention,
-    ) -> (Buffers<Self>, CubeTensor) {
-        let (kernels, mut cache) = open(&buffers, &context);
-        let (queries, plan) = planned(queries, attention, &context);
-        let chunk = chunk(keys, values, &context);
-        with_output(buffers, kernels.forward(&mut cache, &chunk, &queries, plan).expect(CHECKED))
     }
 
     fn kv_attend(
         buffers: Buffers<Self>,
+        output: CubeTensor,
         queries: CubeTensor,
-        context: Context,
-        attention: Attention,
+        keys: CubeTensor,
+        values: CubeTensor,
+        call: Call,
     ) -> (Buffers<Self>, CubeTensor) {
-        let (kernels, cache) = open(&buffers, &context);
-        let (queries, plan) = planned(queries, attention, &context);
-        with_output(buffers, kernels.attend(&cache, &queries, plan).expect(CHECKED))
+        attend(&buffers, &call, [queries, keys, values], &output, None);
+        (buffers, output)
     }
 
     fn kv_partial(
         buffers: Buffers<Self>,
+        output: CubeTensor,
+        sums: CubeTensor,
         queries: CubeTensor,
         keys: CubeTensor,
         values: CubeTensor,
-        context: Context,
-        attention: Attention,
+        call: Call,
     ) -> (Buffers<Self>, CubeTensor, CubeTensor) {
-        let (kernels, mut cache) = open(&buffers, &context);
-        let sums = empty_like(&buffers.exact, attention.sum_dims(&queries.shape()), DType::F32);
-        let (mut queries, plan) = planned(queries, attention, &context);
-        queries.log_sum_exp = Some(view(sums.clone()));
-        let output = match queries.masking {
-            Masking::Causal => {
-                kernels.forward(&mut cache, &chunk(keys, values, &context), &queries, plan)
-            }
-            Masking::Full => kernels.attend(&cache, &queries, plan),
-        };
-        let (buffers, output) = with_output(buffers, output.expect(CHECKED));
+        attend(&buffers, &call, [queries, keys, values], &output, Some(&sums));
         (buffers, output, sums)
     }
 
-    fn kv_refill(
-        buffers: Buffers<Self>,
-        context: Context,
-        positions: Range<usize>,
-    ) -> Buffers<Self> {
-        let (kernels, mut cache) = open(&buffers, &context);
-        kernels.refill(&mut cache, positions).expect(CHECKED);
+    fn kv_refill(buffers: Buffers<Self>, call: Call, behind: usize) -> Buffers<Self> {
+        let (kernels, step, cache) = open(&buffers, &call);
+        kernels.refill(step, &cache, behind).expect(CHECKED);
         buffers
     }
 
     fn kv_gather(buffers: Buffers<Self>, rows: Rows) -> (Buffers<Self>, CubeTensor) {
-        let words = empty_like(&buffers.pool, [rows.ids.len() * rows.words], DType::U32);
-        engine(&rows.engine)
-            .kernels
-            .gather(rows_of(&buffers, &rows), &words.handle)
-            .expect(CHECKED);
+        let CubeTensor { client, device, .. } = buffers.pages.clone();
+        let words = empty_device_contiguous_dtype(
+            client,
+            device,
+            [rows.ids.len() * rows.words].into(),
+            DType::U32,
+        );
+        kernels(&rows.layer).gather(rows_of(&buffers, &rows), &words.handle).expect(CHECKED);
         (buffers, words)
     }
 
     fn kv_scatter(buffers: Buffers<Self>, words: CubeTensor, rows: Rows) -> Buffers<Self> {
-        engine(&rows.engine)
-            .kernels
-            .scatter(rows_of(&buffers, &rows), &words.handle)
-            .expect(CHECKED);
+        kernels(&rows.layer).scatter(rows_of(&buffers, &rows), &words.handle).expect(CHECKED);
         buffers
     }
 
     fn kv_dequantize(
         buffers: Buffers<Self>,
-        context: Context,
+        output: CubeTensor,
+        call: Call,
         side: Side,
-        first: usize,
+        behind: usize,
         dims: [usize; 4],
     ) -> (Buffers<Self>, CubeTensor) {
-        let (kernels, cache) = open(&buffers, &context);
-        with_output(
-            buffers,
-            kernels.dequantize(&cache, side, first..first + dims[2]).expect(CHECKED),
-        )
+        let (kernels, step, cache) = open(&buffers, &call);
+        let dense =
+            DeviceTensor::contiguous(output.handle.clone(), dims, cache.precision).expect(CHECKED);
+        kernels.dequantize(step, &cache, side, behind, &dense).expect(CHECKED);
+        (buffers, output)
     }
 
-    fn kv_length(buffers: Buffers<Self>) -> (Buffers<Self>, CubeTensor) {
-        let CubeTensor { client, device, handle, dtype, .. } = buffers.lengths.clone();
-        (buffers, duplicate(CubeTensor::new_contiguous(client, device, [1].into(), handle, dtype)))
+    fn kv_length(
+        buffers: Buffers<Self>,
+        counted: Counted,
+        sequence: usize,
+    ) -> (Buffers<Self>, CubeTensor) {
+        let CubeTensor { client, device, .. } = buffers.pages.clone();
+        let lengths = counted.pages.lengths().expect("a GPU counts");
+        let length = empty_device_contiguous_dtype(client, device, [1].into(), DType::U32);
+        kernels(&counted.layer)
+            .copy_word(lengths, sequence * counted.layer.layout().kv_heads(), &length.handle)
+            .expect(CHECKED);
+        (buffers, length)
+    }
+
+    fn kv_set_lengths(
+        buffers: Buffers<Self>,
+        counted: Counted,
+        lengths: Vec<usize>,
+    ) -> Buffers<Self> {
+        counted.pages.set_lengths(&counted.layer.engine, &lengths);
+        buffers
     }
 
     fn overwrite_floats(target: CubeTensor, source: CubeTensor) -> CubeTensor {
@@ -157,55 +146,54 @@ impl KvOps for CubeBackend {
 }
 
 fn rows_of<'a>(buffers: &'a Buffers<CubeBackend>, rows: &'a Rows) -> turboquant_kernels::Rows<'a> {
-    let buffer = if rows.part == Part::Pages { &buffers.pool } else { &buffers.exact };
+    let buffer = if rows.part == Part::Pages { &buffers.pages } else { &buffers.exact };
     turboquant_kernels::Rows { buffer: &buffer.handle, ids: &rows.ids, words: rows.words }
 }
 
-/// A contiguous tensor on the same device.
-fn empty_like<const D: usize>(other: &CubeTensor, dims: [usize; D], dtype: DType) -> CubeTensor {
-    empty_device_contiguous_dtype(other.client.clone(), other.device.clone(), dims.into(), dtype)
-}
-
-fn engine(engine: &Engine) -> &GpuEngine {
-    let Engine::Gpu(gpu) = engine else { unreachable!("a cache's engine is its device's") };
-    gpu
-}
-
-fn chunk(keys: CubeTensor, values: CubeTensor, context: &Context) -> Chunk {
-    let mut chunk = Chunk::new(view(keys), view(values));
-    let [sequences, _, tokens, _] = chunk.keys.dims();
-    if tokens > Format::SPARE_TOKENS {
-        chunk.plan = engine(&context.engine).planner.store(sequences, tokens).plan;
-    }
-    chunk
+fn kernels(layer: &Layer) -> &Kernels {
+    let Engine::Gpu(gpu) = &*layer.engine else { unreachable!("a cache's engine is its device's") };
+    &gpu.kernels
 }
 
 /// The buffers are written in place without asking `can_mut`. They are never shared, but a launch
 /// still queued, or one from another thread, can make them look so.
-fn open<'a>(buffers: &Buffers<CubeBackend>, context: &'a Context) -> (&'a Kernels, DeviceCache) {
-    let gpu = engine(&context.engine);
-    let (lengths, table) = match context.listed.as_deref() {
-        Some(Listed::Gpu { lengths, table }) => (lengths, table),
-        _ => (&buffers.lengths.handle, &buffers.table.handle),
+fn open<'a>(
+    buffers: &Buffers<CubeBackend>,
+    call: &'a Call,
+) -> (&'a Kernels, &'a DeviceStep, CacheBuffers) {
+    let Step::Gpu(step) = &call.step else { unreachable!("a step is its engine's") };
+    let Buffers { pages, exact } = buffers;
+    (
+        kernels(&call.layer),
+        step,
+        CacheBuffers {
+            pages: pages.handle.clone(),
+            exact: exact.handle.clone(),
+            precision: precision(exact),
+        },
+    )
+}
+
+fn attend(
+    buffers: &Buffers<CubeBackend>,
+    call: &Call,
+    [queries, keys, values]: [CubeTensor; 3],
+    output: &CubeTensor,
+    sums: Option<&CubeTensor>,
+) {
+    let ((kernels, step, cache), softmax) = (open(buffers, call), &call.layer.softmax);
+    let mut attention = Attention::new(view(queries), view(output.clone()), softmax.scale);
+    (attention.sparse_values, attention.soft_cap) = (softmax.sparse_values, softmax.soft_cap);
+    attention.sink_logits = call.layer.sinks_on_gpu.clone();
+    attention.log_sum_exp = sums.cloned().map(view);
+    let chunk = || Chunk {
+        keys: view(keys),
+        values: view(values),
+        queries: Some(attention.queries.clone()),
     };
-    let handles = CacheHandles {
-        pool: buffers.pool.handle.clone(),
-        exact: buffers.exact.handle.clone(),
-        lengths: lengths.clone(),
-        table: table.clone(),
-    };
-    // SAFETY: the buffers were made for this layout, after `check_cache`. A cache's own lengths have
-    // been written only by the kernels since they were zero. Listed ones come with their table from
-    // the pool's ledger, whose pages and slots are those of these buffers.
-    let cache = unsafe {
-        DeviceCache::from_handles(
-            handles,
-            gpu.kernels.layout(),
-            &context.table,
-            precision(&buffers.exact),
-        )
-    };
-    (&gpu.kernels, cache)
+    kernels
+        .run(step, &cache, step.operation().appends().then(chunk).as_ref(), Some(&attention))
+        .expect(CHECKED);
 }
 
 fn precision(tensor: &CubeTensor) -> Precision {
@@ -214,25 +202,8 @@ fn precision(tensor: &CubeTensor) -> Precision {
 
 fn view(tensor: CubeTensor) -> DeviceTensor {
     let tensor = untile(tensor);
-    let strides = std::array::from_fn(|axis| tensor.meta.strides()[axis]);
-    DeviceTensor::new(tensor.handle.clone(), tensor.shape().dims(), strides, precision(&tensor))
-        .expect(CHECKED)
-}
-
-fn planned(
-    queries: CubeTensor,
-    attention: Attention,
-    context: &Context,
-) -> (Queries, AttentionPlan) {
-    let Plan::Gpu(plan, split_table) = attention.plan else {
-        unreachable!("a plan is its engine's")
-    };
-    let mut queries =
-        Queries::new(view(queries), attention.workload.queries.masking, attention.scale);
-    (queries.sparse_values, queries.soft_cap) = (attention.sparse_values, attention.soft_cap);
-    queries.split_table = split_table;
-    queries.sink_logits = context.sink_logits.as_ref().and_then(|logits| logits.on_gpu.clone());
-    (queries, plan)
+    let (dims, strides) = (batched(&tensor.shape()), batched(tensor.meta.strides()));
+    DeviceTensor::new(tensor.handle.clone(), dims, strides, precision(&tensor)).expect(CHECKED)
 }
 
 fn overwrite(target: CubeTensor, source: CubeTensor) -> CubeTensor {
@@ -244,19 +215,4 @@ fn overwrite(target: CubeTensor, source: CubeTensor) -> CubeTensor {
 fn duplicate(source: CubeTensor) -> CubeTensor {
     let CubeTensor { client, device, dtype, .. } = source.clone();
     overwrite(empty_device_contiguous_dtype(client, device, source.shape(), dtype), source)
-}
-
-fn with_output(
-    buffers: Buffers<CubeBackend>,
-    output: DeviceTensor,
-) -> (Buffers<CubeBackend>, CubeTensor) {
-    let CubeTensor { client, device, dtype, .. } = &buffers.exact;
-    let output = CubeTensor::new_contiguous(
-        client.clone(),
-        device.clone(),
-        output.dims().into(),
-        output.handle().clone(),
-        *dtype,
-    );
-    (buffers, output)
 }

@@ -1,35 +1,28 @@
 //! The extension on burn's CPU backend.
 
-use super::{Attention, Buffers, Context, KvOps, Part, Rows};
-use crate::engine::{Engine, Listed};
+use super::{Buffers, Call, Counted, KvOps, Part, Rows};
+use crate::inputs::batched;
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{Flex, TensorMetadata};
 use burn::tensor::{DType, Element, TensorData};
 use half::{bf16, f16};
-use std::ops::Range;
-use turboquant_core::{Masking, Side, cpu};
+use turboquant_core::Side;
+use turboquant_runtime::cpu::{CpuEngine, Memory, Tensors, View};
+use turboquant_runtime::{Engine, Request, Step};
 
 type FlexTensor = FloatTensor<Flex>;
 
-/// Evaluates `$body` with `$E` as the cache's element type, and `$cache` as its memory.
-macro_rules! with_cache {
-    ($buffers:ident, $context:ident, |$engine:ident, $cache:ident: $E:ident| $body:expr) => {
+/// Evaluates `$body` with `$memory` in the cache's element type.
+macro_rules! with_memory {
+    ($buffers:ident, |$memory:ident| $body:expr) => {
         match $buffers.exact.dtype() {
-            DType::F16 => with_cache!(@as f16, $buffers, $context, $engine, $cache, $E, $body),
-            DType::BF16 => with_cache!(@as bf16, $buffers, $context, $engine, $cache, $E, $body),
-            _ => with_cache!(@as f32, $buffers, $context, $engine, $cache, $E, $body),
+            DType::F16 => with_memory!(@as f16, $buffers, $memory, $body),
+            DType::BF16 => with_memory!(@as bf16, $buffers, $memory, $body),
+            _ => with_memory!(@as f32, $buffers, $memory, $body),
         }
     };
-    (@as $element:ty, $buffers:ident, $context:ident, $engine:ident, $cache:ident, $E:ident, $body:expr) => {{
-        type $E = $element;
-        let $engine = engine(&$context);
-        let mut listed = listed_lengths(&$context);
-        let $cache = &mut cpu::Buffers::<$E> {
-            pool: $buffers.pool.storage_mut(),
-            exact: $buffers.exact.storage_mut(),
-            lengths: listed.as_deref_mut().unwrap_or($buffers.lengths.storage_mut()),
-            table: &$context.table,
-        };
+    (@as $element:ty, $buffers:ident, $memory:ident, $body:expr) => {{
+        let $memory = Memory::<$element> { pages: $buffers.pages.storage_mut(), exact: $buffers.exact.storage_mut() };
         $body
     }};
 }
@@ -40,84 +33,51 @@ impl KvOps for Flex {
         queries: FlexTensor,
         keys: FlexTensor,
         values: FlexTensor,
-        context: Context,
+        call: Call,
         has_queries: bool,
     ) -> Buffers<Self> {
-        let (keys, values) = (keys.to_contiguous(), values.to_contiguous());
-        let queries = has_queries.then(|| queries.to_contiguous());
-        with_cache!(buffers, context, |engine, cache: E| {
-            let queries = queries.as_ref().map_or(&[][..], elements);
-            engine.append(cache, cpu::Chunk { queries, ..chunk(&keys, &values) })
-        });
+        run(&mut buffers, &call, has_queries.then_some(queries), [keys, values], None, None);
         buffers
     }
 
     fn kv_keep_queries(
         mut buffers: Buffers<Self>,
         queries: FlexTensor,
-        context: Context,
+        call: Call,
     ) -> Buffers<Self> {
-        let queries = queries.to_contiguous();
-        with_cache!(buffers, context, |engine, cache: E| engine.keep_queries(
-            cache,
-            elements(&queries),
-            queries.shape()[2]
-        ));
+        let ((engine, request), queries) = (open(&call), queries.to_contiguous());
+        with_memory!(buffers, |memory| engine.keep_queries(request, memory, view(&queries)));
         buffers
     }
 
-    fn kv_forward(
-        buffers: Buffers<Self>,
+    fn kv_attend(
+        mut buffers: Buffers<Self>,
+        mut output: FlexTensor,
         queries: FlexTensor,
         keys: FlexTensor,
         values: FlexTensor,
-        context: Context,
-        attention: Attention,
+        call: Call,
     ) -> (Buffers<Self>, FlexTensor) {
-        let (buffers, output, _) =
-            Self::kv_partial(buffers, queries, keys, values, context, attention);
+        run(&mut buffers, &call, Some(queries), [keys, values], Some(&mut output), None);
         (buffers, output)
-    }
-
-    fn kv_attend(
-        buffers: Buffers<Self>,
-        queries: FlexTensor,
-        context: Context,
-        attention: Attention,
-    ) -> (Buffers<Self>, FlexTensor) {
-        Self::kv_forward(buffers, queries.clone(), queries.clone(), queries, context, attention)
     }
 
     fn kv_partial(
         mut buffers: Buffers<Self>,
+        mut output: FlexTensor,
+        mut sums: FlexTensor,
         queries: FlexTensor,
         keys: FlexTensor,
         values: FlexTensor,
-        context: Context,
-        attention: Attention,
+        call: Call,
     ) -> (Buffers<Self>, FlexTensor, FlexTensor) {
-        let (shape, queries) = (queries.shape(), queries.to_contiguous());
-        let (output, sums) = with_cache!(buffers, context, |engine, cache: E| {
-            let queries = queries_of(&queries, &attention, &context);
-            let attended = match queries.shape.masking {
-                Masking::Causal => engine.forward(
-                    cache,
-                    chunk(&keys.to_contiguous(), &values.to_contiguous()),
-                    queries,
-                ),
-                Masking::Full => engine.attend(cache, queries),
-            };
-            (tensor(attended.output, attention.output_dims(&shape)), attended.log_sum_exp)
-        });
-        (buffers, output, tensor(sums, attention.sum_dims(&shape)))
+        run(&mut buffers, &call, Some(queries), [keys, values], Some(&mut output), Some(&mut sums));
+        (buffers, output, sums)
     }
 
-    fn kv_refill(
-        mut buffers: Buffers<Self>,
-        context: Context,
-        positions: Range<usize>,
-    ) -> Buffers<Self> {
-        with_cache!(buffers, context, |engine, cache: E| engine.refill(cache, positions));
+    fn kv_refill(mut buffers: Buffers<Self>, call: Call, behind: usize) -> Buffers<Self> {
+        let (engine, request) = open(&call);
+        with_memory!(buffers, |memory| engine.refill(request, memory, behind));
         buffers
     }
 
@@ -145,21 +105,29 @@ impl KvOps for Flex {
 
     fn kv_dequantize(
         mut buffers: Buffers<Self>,
-        context: Context,
+        mut output: FlexTensor,
+        call: Call,
         side: Side,
-        first: usize,
+        behind: usize,
         dims: [usize; 4],
     ) -> (Buffers<Self>, FlexTensor) {
-        let output = with_cache!(buffers, context, |engine, cache: E| tensor(
-            engine.dequantize(cache, side, first..first + dims[2]),
-            dims
+        let (engine, request) = open(&call);
+        with_memory!(buffers, |memory| engine.dequantize(
+            request,
+            memory,
+            side,
+            behind,
+            View::new(output.storage_mut(), dims)
         ));
         (buffers, output)
     }
 
-    fn kv_length(buffers: Buffers<Self>) -> (Buffers<Self>, FlexTensor) {
-        let length = elements::<u32>(&buffers.lengths)[0];
-        (buffers, FlexTensor::from_data(TensorData::from([length])))
+    fn kv_length(_: Buffers<Self>, _: Counted, _: usize) -> (Buffers<Self>, FlexTensor) {
+        unreachable!("the host counts for the CPU")
+    }
+
+    fn kv_set_lengths(buffers: Buffers<Self>, _: Counted, _: Vec<usize>) -> Buffers<Self> {
+        buffers
     }
 
     // There are no graphs here, and a shared tensor is copied when it is written.
@@ -180,57 +148,60 @@ impl KvOps for Flex {
     }
 }
 
-/// A copy, since a pool counts its own tokens.
-fn listed_lengths(context: &Context) -> Option<Vec<u32>> {
-    match context.listed.as_deref() {
-        Some(Listed::Cpu { lengths }) => Some(lengths.clone()),
-        _ => None,
-    }
-}
-
 fn bytes_of(buffers: &mut Buffers<Flex>, part: Part) -> &mut [u8] {
     match (part, buffers.exact.dtype()) {
-        (Part::Pages, _) => bytemuck::cast_slice_mut(buffers.pool.storage_mut::<u32>()),
+        (Part::Pages, _) => bytemuck::cast_slice_mut(buffers.pages.storage_mut::<u32>()),
         (_, DType::F16) => bytemuck::cast_slice_mut(buffers.exact.storage_mut::<f16>()),
         (_, DType::BF16) => bytemuck::cast_slice_mut(buffers.exact.storage_mut::<bf16>()),
         _ => bytemuck::cast_slice_mut(buffers.exact.storage_mut::<f32>()),
     }
 }
 
-fn engine(context: &Context) -> &cpu::Engine {
-    match &*context.engine {
-        Engine::Cpu(engine) => engine,
-        #[cfg(feature = "cube")]
-        Engine::Gpu(_) => unreachable!("a cache's engine is its device's"),
-    }
+#[allow(irrefutable_let_patterns, reason = "a build may have no GPU")]
+fn open(call: &Call) -> (&CpuEngine, &Request) {
+    let (Engine::Cpu(engine), Step::Cpu(request)) = (&*call.layer.engine, &call.step) else {
+        unreachable!("a cache's engine is its device's")
+    };
+    (engine, request)
+}
+
+fn run(
+    buffers: &mut Buffers<Flex>,
+    call: &Call,
+    queries: Option<FlexTensor>,
+    chunk: [FlexTensor; 2],
+    output: Option<&mut FlexTensor>,
+    sums: Option<&mut FlexTensor>,
+) {
+    let ((engine, request), queries) = (open(call), queries.map(|queries| queries.to_contiguous()));
+    let chunk = request.operation.appends().then(|| chunk.map(|side| side.to_contiguous()));
+    with_memory!(buffers, |memory| {
+        let tensors = Tensors {
+            queries: queries.as_ref().map(view),
+            chunk: chunk.as_ref().map(|sides| sides.each_ref().map(view)),
+            output: output.map(view_mut),
+            log_sum_exp: sums.map(view_mut),
+        };
+        engine.run(request, memory, tensors, &call.layer.softmax)
+    })
 }
 
 fn elements<E: Element + bytemuck::Pod>(tensor: &FlexTensor) -> &[E] {
     tensor.as_slice().expect("the tensor is contiguous, and of the cache's dtype")
 }
 
-fn chunk<'a, E: Element + bytemuck::Pod>(
-    keys: &'a FlexTensor,
-    values: &'a FlexTensor,
-) -> cpu::Chunk<'a, E> {
-    cpu::Chunk {
-        keys: elements(keys),
-        values: elements(values),
-        queries: &[],
-        tokens: keys.shape()[2],
+fn view<E: Element + bytemuck::Pod>(tensor: &FlexTensor) -> View<&[E]> {
+    View {
+        data: elements(tensor),
+        dims: batched(&tensor.shape()),
+        is_token_major: tensor.shape().len() == 3,
     }
 }
 
-fn queries_of<'a, E: Element + bytemuck::Pod>(
-    queries: &'a FlexTensor,
-    attention: &Attention,
-    context: &'a Context,
-) -> cpu::Queries<'a, E> {
-    let mut queries =
-        cpu::Queries::new(elements(queries), attention.workload.queries, attention.scale);
-    (queries.sparse_values, queries.soft_cap) = (attention.sparse_values, attention.soft_cap);
-    queries.sink_logits = context.sink_logits.as_ref().map(|logits| &*logits.on_host);
-    queries
+/// Of a new tensor, which is all of its storage.
+fn view_mut<E: Element + bytemuck::Pod>(tensor: &mut FlexTensor) -> View<&mut [E]> {
+    let shape = tensor.shape();
+    View { data: tensor.storage_mut(), dims: batched(&shape), is_token_major: shape.len() == 3 }
 }
 
 fn tensor<E: Element, const D: usize>(data: Vec<E>, dims: [usize; D]) -> FlexTensor {

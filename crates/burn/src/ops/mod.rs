@@ -1,16 +1,17 @@
-//! The backend extension. Its operations trust their arguments, which `QuantizedKv` has checked.
+//! The backend extension. Its operations trust their arguments, which have been checked.
+//!
+//! Tensors are `[batch, heads, tokens, dim]`, or packed as `[tokens, heads, dim]`. An output is written in place.
 
 #[cfg(feature = "cube")]
 mod cube;
 mod flex;
 
-use crate::engine::{Engine, Listed, Plan};
-use crate::layer::SinkLogits;
+use crate::layer::Layer;
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, ExtensionType, backend_extension};
-use std::ops::Range;
 use std::sync::Arc;
-use turboquant_core::{PageTable, Side, SparseValues, Workload};
+use turboquant_core::Side;
+use turboquant_runtime::{OwnPages, Step};
 
 /// The macros below name `burn::backend::fusion`, which burn has only when its fusion is on. With
 /// this in its place the extension is there for fusion whichever crate turns that on.
@@ -25,24 +26,27 @@ mod burn {
 #[cfg(feature = "cube")]
 use {::burn::tensor::DType, burn_fusion::custom::TensorSpec};
 
-/// A cache's tensors, as `turboquant_kernels::CacheHandles` describes them.
+/// A layer's memory.
 #[derive(ExtensionType)]
 #[extension_type(fusion: cfg(feature = "cube"))]
 pub(crate) struct Buffers<B: Backend> {
-    pub pool: IntTensor<B>,
+    pub pages: IntTensor<B>,
     pub exact: FloatTensor<B>,
-    pub lengths: IntTensor<B>,
-    pub table: IntTensor<B>,
 }
 
-/// The host's side of a cache.
+/// A step on one layer.
 #[derive(Clone)]
-pub(crate) struct Context {
-    pub engine: Arc<Engine>,
-    pub table: Arc<PageTable>,
-    /// In a shared pool, it stands for the buffers' own lengths and table.
-    pub listed: Option<Arc<Listed>>,
-    pub sink_logits: Option<Arc<SinkLogits>>,
+pub(crate) struct Call {
+    pub layer: Arc<Layer>,
+    pub step: Step,
+}
+
+/// The lengths that a GPU keeps of a layer's own sequences.
+#[derive(Clone)]
+#[cfg_attr(not(feature = "cube"), allow(dead_code, reason = "the CPU keeps none"))]
+pub(crate) struct Counted {
+    pub layer: Arc<Layer>,
+    pub pages: Arc<OwnPages>,
 }
 
 /// A buffer that is cut into equal rows.
@@ -57,38 +61,10 @@ pub(crate) enum Part {
 #[derive(Clone)]
 pub(crate) struct Rows {
     #[cfg_attr(not(feature = "cube"), allow(dead_code, reason = "the CPU copies with no engine"))]
-    pub engine: Arc<Engine>,
+    pub layer: Arc<Layer>,
     pub part: Part,
     pub ids: Vec<u32>,
     pub words: usize,
-}
-
-#[derive(Clone)]
-pub(crate) struct Attention {
-    #[cfg_attr(not(feature = "cube"), allow(dead_code, reason = "the CPU has one plan"))]
-    pub plan: Plan,
-    pub workload: Workload,
-    pub scale: f32,
-    pub soft_cap: Option<f32>,
-    pub sparse_values: Option<SparseValues>,
-    pub value_dim: usize,
-}
-
-impl Attention {
-    fn output_dims(&self, queries: &burn::backend::Shape) -> [usize; 4] {
-        let [sequences, heads, tokens, _] = queries.dims();
-        [sequences, heads, tokens, self.value_dim]
-    }
-
-    fn sum_dims(&self, queries: &burn::backend::Shape) -> [usize; 4] {
-        let [sequences, heads, tokens, _] = queries.dims();
-        [sequences, heads, tokens, 1]
-    }
-
-    #[cfg(feature = "cube")]
-    fn output(&self, queries: &TensorSpec) -> TensorSpec {
-        TensorSpec::new(self.output_dims(&queries.shape).into(), queries.dtype)
-    }
 }
 
 #[backend_extension(Cube: cfg(feature = "cube"), Flex, Fusion: cfg(feature = "cube"))]
@@ -100,57 +76,46 @@ pub(crate) trait KvOps: Backend {
         queries: FloatTensor<Self>,
         keys: FloatTensor<Self>,
         values: FloatTensor<Self>,
-        context: Context,
+        call: Call,
         has_queries: bool,
     ) -> Buffers<Self>;
 
-    /// Gives each sequence's last token the last of `queries`.
+    /// Gives each sequence's last token the last of its `queries`.
     #[fusion(meta = |buffers, _, _| buffers.clone())]
     fn kv_keep_queries(
         #[extension_type] buffers: Buffers<Self>,
         queries: FloatTensor<Self>,
-        context: Context,
+        call: Call,
     ) -> Buffers<Self>;
 
-    #[fusion(meta = |buffers, queries, _, _, _, attention| (buffers.clone(), attention.output(queries)))]
-    fn kv_forward(
-        #[extension_type] buffers: Buffers<Self>,
-        queries: FloatTensor<Self>,
-        keys: FloatTensor<Self>,
-        values: FloatTensor<Self>,
-        context: Context,
-        attention: Attention,
-    ) -> (Buffers<Self>, FloatTensor<Self>);
-
-    #[fusion(meta = |buffers, queries, _, attention| (buffers.clone(), attention.output(queries)))]
+    /// `keys` and `values` are not read unless the step appends.
+    #[fusion(meta = |buffers, output, _, _, _, _| (buffers.clone(), output.clone()))]
     fn kv_attend(
         #[extension_type] buffers: Buffers<Self>,
-        queries: FloatTensor<Self>,
-        context: Context,
-        attention: Attention,
-    ) -> (Buffers<Self>, FloatTensor<Self>);
-
-    /// The output and its log-sum-exp. `keys` and `values` are appended if the queries are causal, and
-    /// are otherwise not read.
-    #[fusion(meta = |buffers, queries, _, _, _, attention| (
-        buffers.clone(),
-        attention.output(queries),
-        TensorSpec::new(attention.sum_dims(&queries.shape).into(), DType::F32),
-    ))]
-    fn kv_partial(
-        #[extension_type] buffers: Buffers<Self>,
+        output: FloatTensor<Self>,
         queries: FloatTensor<Self>,
         keys: FloatTensor<Self>,
         values: FloatTensor<Self>,
-        context: Context,
-        attention: Attention,
+        call: Call,
+    ) -> (Buffers<Self>, FloatTensor<Self>);
+
+    /// The same, with the log-sum-exp in `sums`.
+    #[fusion(meta = |buffers, output, sums, _, _, _, _| (buffers.clone(), output.clone(), sums.clone()))]
+    fn kv_partial(
+        #[extension_type] buffers: Buffers<Self>,
+        output: FloatTensor<Self>,
+        sums: FloatTensor<Self>,
+        queries: FloatTensor<Self>,
+        keys: FloatTensor<Self>,
+        values: FloatTensor<Self>,
+        call: Call,
     ) -> (Buffers<Self>, FloatTensor<Self>, FloatTensor<Self>);
 
     #[fusion(meta = |buffers, _, _| buffers.clone())]
     fn kv_refill(
         #[extension_type] buffers: Buffers<Self>,
-        context: Context,
-        positions: Range<usize>,
+        call: Call,
+        behind: usize,
     ) -> Buffers<Self>;
 
     /// The words of some rows, one after another.
@@ -167,18 +132,31 @@ pub(crate) trait KvOps: Backend {
         rows: Rows,
     ) -> Buffers<Self>;
 
-    #[fusion(meta = |buffers, _, _, _, dims| (buffers.clone(), TensorSpec::new((*dims).into(), buffers.exact.dtype)))]
+    /// `output` is flat, so that no backend pads its rows.
+    #[fusion(meta = |buffers, output, _, _, _, _| (buffers.clone(), output.clone()))]
     fn kv_dequantize(
         #[extension_type] buffers: Buffers<Self>,
-        context: Context,
+        output: FloatTensor<Self>,
+        call: Call,
         side: Side,
-        first: usize,
+        behind: usize,
         dims: [usize; 4],
     ) -> (Buffers<Self>, FloatTensor<Self>);
 
-    /// A copy of the first length.
-    #[fusion(meta = |buffers| (buffers.clone(), TensorSpec::new([1].into(), buffers.lengths.dtype)))]
-    fn kv_length(#[extension_type] buffers: Buffers<Self>) -> (Buffers<Self>, IntTensor<Self>);
+    /// A copy of the length that a GPU has of one sequence.
+    #[fusion(meta = |buffers, _, _| (buffers.clone(), TensorSpec::new([1].into(), DType::U32)))]
+    fn kv_length(
+        #[extension_type] buffers: Buffers<Self>,
+        counted: Counted,
+        sequence: usize,
+    ) -> (Buffers<Self>, IntTensor<Self>);
+
+    #[fusion(meta = |buffers, _, _| buffers.clone())]
+    fn kv_set_lengths(
+        #[extension_type] buffers: Buffers<Self>,
+        counted: Counted,
+        lengths: Vec<usize>,
+    ) -> Buffers<Self>;
 
     /// Writes `source` into the very buffer of `target`, which no operation of burn's promises.
     #[fusion(meta = |target, _| target.clone())]

@@ -1,16 +1,17 @@
 //! A pool's settings, and how its budget is divided.
 
 use super::{KvPool, PoolLayer};
-use crate::config::{Budget, Settings};
-use crate::engine::Engine;
+use crate::engine::{self, check_memory};
 use crate::inputs::Batch;
 use crate::layer::Layer;
+use crate::settings::{Budget, Settings};
 use crate::tensors::Guarded;
 use crate::{Error, Mode, QuantizedKvConfig};
 use burn::tensor::{DType, Device};
 use std::sync::Arc;
 use turboquant_core::pool::{Ledger, Paging, most_that_fit};
-use turboquant_core::{Format, Layout, MAX_TOKENS};
+use turboquant_core::{Format, Layout, MAX_TOKENS, Precision};
+use turboquant_runtime::Engine;
 
 const MAX_SEQUENCES: usize = 1 << 16;
 
@@ -21,7 +22,7 @@ pub struct KvPoolConfig {
     layers: Vec<QuantizedKvConfig>,
     budget: Budget,
     dtype: DType,
-    max_sequences: usize,
+    max_sequences: Option<usize>,
     step_tokens: usize,
 }
 
@@ -34,7 +35,7 @@ impl KvPoolConfig {
             layers,
             budget: Budget::Bytes(bytes),
             dtype: DType::F32,
-            max_sequences: 64,
+            max_sequences: None,
             step_tokens: 8192,
         }
     }
@@ -49,10 +50,11 @@ impl KvPoolConfig {
         Self { dtype, ..self }
     }
 
-    /// The most sequences and remembered prefixes together. Each has its exact tokens set aside, about
-    /// a page in every layer. The default is 64.
+    /// The most sequences and remembered prefixes together. Each has its exact tokens set aside, about a page and a
+    /// half in every layer. The default follows the budget: one for every 512 tokens, from 64 to 256, and past that
+    /// one more for every 2,048.
     pub fn with_max_sequences(self, max_sequences: usize) -> Self {
-        Self { max_sequences, ..self }
+        Self { max_sequences: Some(max_sequences), ..self }
     }
 
     /// The most tokens in a step, which layers with a sliding window keep room for. The default is 8,192.
@@ -73,13 +75,13 @@ impl KvPoolConfig {
             return refuse("it has no layers");
         } else if settings.iter().any(|layer| layer.mode != Mode::Packed) {
             return refuse("pre-dequant mode is for a QuantizedKv only");
-        } else if !(1..=MAX_SEQUENCES).contains(&self.max_sequences) {
+        } else if self.max_sequences.is_some_and(|most| !(1..=MAX_SEQUENCES).contains(&most)) {
             return refuse("expected room for 1 to 65,536 sequences");
         }
 
         // Layers of one layout share an engine, and so each step's plans.
         let (mut kinds, mut pagings) = (Vec::<(&Settings, Arc<Engine>)>::new(), Vec::new());
-        let mut places = Vec::new();
+        let mut kinds_and_groups = Vec::new();
         for own in &settings {
             let kind = kinds.iter().position(|(other, _)| {
                 (other.layout, &other.profile) == (own.layout, &own.profile)
@@ -87,40 +89,40 @@ impl KvPoolConfig {
             if kind.is_none() {
                 kinds.push((
                     own,
-                    Arc::new(Engine::new(own.layout, own.profile.as_deref(), device)?),
+                    Arc::new(engine::open(own.layout, own.profile.as_deref(), device)?),
                 ));
             }
             let group = pagings.iter().position(|paging| *paging == Paging(own.layout));
             if group.is_none() {
                 pagings.push(Paging(own.layout));
             }
-            places.push((kind.unwrap_or(kinds.len() - 1), group.unwrap_or(pagings.len() - 1)));
+            kinds_and_groups
+                .push((kind.unwrap_or(kinds.len() - 1), group.unwrap_or(pagings.len() - 1)));
         }
-        let batch =
-            Batch { sequences: self.max_sequences, precision: kinds[0].1.precision(self.dtype)? };
+        let precision = engine::precision(&kinds[0].1, self.dtype)?;
         let layouts: Vec<Layout> = settings.iter().map(|layer| layer.layout).collect();
-        let tokens = self.tokens(&layouts, batch)?;
+        let tokens = self.tokens(&layouts, precision)?;
+        let batch = Batch { sequences: self.slots(tokens), precision };
         for (Settings { layout, .. }, engine) in &kinds {
-            let (pages, most) =
-                (self.pages(&layouts, layout, tokens), engine.max_pool_pages(*layout));
+            let (pages, most) = (self.pages(&layouts, layout, tokens), engine.max_pool_pages());
             if pages > most {
                 let [needed, available] =
                     [pages, most].map(|pages| 4 * (pages * layout.page_words()) as u64);
                 return Err(Error::TooLarge { what: "a layer's pages", needed, available });
             }
-            engine.check_storage(batch, 0)?;
+            engine.check_cache(0, batch.sequences, precision)?;
         }
         let buffers = |layout: &Layout| {
             Guarded::large_buffers(*layout, batch, self.pages(&layouts, layout, tokens))
         };
-        kinds[0].1.check_memory(device, &layouts.iter().flat_map(buffers).collect::<Vec<_>>())?;
+        check_memory(&kinds[0].1, device, &layouts.iter().flat_map(buffers).collect::<Vec<_>>())?;
 
         let layer = |(own, (kind, group)): (&Settings, (usize, usize))| {
             let pages = self.pages(&layouts, &own.layout, tokens);
-            let layer = Layer::new(own.clone(), kinds[kind].1.clone())?;
+            let layer = Layer::new(own, kinds[kind].1.clone())?;
             Ok(PoolLayer {
                 layer,
-                tensors: Guarded::new(own.layout, batch, pages, &[0], device),
+                tensors: Guarded::new(own.layout, batch, pages, device),
                 kind,
                 group,
             })
@@ -130,12 +132,25 @@ impl KvPoolConfig {
             .map(|paging| (paging, self.pages(&layouts, &paging.0, tokens) as u32));
         let formats = kinds.iter().map(|(own, _)| own.layout.format()).collect();
         Ok(KvPool {
-            layers: settings.iter().zip(places).map(layer).collect::<Result<_, Error>>()?,
-            ledger: Ledger::new(groups, formats, self.max_sequences as u32),
+            layers: settings
+                .iter()
+                .zip(kinds_and_groups)
+                .map(layer)
+                .collect::<Result<_, Error>>()?,
+            ledger: Ledger::new(groups, formats, batch.sequences as u32),
             device: device.clone(),
             precision: batch.precision,
-            bytes: self.bytes(&layouts, batch, tokens),
+            bytes: self.bytes(&layouts, precision, tokens),
+            identity: Arc::new(()),
+            attended: Default::default(),
         })
+    }
+
+    /// Those of a pool of `tokens`. A small pool is for short chats, and a large one should not give a quarter of
+    /// its memory to slots.
+    fn slots(&self, tokens: usize) -> usize {
+        let usual = (tokens / 512).clamp(64, 256) + tokens.saturating_sub(256 * 512) / 2048;
+        self.max_sequences.unwrap_or(usual.min(MAX_SEQUENCES))
     }
 
     /// A layer's pages in a pool of `tokens`. Beside layers with no window, one with a window has only
@@ -146,31 +161,33 @@ impl KvPoolConfig {
             Some(_) if has_full => {
                 let each =
                     layout.pages_for(layout.held_tokens(usize::MAX, Format::SPARE_TOKENS)) + 1;
-                (self.max_sequences * each).saturating_add(layout.pages_for(self.step_tokens))
+                (self.slots(tokens) * each).saturating_add(layout.pages_for(self.step_tokens))
             }
             _ => usize::MAX,
         };
         layout.pages_for(tokens).min(most)
     }
 
-    fn bytes(&self, layouts: &[Layout], batch: Batch, tokens: usize) -> usize {
+    fn bytes(&self, layouts: &[Layout], precision: Precision, tokens: usize) -> usize {
         let of_layer = |layout: &Layout| {
             let pages = self.pages(layouts, layout, tokens).saturating_mul(4 * layout.page_words());
-            pages.saturating_add(batch.sequences * layout.sequence_bytes(0, batch.precision) + 4)
+            pages.saturating_add(self.slots(tokens) * layout.sequence_bytes(0, precision) + 4)
         };
         layouts.iter().map(of_layer).fold(0, usize::saturating_add)
     }
 
-    fn tokens(&self, layouts: &[Layout], batch: Batch) -> Result<usize, Error> {
+    fn tokens(&self, layouts: &[Layout], precision: Precision) -> Result<usize, Error> {
         match self.budget {
             Budget::Tokens(tokens @ 1..=MAX_TOKENS) => Ok(tokens),
             Budget::Tokens(_) => {
                 Err(Error::PoolConfig { reason: "expected room for 1 to 2^30 tokens" })
             }
             Budget::Bytes(given) => {
-                let fits = |tokens| self.bytes(layouts, batch, tokens) <= given;
+                let fits = |tokens| self.bytes(layouts, precision, tokens) <= given;
                 match most_that_fit(MAX_TOKENS.ilog2(), fits) {
-                    0 => Err(Error::PoolBudget { needed: self.bytes(layouts, batch, 1), given }),
+                    0 => {
+                        Err(Error::PoolBudget { needed: self.bytes(layouts, precision, 1), given })
+                    }
                     tokens => Ok(tokens),
                 }
             }

@@ -1,34 +1,17 @@
 //! Moving a pool's pages and exact tokens: within it, out to a session, and back.
 
 use super::{KvPool, PoolLayer};
-use crate::engine::Listed;
-use crate::ops::{Context, KvOps, Part, Rows};
+use crate::ops::{KvOps, Part, Rows};
 use crate::tensors::upload_words;
 use crate::{Error, SequenceId, Session};
 use burn::backend::Dispatch;
 use burn::tensor::{Int, Tensor};
 use std::collections::HashMap;
-use std::sync::Arc;
-use turboquant_core::PageTable;
-use turboquant_core::pool::{Edits, Listing};
+use std::collections::hash_map::Entry;
+use turboquant_core::Operation;
+use turboquant_core::pool::{Edits, Refill};
 use turboquant_core::protection::read_anchor;
-
-/// A listing that is ready for the engine. All layers of one kind can share it.
-pub(super) struct Uploaded {
-    table: Arc<PageTable>,
-    listed: Arc<Listed>,
-}
-
-impl PoolLayer {
-    pub(super) fn upload(&self, listing: Listing) -> Uploaded {
-        let listed = self.layer.engine.list(&listing, self.layer.settings.layout.kv_heads());
-        Uploaded { table: Arc::new(listing.table), listed: Arc::new(listed) }
-    }
-
-    pub(super) fn context(&self, uploaded: &Uploaded) -> Context {
-        self.layer.context(uploaded.table.clone(), Some(uploaded.listed.clone()))
-    }
-}
+use turboquant_runtime::Request;
 
 impl KvPool {
     /// A copy of a sequence on the host, to [save](Session::save) or to [import](Self::import) into any
@@ -43,12 +26,7 @@ impl KvPool {
             let (first, pages) = self.ledger.pages(sequence, own.group)?;
             let (pages, exact) =
                 (self.read(own, Part::Pages, pages)?, self.read(own, Part::Slots, &[slot])?);
-            session.push_layer(
-                own.layer.settings.layout,
-                first,
-                &pages,
-                bytemuck::cast_slice(&exact),
-            );
+            session.push_layer(own.layer.layout(), first, &pages, bytemuck::cast_slice(&exact));
         }
         Ok(session)
     }
@@ -58,7 +36,7 @@ impl KvPool {
     /// # Errors
     /// If its layers differ from the pool's in any way, or it does not fit.
     pub fn import(&mut self, session: &Session) -> Result<SequenceId, Error> {
-        let layouts: Vec<_> = self.layers.iter().map(|own| own.layer.settings.layout).collect();
+        let layouts: Vec<_> = self.layers.iter().map(|own| own.layer.layout()).collect();
         let progress = session.progress_in(&layouts, self.precision)?;
         let first_of = |group| self.layers.iter().position(|own| own.group == group);
         let pages = (0..).map_while(first_of).map(|layer| session.pages(layer).0).collect();
@@ -84,7 +62,7 @@ impl KvPool {
     pub(super) fn anchors(&self, sequence: SequenceId) -> Result<Vec<usize>, Error> {
         let (slot, mut anchors) = (self.ledger.slot(sequence)?, Vec::new());
         for own in &self.layers {
-            let layout = own.layer.settings.layout;
+            let layout = own.layer.layout();
             if layout.format().protects_keys() {
                 let words = self.read(own, Part::Slots, &[slot])?;
                 let exact = self.precision.from_bytes(bytemuck::cast_slice(&words));
@@ -105,8 +83,8 @@ impl KvPool {
         self.scatter(&self.layers[layer], Part::Slots, &[slot], saved);
     }
 
-    pub(super) fn apply(&self, edits: &Edits) {
-        let mut uploads = HashMap::new();
+    pub(super) fn apply(&self, edits: &Edits) -> Result<(), Error> {
+        let mut steps = HashMap::new();
         for own in &self.layers {
             let pages = edits.pages.get(own.group).map(|copies| (Part::Pages, copies));
             for (part, copies) in pages.into_iter().chain([(Part::Slots, &edits.slots)]) {
@@ -115,14 +93,23 @@ impl KvPool {
                 }
             }
             let refills = edits.refills.iter().enumerate();
-            for (index, refill) in refills.filter(|(_, refill)| refill.group == own.group) {
-                let uploaded = uploads
-                    .entry([own.kind, index])
-                    .or_insert_with(|| own.upload(refill.listing.clone()));
-                let (context, positions) = (own.context(uploaded), refill.positions.clone());
-                own.tensors.run(|buffers| (Dispatch::kv_refill(buffers, context, positions), ()));
+            for (index, Refill { sequence, positions, .. }) in
+                refills.filter(|(_, refill)| refill.group == own.group)
+            {
+                let request = Request {
+                    sequences: vec![sequence.clone()],
+                    operation: Operation::Append,
+                    precision: self.precision,
+                };
+                let step = match steps.entry([own.kind, index]) {
+                    Entry::Occupied(step) => step.into_mut(),
+                    Entry::Vacant(entry) => entry.insert(own.layer.engine.plan(request)?),
+                };
+                let (call, behind) = (own.call(step.clone()), sequence.length - positions.end);
+                own.tensors.run(|buffers| (Dispatch::kv_refill(buffers, call, behind), ()));
             }
         }
+        Ok(())
     }
 
     fn read(&self, own: &PoolLayer, part: Part, ids: &[u32]) -> Result<Vec<u32>, Error> {
@@ -142,13 +129,13 @@ impl KvPool {
     }
 
     fn rows(&self, own: &PoolLayer, part: Part, ids: &[u32]) -> Rows {
-        let layout = own.layer.settings.layout;
+        let layout = own.layer.layout();
         let words = match part {
             Part::Pages => layout.page_words(),
             Part::Slots => {
                 layout.kv_heads() * layout.exact_elements_per_head() * self.precision.bytes() / 4
             }
         };
-        Rows { engine: own.layer.engine.clone(), part, ids: ids.to_vec(), words }
+        Rows { layer: own.layer.clone(), part, ids: ids.to_vec(), words }
     }
 }

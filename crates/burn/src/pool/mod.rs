@@ -1,28 +1,39 @@
 //! One budget of memory for all layers and many sequences.
 
 mod config;
+mod graphs;
 mod memory;
 mod step;
 
 pub use config::KvPoolConfig;
+pub use graphs::StepGraphs;
 pub use step::Step;
 
-use crate::inputs::Batch;
+use crate::inputs::{Batch, Expected, batched};
 use crate::layer::Layer;
-use crate::tensors::Guarded;
+use crate::ops::Call;
+use crate::tensors::{Guarded, output_for};
 use crate::{Error, Memory, Resumed, Routine, SequenceId};
 use burn::tensor::{Device, Tensor};
 use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
 use turboquant_core::pool::Ledger;
-use turboquant_core::{Precision, Side};
+use turboquant_core::{Masking, Operation, PoolError, Precision, Side};
+use turboquant_runtime::Request;
 
 struct PoolLayer {
-    layer: Layer,
+    layer: Arc<Layer>,
     tensors: Guarded,
     /// Layers of one kind have one layout and engine.
     kind: usize,
     /// The ledger's.
     group: usize,
+}
+
+impl PoolLayer {
+    fn call(&self, step: turboquant_runtime::Step) -> Call {
+        Call { layer: self.layer.clone(), step }
+    }
 }
 
 /// The keys and values of a whole model, for sequences that come and go. [`KvPoolConfig`] makes one.
@@ -46,7 +57,7 @@ struct PoolLayer {
 ///     let random = |heads| Tensor::<3>::random([301, heads, 64], Distribution::Default, &device);
 ///     assert_eq!(step.forward(layer, random(8), random(2), random(2))?.dims(), [301, 8, 64]);
 /// }
-/// drop(step);
+/// step.finish()?;
 ///
 /// // The next turn of the first conversation finds its tokens there.
 /// let mut tokens: Vec<u32> = (0..300).collect();
@@ -62,6 +73,10 @@ pub struct KvPool {
     device: Device,
     precision: Precision,
     bytes: usize,
+    /// It tells this pool from any other, for as long as a graph of it lives.
+    identity: Arc<()>,
+    /// The latest of `attend`, with the kind of layer that it is for.
+    attended: Mutex<Option<(usize, Request, turboquant_runtime::Step)>>,
 }
 
 /// How a pool's room is used.
@@ -101,7 +116,7 @@ impl KvPool {
     }
 
     /// Plans a step in which each of these sequences gets so many more tokens, and makes room for them.
-    /// Neighbours with equal counts share their launches, so list the decoding sequences together.
+    /// Any mix of counts takes the same few launches, in any order.
     ///
     /// # Errors
     /// [`PoolError::Full`](crate::PoolError::Full) if they would not fit even with every prefix
@@ -110,13 +125,61 @@ impl KvPool {
         Step::begin(self, tokens)
     }
 
+    /// Attention of so many queries for each of these sequences over one layer, as in cross-attention. Each query sees
+    /// all of its sequence's tokens, which [`Step::append`] has stored. `queries` is `[tokens, heads, dim]`, with those
+    /// of one sequence after another.
+    ///
+    /// # Errors
+    /// If a sequence is empty or has no query, the layer is not there, or `queries` has the wrong shape, dtype or device.
+    pub fn attend(
+        &self,
+        layer: usize,
+        counts: &[(SequenceId, usize)],
+        queries: Tensor<3>,
+    ) -> Result<Tensor<3>, Error> {
+        let (own, mut sequences, mut tokens) = (self.layer(layer)?, Vec::new(), 0usize);
+        for &(sequence, count) in counts {
+            if self.len(sequence)? == 0 {
+                return Err(Error::Empty);
+            }
+            sequences.push(self.ledger.in_step(
+                sequence,
+                own.group,
+                0,
+                tokens..tokens.saturating_add(count),
+            )?);
+            tokens = tokens.saturating_add(count);
+        }
+        if counts.is_empty() || counts.iter().any(|&(_, count)| count == 0) {
+            return Err(PoolError::NoTokens.into());
+        }
+        let group = self.expected(own, 1).queries(&queries, tokens)?;
+        own.layer.check_heads(batched(&queries.dims()))?;
+        let request = Request {
+            sequences,
+            operation: Operation::Attend { group, masking: Masking::Full },
+            precision: self.precision,
+        };
+
+        let mut latest = self.attended.lock().unwrap_or_else(PoisonError::into_inner);
+        let step = match &*latest {
+            Some((kind, known, step)) if (*kind, known) == (own.kind, &request) => step.clone(),
+            _ => latest
+                .insert((own.kind, request.clone(), own.layer.engine.plan(request)?))
+                .2
+                .clone(),
+        };
+        let output = output_for(&queries, own.layer.layout(), false);
+        Ok(own.tensors.attend(own.call(step), [queries.clone(), queries.clone(), queries], output))
+    }
+
     /// A copy of a sequence, which then goes its own way.
     ///
     /// # Errors
     /// If the pool has its most sequences.
     pub fn fork(&mut self, sequence: SequenceId) -> Result<SequenceId, Error> {
         let (copy, edits) = self.ledger.fork(sequence)?;
-        self.apply(&edits);
+        self.apply(&edits)?;
         Ok(copy)
     }
 
@@ -126,7 +189,7 @@ impl KvPool {
     /// If there is not one source for each beam.
     pub fn reorder(&mut self, beams: &[SequenceId], sources: &[usize]) -> Result<(), Error> {
         let edits = self.ledger.reorder(beams, sources)?;
-        self.apply(&edits);
+        self.apply(&edits)?;
         Ok(())
     }
 
@@ -143,7 +206,7 @@ impl KvPool {
         let is_deep = self.ledger.is_deep(sequence, tokens)?;
         let anchors = if is_deep { self.anchors(sequence)? } else { Vec::new() };
         let edits = self.ledger.roll_back(sequence, tokens, &anchors)?;
-        self.apply(&edits);
+        self.apply(&edits)?;
         Ok(())
     }
 
@@ -151,7 +214,7 @@ impl KvPool {
     /// are the ids of all that it holds. A sequence that is not [exact](Self::is_exact) is not kept.
     ///
     /// # Errors
-    /// If they are not as many, or open sequences take all of the pool's places.
+    /// If they are not as many, or open sequences take all of the pool's slots.
     pub fn remember(
         &mut self,
         sequence: SequenceId,
@@ -159,7 +222,7 @@ impl KvPool {
         tokens: &[u32],
     ) -> Result<(), Error> {
         let edits = self.ledger.remember(sequence, namespace, tokens)?;
-        self.apply(&edits);
+        self.apply(&edits)?;
         Ok(())
     }
 
@@ -186,7 +249,7 @@ impl KvPool {
     /// If the pool has its most sequences.
     pub fn resume(&mut self, namespace: &str, prompt: &[u32]) -> Result<Resumed, Error> {
         let (resumed, edits) = self.ledger.resume(namespace, prompt)?;
-        self.apply(&edits);
+        self.apply(&edits)?;
         Ok(resumed)
     }
 
@@ -221,14 +284,18 @@ impl KvPool {
         layer: usize,
     ) -> Result<(Tensor<4>, Tensor<4>), Error> {
         let (own, length) = (self.layer(layer)?, self.len(sequence)?);
-        let seen = own.layer.settings.layout.first_seen(length)..length;
+        let seen = own.layer.layout().first_seen(length)..length;
         if seen.is_empty() {
             return Err(Error::Empty);
         }
-        let context =
-            own.context(&own.upload(self.ledger.listing(&[sequence], own.group, 0..0)?));
+        let sequences = vec![self.ledger.in_step(sequence, own.group, 0, 0..seen.len())?];
+        let step = own.layer.engine.plan(Request {
+            sequences,
+            operation: Operation::Append,
+            precision: self.precision,
+        })?;
         let decode = |side| {
-            own.layer.decode(&own.tensors, context.clone(), self.batch(1), side, seen.clone())
+            own.tensors.dequantize(own.call(step.clone()), self.batch(1), side, seen.len(), 0)
         };
         Ok((decode(Side::Keys)?, decode(Side::Values)?))
     }
@@ -241,7 +308,7 @@ impl KvPool {
         let length = self.len(sequence)?;
         let of_layer = |own: &PoolLayer| {
             let (layout, (_, pages)) =
-                (own.layer.settings.layout, self.ledger.pages(sequence, own.group)?);
+                (own.layer.layout(), self.ledger.pages(sequence, own.group)?);
             Ok(Memory::of(
                 layout,
                 self.batch(1),
@@ -259,7 +326,7 @@ impl KvPool {
             Usage { sequences, prefixes, allocated_bytes: self.bytes, ..Usage::default() };
         let mut available = Vec::new();
         for PoolLayer { layer, group, .. } in &self.layers {
-            let (layout, pages) = (layer.settings.layout, self.ledger.page_counts(*group));
+            let (layout, pages) = (layer.layout(), self.ledger.page_counts(*group));
             usage.live_bytes += 4 * pages.live * layout.page_words();
             usage.cached_bytes += 4 * pages.cached * layout.page_words();
             available.push((
@@ -278,7 +345,7 @@ impl KvPool {
     /// # Errors
     /// If there is no such layer.
     pub fn routine(&self, layer: usize) -> Result<Routine, Error> {
-        Ok(self.layer(layer)?.layer.engine.routine())
+        Ok(self.layer(layer)?.layer.routine())
     }
 
     /// Its number of layers.
@@ -293,6 +360,14 @@ impl KvPool {
 
     fn layer(&self, layer: usize) -> Result<&PoolLayer, Error> {
         self.layers.get(layer).ok_or(Error::Layer { given: layer, layers: self.layers.len() })
+    }
+
+    fn expected(&self, own: &PoolLayer, sequences: usize) -> Expected<'_> {
+        Expected {
+            device: &self.device,
+            shape: own.layer.layout().shape(),
+            batch: self.batch(sequences),
+        }
     }
 
     fn batch(&self, sequences: usize) -> Batch {

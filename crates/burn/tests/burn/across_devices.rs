@@ -4,8 +4,8 @@ use crate::Devices;
 use crate::support::*;
 use burn::tensor::Device;
 use burn_turboquant::{Error, Operand};
-use turboquant_core::verify::{Tolerance, compare_vectors};
 use turboquant_testkit::{Outcome, register};
+use turboquant_verify::{Tolerance, compare_vectors};
 
 pub fn register(devices: &mut Devices) {
     register!(devices.on_each_gpu: bytes_written_on_one_backend_decode_on_the_other, tensors_of_another_device_are_refused);

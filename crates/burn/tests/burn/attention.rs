@@ -5,8 +5,8 @@ use crate::support::*;
 use burn::tensor::{DType, Device, Tensor};
 use burn_turboquant::{Error, Mode};
 use turboquant_core::Masking;
-use turboquant_core::verify::{Tolerance, compare_vectors, exact_attention};
 use turboquant_testkit::{Outcome, register};
+use turboquant_verify::{Tolerance, compare_vectors, exact_attention};
 
 pub fn register(devices: &mut Devices) {
     register!(devices.everywhere:

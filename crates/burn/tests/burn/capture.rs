@@ -12,6 +12,7 @@ pub fn register(devices: &mut Devices) {
         a_replay_that_is_refused_changes_nothing,
         a_step_that_cannot_be_captured_changes_nothing,
     );
+    register!(devices.alone_on_each_gpu: burns_own_capture_is_refused);
 }
 
 fn inputs(tokens: Tokens) -> [Tensor<4>; 3] {
@@ -129,4 +130,20 @@ fn a_step_that_cannot_be_captured_changes_nothing(device: &Device) -> Outcome {
     kv.reset();
     assert_eq!(CapturedStep::new(&mut kv, 100, &chunk, resets).err(), Some(Error::Empty));
     Ok(())
+}
+
+/// It runs its closure several times, and its replays would pass the cache by.
+fn burns_own_capture_is_refused(device: &Device) -> Outcome {
+    let tokens = Tokens::new(101, device);
+    let mut kv = filled(&tokens, 100);
+    let before = contents(&kv);
+    let mut results = Vec::new();
+    drop(burn::tensor::capture(device, || results.push(tokens.slice(100..101).append(&mut kv))));
+    assert!(
+        !results.is_empty()
+            && results.iter().all(|result| matches!(result, Err(Error::Capture { .. }))),
+        "{results:?}"
+    );
+    assert_eq!((kv.len(), contents(&kv)), (100, before));
+    Ok(tokens.slice(100..101).append(&mut kv)?)
 }

@@ -5,6 +5,7 @@ mod attention;
 mod capture;
 mod footprint;
 mod life_cycle;
+mod padding;
 mod pool;
 mod pre_dequant;
 mod profiles;
@@ -64,6 +65,7 @@ fn main() -> ExitCode {
     across_devices::register(&mut devices);
     capture::register(&mut devices);
     life_cycle::register(&mut devices);
+    padding::register(&mut devices);
     pre_dequant::register(&mut devices);
     profiles::register(&mut devices);
     sparse::register(&mut devices);

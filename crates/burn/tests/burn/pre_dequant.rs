@@ -4,8 +4,8 @@ use crate::Devices;
 use crate::support::*;
 use burn::tensor::Device;
 use burn_turboquant::{Format, Mode, Preset, Routine};
-use turboquant_core::verify::Tolerance;
 use turboquant_testkit::{Outcome, register};
+use turboquant_verify::Tolerance;
 
 pub fn register(devices: &mut Devices) {
     register!(devices.everywhere: pre_dequant_has_the_loss_of_the_packed_cache);

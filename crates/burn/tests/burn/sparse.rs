@@ -2,8 +2,8 @@ use crate::Devices;
 use crate::support::*;
 use burn::tensor::{Device, Tensor, TensorData};
 use burn_turboquant::{QuantizedKvConfig, SparseValues};
-use turboquant_core::verify::{HostTensor, compare_vectors};
 use turboquant_testkit::{Outcome, register};
+use turboquant_verify::{HostTensor, compare_vectors};
 
 pub fn register(devices: &mut Devices) {
     register!(devices.everywhere: values_are_skipped_only_under_the_threshold);

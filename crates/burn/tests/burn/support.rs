@@ -1,7 +1,7 @@
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_turboquant::{QuantizedKv, QuantizedKvConfig, Routine};
 use std::ops::Range;
-use turboquant_core::verify::{HostTensor, Tolerance, compare_vectors};
+use turboquant_verify::{HostTensor, Tolerance, compare_vectors};
 
 pub const HEADS: usize = 6;
 pub const KV_HEADS: usize = 2;

@@ -4,8 +4,8 @@ use crate::Devices;
 use crate::support::*;
 use burn::tensor::{Device, Tensor, TensorData};
 use burn_turboquant::{CapturedStep, Mode};
-use turboquant_core::verify::{Tolerance, compare_vectors};
 use turboquant_testkit::{Outcome, register};
+use turboquant_verify::{Tolerance, compare_vectors};
 
 pub fn register(devices: &mut Devices) {
     register!(devices.everywhere:

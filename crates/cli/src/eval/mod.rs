@@ -10,10 +10,10 @@ use crate::output::{Output, note};
 use burn::tensor::DType;
 use burn_turboquant::{Format, ModelFormat};
 use std::path::{Path, PathBuf};
-use turboquant_autotune::trial::Tokens;
 use turboquant_core::file;
 use turboquant_llama::quality::{Estimate, Evaluator, NeedleTask};
 use turboquant_llama::{Checkpoint, Llama, Tokenizer};
+use turboquant_runtime::plans::Tokens;
 
 const USUAL_OUT: &str = "turboquant-format.toml";
 const USUAL_WINDOWS: usize = 4;
@@ -58,7 +58,7 @@ pub struct Arguments {
     #[arg(long)]
     needle: bool,
     /// What is hidden: single, keys, values or variables
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "single", requires = "needle", value_parser = turboquant_autotune::text::variant::<NeedleTask>)]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "single", requires = "needle", value_parser = turboquant_runtime::plans::text::variant::<NeedleTask>)]
     tasks: Vec<NeedleTask>,
     /// At least so many for each task, shared evenly among the lengths and depths [default: 200, or for
     /// `single` one of each]

@@ -5,8 +5,8 @@ use crate::output::{Output, progress};
 use crate::table::table;
 use serde::Serialize;
 use std::path::Path;
-use turboquant_autotune::trial::Tokens;
 use turboquant_llama::quality::{Answer, Estimate, Evaluator, NeedleTask, Question};
+use turboquant_runtime::plans::Tokens;
 
 /// Enough for a standard error of at most 0.035 in an accuracy.
 const USUAL_QUESTIONS: usize = 200;

@@ -71,14 +71,11 @@ impl<'a> Chat<'a> {
         more: usize,
     ) -> anyhow::Result<Opened> {
         let saved = self.session.as_ref().map_or(0, Session::len);
-        let tokens = (prompt.len() + more).min(model.config().max_context).max(saved);
-        // A fork holds the last page, and under sliding windows those that the reply leaves behind.
-        let page = format.layers(model.config().layers)?.iter().map(Format::page_tokens).max();
-        let room = tokens + 2 * page.unwrap_or(0);
-        let config =
-            KvPoolConfig::of_tokens(model.cache_configs(format)?, room).with_step_tokens(room);
-        let mut pool =
-            config.with_dtype(model.dtype()).with_max_sequences(2).init(model.device())?;
+        let mut pool = pool_for(
+            model,
+            format,
+            prompt.len().saturating_add(more).min(model.config().max_context).max(saved),
+        )?;
 
         // Other weights of the same shape would read the cache, and make nonsense of it.
         let fingerprint = Some(checkpoint.fingerprint()?);
@@ -118,4 +115,13 @@ impl<'a> Chat<'a> {
         session.note = serde_json::to_string(&self.note).expect("it has only text");
         session.save(self.path)
     }
+}
+
+/// A pool for one chat of so many tokens.
+pub fn pool_for(model: &Llama, format: &ModelFormat, tokens: usize) -> anyhow::Result<KvPool> {
+    // A fork holds the last page, and under sliding windows those that the reply leaves behind.
+    let page = format.layers(model.config().layers)?.iter().map(Format::page_tokens).max();
+    let room = tokens + 2 * page.unwrap_or(0);
+    let config = KvPoolConfig::of_tokens(model.cache_configs(format)?, room).with_step_tokens(room);
+    Ok(config.with_dtype(model.dtype()).with_max_sequences(2).init(model.device())?)
 }

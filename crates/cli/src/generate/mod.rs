@@ -9,7 +9,7 @@ use crate::model::{ModelArguments, NamedFormat};
 use crate::output::{Output, note, progress};
 use anyhow::Context;
 use burn::tensor::DType;
-use burn_turboquant::Format;
+use burn_turboquant::{Format, Mode};
 use chat::Chat;
 use indicatif::ProgressBar;
 use report::{Finish, Report};
@@ -17,8 +17,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use turboquant_core::file;
-use turboquant_core::verify::tensor_file;
 use turboquant_llama::{Checkpoint, Generator, Llama, Message, ModelCache, Sampling, Tokenizer};
+use turboquant_verify::tensor_file;
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("input").required(true).multiple(true).args(["prompt", "prompt_file"])))]
@@ -115,6 +115,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     };
 
     let (middle, mut saving) = (config.layers / 2, Ok(()));
+    let mode = arguments.model.mode.of(format.is_fused(), &chosen);
     let (reply, memory, cached_tokens, routine) = match chat {
         Some(mut chat) => {
             let chat::Opened { mut pool, sequence, known } =
@@ -138,8 +139,23 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
             saving = chat.save(session, tokens, messages);
             (reply, pool.memory(sequence)?, known, pool.routine(middle)?)
         }
+        // A pool's steps are graphs.
+        None if chosen.is_gpu() && mode == Mode::Packed && arguments.dump_qkv.is_none() => {
+            let mut pool = chat::pool_for(
+                &model,
+                &format,
+                prompt.len().saturating_add(max_tokens).min(config.max_context),
+            )?;
+            let sequence = pool.open()?;
+            let start = read(
+                Generator::in_pool(&model, &mut pool, sequence, early.to_vec(), Sampling::greedy()),
+                early.len(),
+            )?;
+            let generator = Generator::in_pool(&model, &mut pool, sequence, vec![last], sampling);
+            let reply = stream(generator, &tokenizer, max_tokens, start, output)?;
+            (reply, pool.memory(sequence)?, 0, pool.routine(middle)?)
+        }
         None => {
-            let mode = arguments.model.mode.of(format.is_fused(), &chosen);
             let mut cache = model.new_cache_with(&format, mode)?;
             if arguments.dump_qkv.is_some() {
                 cache.record();
@@ -189,7 +205,7 @@ fn stream(
     output: Output,
 ) -> anyhow::Result<Reply> {
     let (mut generator, mut pieces) =
-        (generator.until(tokenizer.stop_tokens()), tokenizer.stream());
+        (generator.until(tokenizer.stop_tokens()).with_graphs(), tokenizer.stream());
     let (mut text, mut token_ids, mut arrivals) = (String::new(), Vec::new(), Vec::new());
     let mut show = |piece: String| output.stream(&piece).map(|()| text += &piece);
     for token in generator.by_ref().take(max_tokens) {

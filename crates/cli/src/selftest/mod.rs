@@ -16,9 +16,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
-use turboquant_autotune::default_plan_of;
-use turboquant_core::verify::Case;
-use turboquant_kernels::{Gpu, KernelSubject, Routine};
+use turboquant_kernels::{Gpu, Routine};
+use turboquant_verify::{Case, GpuSubject};
 
 /// Each worker holds a context of the driver's, which takes the device's memory.
 const MOST_JOBS: usize = 16;
@@ -46,13 +45,13 @@ pub struct Arguments {
 
 struct Test {
     name: String,
-    subject: KernelSubject,
+    subject: GpuSubject,
     case: Case,
 }
 
 fn tests(gpu: &Gpu) -> impl Iterator<Item = Test> {
     Routine::ALL.iter().flat_map(|&routine| {
-        let subject = KernelSubject::new(gpu.device.client(), routine, default_plan_of);
+        let subject = GpuSubject::new(gpu.device.client(), routine);
         Case::all().into_iter().map(move |case| Test {
             name: format!("{routine}/{}", case.name()),
             subject: subject.clone(),
@@ -86,9 +85,9 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     for Test { name, subject, case } in
         tests(gpu).filter(|test| test.name.contains(&arguments.only))
     {
-        match subject.supports(&case.setup()) {
-            Ok(()) => queue.push(name),
-            Err(reason) => rows
+        match subject.lacks(&case.setup()) {
+            None => queue.push(name),
+            Some(reason) => rows
                 .push(Row { case: name, verdict: Verdict::Skipped { reason: reason.to_string() } }),
         }
     }

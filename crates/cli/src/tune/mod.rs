@@ -12,11 +12,11 @@ use comparison::{Comparison, Row};
 use progress::Progress;
 use std::path::PathBuf;
 use std::time::Duration;
-use turboquant_autotune::trial::{Heads, Tokens};
 use turboquant_autotune::{Call, Key, Outcome, Search, Tuned, Tuner, Tuning};
 use turboquant_core::Format;
 use turboquant_kernels::Gpu;
 use turboquant_llama::{Checkpoint, LayerShape};
+use turboquant_runtime::plans::{Heads, Tokens};
 
 const USUAL_HEADS: Heads = Heads { query: 32, kv: 8, dim: 128 };
 

@@ -3,12 +3,10 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use std::path::PathBuf;
 use tempfile::TempDir;
-use turboquant_core::verify::{
-    HostTensor, Scoring, compare_vectors, exact_attention, relative_error,
-};
 use turboquant_core::{Masking, Precision};
 use turboquant_kernels::Gpu;
 use turboquant_testkit::{Outcome, Suite, register};
+use turboquant_verify::{HostTensor, Scoring, compare_vectors, exact_attention, relative_error};
 
 pub fn register(suite: &mut Suite) {
     register!(suite.test: attend_reports_the_error_of_what_it_writes, attend_takes_a_window_and_a_soft_cap, attend_refuses_bad_files);

@@ -6,14 +6,15 @@ use std::fs;
 use std::path::Path;
 use std::str::FromStr;
 use tempfile::TempDir;
-use turboquant_autotune::trial::{Batch, Heads, Tokens};
-use turboquant_autotune::{Identity, Profile};
+use turboquant_autotune::trial::Batch;
 use turboquant_core::ModelFormat;
-use turboquant_core::verify::{HostTensor, mutations, tensor_file};
 use turboquant_llama::replay::Workload;
 use turboquant_llama::{Checkpoint, LlamaConfig};
 use turboquant_matrix::{Matrix, Report};
+use turboquant_runtime::plans::profile::{Identity, Profile};
+use turboquant_runtime::plans::{Heads, Tokens};
 use turboquant_testkit::{Outcome, Suite, register};
+use turboquant_verify::{HostTensor, mutations, tensor_file};
 
 pub fn register(suite: &mut Suite) {
     register!(suite.test:
@@ -88,7 +89,7 @@ fn fuzzed_profiles_name_real_calls() -> Outcome {
     let device = Identity::new("AMD Instinct MI300X", "hip");
     fuzz("../../configs/profiles/amd-instinct-mi300x-hip.toml", |path| {
         let check = |profile: &Profile| {
-            assert!(profile.entries().iter().all(|entry| entry.key.cell().is_ok()), "{profile:?}");
+            assert!(profile.entries().iter().all(|entry| entry.key.check().is_ok()), "{profile:?}");
         };
         Profile::load(path, &device).inspect(check).is_ok()
     })

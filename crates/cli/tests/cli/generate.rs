@@ -4,9 +4,9 @@ use crate::support::*;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use tempfile::TempDir;
-use turboquant_core::verify::{compare_vectors, tensor_file};
 use turboquant_kernels::Gpu;
 use turboquant_testkit::{Outcome, Suite, register};
+use turboquant_verify::{compare_vectors, tensor_file};
 
 pub fn register(suite: &mut Suite) {
     register!(suite.test:

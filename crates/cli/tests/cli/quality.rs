@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 use std::fs;
 use std::process::Command;
 use tempfile::TempDir;
-use turboquant_core::verify::HostTensor;
 use turboquant_kernels::Gpu;
 use turboquant_testkit::{Outcome, Suite, register};
+use turboquant_verify::HostTensor;
 
 const STORY: &str = include_str!("../../../llama/tests/reference/story.txt");
 

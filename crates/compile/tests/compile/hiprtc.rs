@@ -4,9 +4,9 @@ use cubecl_hip_sys as hip;
 use std::ffi::{CStr, CString};
 use std::ptr::null_mut;
 use tempfile::TempDir;
-use turboquant_autotune::trial::Heads;
 use turboquant_compile::{Kernel, kernels};
 use turboquant_core::{Format, Precision};
+use turboquant_runtime::plans::Heads;
 use turboquant_testkit::Outcome;
 
 /// In f32, and without the cooperative routine: the others need headers that only ROCm itself has.

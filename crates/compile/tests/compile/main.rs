@@ -6,10 +6,10 @@ use std::fs;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 use tempfile::TempDir;
-use turboquant_autotune::trial::Heads;
 use turboquant_compile::{CompileError, Kernel, Output, Target, kernels};
 use turboquant_core::Format;
 use turboquant_kernels::Routine;
+use turboquant_runtime::plans::Heads;
 use turboquant_testkit::{Outcome, Suite};
 
 fn main() -> ExitCode {

@@ -126,11 +126,11 @@ impl Engine {
             let first = task % blocks_per_stream * ROWS_PER_TASK;
             first..shape.rows().min(first + ROWS_PER_TASK)
         };
-        let results: Vec<Partial> = (0..cache.lengths.len() * blocks_per_stream)
+        let results: Vec<Partial> = (0..self.streams(cache) * blocks_per_stream)
             .into_par_iter()
             .map(|task| {
                 let stream = task / blocks_per_stream;
-                let length = cache.lengths[stream] as usize + chunk.tokens;
+                let length = originals.length(stream) + chunk.tokens;
                 let mut block = self.row_block(&originals, queries, stream, rows_of(task), length);
                 if queries.sparse_values.is_some() {
                     self.start_at_sinks(&originals, &mut block);
@@ -141,8 +141,8 @@ impl Engine {
             })
             .collect();
 
-        let mut output = vec![E::zeroed(); cache.lengths.len() * shape.rows() * dim];
-        let mut log_sum_exp = vec![NO_LOGIT; cache.lengths.len() * shape.rows()];
+        let mut output = vec![E::zeroed(); self.streams(cache) * shape.rows() * dim];
+        let mut log_sum_exp = vec![NO_LOGIT; self.streams(cache) * shape.rows()];
         for (task, mut partial) in results.into_iter().enumerate() {
             for (index, row) in rows_of(task).enumerate() {
                 let place = tensor_row(shape, task / blocks_per_stream, row);

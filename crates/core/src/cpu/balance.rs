@@ -14,10 +14,10 @@ impl<E: Element> Originals<'_, E> {
     pub(super) fn query_channels(&self, stream: usize, start: usize) -> Vec<Channel> {
         let (layout, dim) = (self.layout, self.layout.keys().dim);
         let zeros = vec![E::zeroed(); dim];
-        let sample = |position: usize| match position.checked_sub(self.lengths[stream] as usize) {
+        let sample = |position: usize| match position.checked_sub(self.length(stream)) {
             Some(token) => self.chunk.sample(dim, stream, token, position).unwrap_or(&zeros),
             None => {
-                let slot = exact_start(layout, self.table, stream, position);
+                let slot = exact_start(layout, self.sequences, stream, position);
                 &self.exact[slot + layout.sample_start()..][..dim]
             }
         };
@@ -44,7 +44,7 @@ impl<E: Element> Originals<'_, E> {
     }
 
     fn row(&self, stream: usize) -> &[E] {
-        &self.exact[row_start(self.layout, self.table, stream)..]
+        &self.exact[row_start(self.layout, self.sequences, stream)..]
     }
 
     fn repeats_next(&self, stream: usize, position: usize) -> bool {
@@ -60,9 +60,8 @@ impl Engine {
     /// next. Until then its keys are their pages' offsets, which no balance changes.
     pub(super) fn take_balances<E: Element>(&self, cache: &mut Buffers<E>, chunk: Chunk<E>) {
         let (layout, format) = (&self.layout, self.layout.format());
-        for stream in 0..cache.lengths.len() {
-            let (originals, stored) =
-                (Originals::of(layout, cache, chunk), cache.lengths[stream] as usize);
+        for (stream, stored) in self.lengths(cache.sequences).enumerate() {
+            let originals = Originals::of(layout, cache, chunk);
             let [first, end] =
                 [0, chunk.tokens].map(|added| format.coded_positions(stored + added).end);
             if first > format.sink_tokens() && originals.anchor(stream) < first {
@@ -77,8 +76,8 @@ impl Engine {
                     layout.page_tokens(),
                 )
             });
-            let row =
-                &mut cache.exact[row_start(layout, cache.table, stream) + layout.balance_start()..];
+            let row = &mut cache.exact
+                [row_start(layout, cache.sequences, stream) + layout.balance_start()..];
             protection::write_balance(
                 row,
                 layout.keys().dim,
@@ -92,13 +91,15 @@ impl Engine {
     /// appended with them.
     pub fn keep_queries<E: Element>(&self, cache: &mut Buffers<E>, queries: &[E], tokens: usize) {
         let (layout, dim) = (&self.layout, self.layout.keys().dim);
-        let group = queries.len() / (cache.lengths.len() * tokens * dim);
-        let lengths = cache.lengths.iter().enumerate().filter(|_| layout.format().protects_keys());
-        for (stream, position) in lengths
-            .filter_map(|(stream, &length)| Some((stream, (length as usize).checked_sub(1)?)))
+        let group = queries.len() / (self.streams(cache) * tokens * dim);
+        let lengths =
+            self.lengths(cache.sequences).enumerate().filter(|_| layout.format().protects_keys());
+        for (stream, position) in
+            lengths.filter_map(|(stream, length)| Some((stream, length.checked_sub(1)?)))
         {
             let last = (stream * group + position % group + 1) * tokens - 1;
-            let slot = exact_start(layout, cache.table, stream, position) + layout.sample_start();
+            let slot =
+                exact_start(layout, cache.sequences, stream, position) + layout.sample_start();
             cache.exact[slot..][..dim].copy_from_slice(&queries[last * dim..][..dim]);
         }
     }

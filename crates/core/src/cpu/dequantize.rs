@@ -17,14 +17,14 @@ impl Engine {
         let originals = Originals::of(layout, cache, Chunk::EMPTY);
         let length = positions.len();
         let balances: Vec<_> =
-            (0..cache.lengths.len()).map(|stream| originals.balance(stream)).collect();
+            (0..self.streams(cache)).map(|stream| originals.balance(stream)).collect();
 
-        let mut output = vec![E::zeroed(); cache.lengths.len() * length * codec.part.dim];
+        let mut output = vec![E::zeroed(); self.streams(cache) * length * codec.part.dim];
         let scratch = || vec![0.0; codec.part.padded_dim];
         let vectors = output.par_chunks_exact_mut(codec.part.dim).enumerate();
         vectors.for_each_init(scratch, |decoded, (index, vector)| {
             let (stream, position) = (index / length, positions.start + index % length);
-            let coded = layout.format().coded_positions(cache.lengths[stream] as usize);
+            let coded = layout.format().coded_positions(originals.length(stream));
             if !coded.contains(&position) {
                 return vector.copy_from_slice(originals.get(side, stream, position));
             }
@@ -60,7 +60,8 @@ impl Engine {
                 let (stream, position) =
                     (index / positions.len(), positions.start + index % positions.len());
                 let layout = &self.layout;
-                let slot = &mut cache.exact[exact_start(layout, cache.table, stream, position)..];
+                let slot =
+                    &mut cache.exact[exact_start(layout, cache.sequences, stream, position)..];
                 slot[part.exact_start..][..part.dim].copy_from_slice(vector);
                 slot[layout.sample_start()..layout.slot_elements()].fill(E::zeroed());
             }

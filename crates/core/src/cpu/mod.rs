@@ -8,7 +8,7 @@ pub(crate) mod simd;
 mod store;
 
 use crate::codebook::unpack_bf16;
-use crate::{Element, Layout, PageTable, Side};
+use crate::{Element, Layout, Side, StepSequence};
 use codec::VectorCodec;
 
 /// Stores and attends for caches of one layout.
@@ -29,10 +29,8 @@ pub struct Buffers<'a, E> {
     pub pool: &'a mut [u32],
     /// The exact tokens.
     pub exact: &'a mut [E],
-    /// Tokens stored, `[sequences, kv_heads]`.
-    pub lengths: &'a mut [u32],
-    /// Each sequence's pages.
-    pub table: &'a PageTable,
+    /// The sequences of the call, whose `tokens` are not read. The caller counts what it appends.
+    pub sequences: &'a [StepSequence],
 }
 
 /// New tokens for every sequence.
@@ -87,6 +85,16 @@ impl Engine {
         self.attention(cache, Chunk::EMPTY, queries)
     }
 
+    /// The tokens stored in each stream.
+    fn lengths<'a>(&self, sequences: &'a [StepSequence]) -> impl Iterator<Item = usize> + use<'a> {
+        let heads = self.layout.kv_heads();
+        sequences.iter().flat_map(move |sequence| std::iter::repeat_n(sequence.length, heads))
+    }
+
+    fn streams<E>(&self, cache: &Buffers<E>) -> usize {
+        cache.sequences.len() * self.layout.kv_heads()
+    }
+
     fn codec(&self, side: Side) -> &VectorCodec {
         match side {
             Side::Keys => &self.keys,
@@ -95,16 +103,16 @@ impl Engine {
     }
 
     /// The index in the pool of the block that holds `position` of a stream.
-    fn block_index(&self, table: &PageTable, stream: usize, position: usize) -> usize {
+    fn block_index(&self, sequences: &[StepSequence], stream: usize, position: usize) -> usize {
         let heads = self.layout.kv_heads();
-        let place = position / self.layout.page_tokens() % table.pages_per_sequence();
-        let page = table.row(stream / heads)[place];
+        let pages = &sequences[stream / heads].pages;
+        let page = pages[position / self.layout.page_tokens() % pages.len()];
         page as usize * heads + stream % heads
     }
 
     fn block<'a, E>(&self, cache: &'a Buffers<E>, stream: usize, position: usize) -> &'a [u32] {
         let words = self.layout.block_words();
-        &cache.pool[self.block_index(cache.table, stream, position) * words..][..words]
+        &cache.pool[self.block_index(cache.sequences, stream, position) * words..][..words]
     }
 }
 
@@ -115,8 +123,7 @@ pub use attention::{Attended, Queries};
 struct Originals<'a, E> {
     layout: &'a Layout,
     exact: &'a [E],
-    lengths: &'a [u32],
-    table: &'a PageTable,
+    sequences: &'a [StepSequence],
     chunk: Chunk<'a, E>,
 }
 
@@ -131,12 +138,16 @@ impl<'a, E> Chunk<'a, E> {
 
 impl<'a, E> Originals<'a, E> {
     fn of(layout: &'a Layout, cache: &'a Buffers<E>, chunk: Chunk<'a, E>) -> Self {
-        Self { layout, exact: cache.exact, lengths: cache.lengths, table: cache.table, chunk }
+        Self { layout, exact: cache.exact, sequences: cache.sequences, chunk }
+    }
+
+    fn length(&self, stream: usize) -> usize {
+        self.sequences[stream / self.layout.kv_heads()].length
     }
 
     fn get(&self, side: Side, stream: usize, position: usize) -> &'a [E] {
         let part = self.layout.side(side);
-        match position.checked_sub(self.lengths[stream] as usize) {
+        match position.checked_sub(self.length(stream)) {
             Some(token) => {
                 let data = match side {
                     Side::Keys => self.chunk.keys,
@@ -145,7 +156,7 @@ impl<'a, E> Originals<'a, E> {
                 &data[(stream * self.chunk.tokens + token) * part.dim..][..part.dim]
             }
             None => {
-                let start = exact_start(self.layout, self.table, stream, position);
+                let start = exact_start(self.layout, self.sequences, stream, position);
                 &self.exact[start + part.exact_start..][..part.dim]
             }
         }
@@ -153,13 +164,21 @@ impl<'a, E> Originals<'a, E> {
 }
 
 /// The element of the exact tokens at which a stream's row starts.
-fn row_start(layout: &Layout, table: &PageTable, stream: usize) -> usize {
-    table.home(stream, layout.kv_heads()) * layout.exact_elements_per_head()
+fn row_start(layout: &Layout, sequences: &[StepSequence], stream: usize) -> usize {
+    let heads = layout.kv_heads();
+    (sequences[stream / heads].slot as usize * heads + stream % heads)
+        * layout.exact_elements_per_head()
 }
 
 /// The one at which a position's slot does.
-fn exact_start(layout: &Layout, table: &PageTable, stream: usize, position: usize) -> usize {
-    row_start(layout, table, stream) + layout.format().exact_slot(position) * layout.slot_elements()
+fn exact_start(
+    layout: &Layout,
+    sequences: &[StepSequence],
+    stream: usize,
+    position: usize,
+) -> usize {
+    row_start(layout, sequences, stream)
+        + layout.format().exact_slot(position) * layout.slot_elements()
 }
 
 /// A vector of bf16 that a block has once.

@@ -27,12 +27,12 @@ impl Engine {
             self.take_balances(cache, chunk);
         }
         let mut spans = Vec::new();
-        for (stream, &length) in cache.lengths.iter().enumerate() {
-            let mut start = format.coded_positions(length as usize).end;
-            let end = format.coded_positions(length as usize + chunk.tokens).end;
+        for (stream, length) in self.lengths(cache.sequences).enumerate() {
+            let mut start = format.coded_positions(length).end;
+            let end = format.coded_positions(length + chunk.tokens).end;
             while start < end {
                 let stop = end.min((start + 1).next_multiple_of(page_tokens));
-                let block = self.block_index(cache.table, stream, start);
+                let block = self.block_index(cache.sequences, stream, start);
                 spans.push(Span { block, stream, positions: start..stop });
                 start = stop;
             }
@@ -52,13 +52,7 @@ impl Engine {
             .collect();
 
         let layout = &self.layout;
-        let originals = Originals {
-            layout,
-            exact: cache.exact,
-            lengths: cache.lengths,
-            table: cache.table,
-            chunk,
-        };
+        let originals = Originals { layout, exact: cache.exact, sequences: cache.sequences, chunk };
         work.into_par_iter()
             .with_min_len(TOKENS_PER_TASK.div_ceil(chunk.tokens.max(1)))
             .for_each(|(span, block)| self.encode_span(&originals, span, block));
@@ -150,14 +144,15 @@ impl Engine {
         }
     }
 
-    /// Keeps the ends of `chunk` exact, and counts it.
+    /// Keeps the ends of `chunk` exact.
     pub(super) fn commit<E: Element>(&self, cache: &mut Buffers<E>, chunk: Chunk<E>) {
         let (layout, format) = (&self.layout, self.layout.format());
-        for (stream, length) in cache.lengths.iter_mut().enumerate() {
-            let (start, end) = (*length as usize, *length as usize + chunk.tokens);
+        for (stream, start) in self.lengths(cache.sequences).enumerate() {
+            let end = start + chunk.tokens;
             let ring_start = end.saturating_sub(format.ring_tokens()).max(start);
             for position in (start..format.sink_tokens().min(end)).chain(ring_start..end) {
-                let slot = &mut cache.exact[exact_start(layout, cache.table, stream, position)..];
+                let slot =
+                    &mut cache.exact[exact_start(layout, cache.sequences, stream, position)..];
                 let token = stream * chunk.tokens + position - start;
                 for (part, data) in [(layout.keys(), chunk.keys), (layout.values(), chunk.values)] {
                     slot[part.exact_start..][..part.dim]
@@ -169,7 +164,6 @@ impl Engine {
                     None => sample.fill(E::zeroed()),
                 }
             }
-            *length = end as u32;
         }
     }
 }

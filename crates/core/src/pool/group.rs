@@ -1,7 +1,7 @@
 //! The pages of the layers that page alike.
 
-use super::{Listing, PageCounts, PoolError};
-use crate::{Format, Layout, PageTable};
+use super::{PageCounts, PoolError};
+use crate::{Format, Layout, StepSequence};
 use std::ops::Range;
 
 /// The part of a layout that decides which pages a sequence holds. Layers with equal ones can share
@@ -136,26 +136,20 @@ impl Group {
         Held { first: held.first + kept.start, ids: held.ids[kept].to_vec() }
     }
 
-    /// Of each sequence's pages, slot and length. A place with no page has page 0, which no query
-    /// gives weight and no token is written to.
-    pub fn listing<'a>(
+    /// Where it has no page yet it gets page 0, which no query gives weight and no token is written to.
+    pub fn in_step(
         &self,
-        sequences: impl Iterator<Item = (&'a Held, u32, usize)> + Clone,
-        added: usize,
-    ) -> Listing {
-        let places = |(held, _, length): (&Held, u32, usize)| {
-            self.layout.pages_for(length + added) - held.first
-        };
-        let per_sequence = sequences.clone().map(places).fold(1, usize::max);
-        let (mut ids, mut slots, mut lengths) = (Vec::new(), Vec::new(), Vec::new());
-        for (held, slot, length) in sequences {
-            let start = ids.len();
-            ids.extend(&held.ids);
-            ids.resize(start + per_sequence, 0);
-            ids[start..].rotate_right(held.first % per_sequence);
-            slots.push(slot);
-            lengths.push(length);
-        }
-        Listing { table: PageTable::listed(ids, slots, self.holders.len()), lengths }
+        held: &Held,
+        slot: u32,
+        length: usize,
+        tokens: Range<usize>,
+    ) -> StepSequence {
+        // Past its last page, a sequence has only the tokens that are exact.
+        let exact = self.format().sink_tokens() + self.format().window_tokens();
+        let count = (held.ids.len() + self.layout.pages_for(exact)).max(1);
+        let mut pages = held.ids.clone();
+        pages.resize(count, 0);
+        pages.rotate_right(held.first % count);
+        StepSequence { slot, pages, length, tokens }
     }
 }

@@ -4,6 +4,7 @@
 //! Layers that page their tokens alike form a group, and share its page ids. A sequence also has one
 //! slot, the place of its exact tokens in every layer.
 
+mod entries;
 mod error;
 mod group;
 mod prefix;
@@ -14,9 +15,10 @@ pub use error::PoolError;
 pub use group::Paging;
 pub use prefix::Resumed;
 
-use crate::{Format, PageTable};
+use crate::{Format, StepSequence};
+use entries::Entries;
 use group::{Group, Held, Holder};
-use prefix::{Checkpoint, Entry};
+use prefix::Checkpoint;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -67,15 +69,6 @@ struct State {
     checkpoint: Option<Box<Checkpoint>>,
 }
 
-/// Some sequences, as one group's layers see them.
-#[derive(Clone, Debug)]
-pub struct Listing {
-    /// Their pages and slots.
-    pub table: PageTable,
-    /// Their lengths.
-    pub lengths: Vec<usize>,
-}
-
 /// Rows to copy as if all at once.
 #[derive(Clone, Debug, Default)]
 pub struct Copies {
@@ -100,7 +93,7 @@ pub struct Refill {
     /// The group whose layers it is for.
     pub group: usize,
     /// The sequence, at a length where they are coded.
-    pub listing: Listing,
+    pub sequence: StepSequence,
     /// Their positions.
     pub positions: Range<usize>,
 }
@@ -137,8 +130,8 @@ pub struct Ledger {
     sequences: HashMap<SequenceId, State>,
     slots: usize,
     free_slots: Vec<u32>,
-    /// The prefix cache, the least recently used first.
-    entries: Vec<Entry>,
+    /// The prefix cache.
+    entries: Entries,
 }
 
 impl Ledger {
@@ -154,7 +147,7 @@ impl Ledger {
             sequences: HashMap::new(),
             slots: slots as usize,
             free_slots: (0..slots).rev().collect(),
-            entries: Vec::new(),
+            entries: Entries::default(),
         }
     }
 
@@ -176,7 +169,7 @@ impl Ledger {
             .try_for_each(|(group, pages)| group.check_room(pages.len()))?;
         while self.groups.iter().zip(&pages).any(|(group, pages)| group.counts().free < pages.len())
         {
-            self.evict(0);
+            self.evict(self.entries.least_recent());
         }
         let held =
             self.groups.iter_mut().zip(pages).map(|(group, pages)| group.take(pages)).collect();
@@ -233,18 +226,16 @@ impl Ledger {
         Ok((held.first, &held.ids))
     }
 
-    /// Some sequences as they are before the tokens `added` of a step, with room in the table for those.
-    pub fn listing(
+    /// A sequence as a group's layers see it in a step, once `done` of the step's tokens are stored.
+    pub fn in_step(
         &self,
-        ids: &[SequenceId],
+        id: SequenceId,
         group: usize,
-        added: Range<usize>,
-    ) -> Result<Listing, PoolError> {
-        let states = self.distinct(ids.iter().copied())?;
-        let rows = states
-            .iter()
-            .map(|state| (&state.held[group], state.slot, state.progress.length + added.start));
-        Ok(self.groups[group].listing(rows, added.len()))
+        done: usize,
+        tokens: Range<usize>,
+    ) -> Result<StepSequence, PoolError> {
+        let State { held, slot, progress, .. } = self.state(id)?;
+        Ok(self.groups[group].in_step(&held[group], *slot, progress.length + done, tokens))
     }
 
     /// A group's pages.
@@ -302,7 +293,7 @@ impl Ledger {
 
     fn take_slot(&mut self) -> u32 {
         if self.free_slots.is_empty() {
-            self.evict(self.least_needed());
+            self.evict(self.entries.least_needed());
         }
         self.free_slots.pop().expect("an entry has just given up its slot")
     }

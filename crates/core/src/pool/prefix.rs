@@ -1,14 +1,12 @@
 //! The prefix cache. An entry is a frozen sequence with its token ids, and a hit is a fork of it, which is
 //! just what a cold run gives. Ids are compared whole, so there is no hash to collide.
 
+use super::entries::{Entry, SHARED_HITS, Stamp, shared_tokens};
 use super::group::Holder;
 use super::rollback::Return;
 use super::{Edits, Ledger, PoolError, SequenceId, State};
 use crate::Format;
 use std::cmp::Reverse;
-
-/// An entry that this many requests have gone on from is shared, and not just an earlier turn.
-const SHARED_HITS: usize = 2;
 
 /// Where a prompt parts from an earlier one in mid-turn. Nothing exact is kept there yet, so the sequence is
 /// remembered when it passes.
@@ -16,17 +14,6 @@ const SHARED_HITS: usize = 2;
 pub(super) struct Checkpoint {
     namespace: String,
     tokens: Vec<u32>,
-}
-
-#[derive(Debug)]
-pub(super) struct Entry {
-    namespace: String,
-    tokens: Vec<u32>,
-    state: State,
-    /// Requests that it has served.
-    hits: usize,
-    /// Whether a later entry goes on from it, and so holds nearly all of its pages.
-    is_outgrown: bool,
 }
 
 /// A sequence that starts with as much of a prompt as the pool remembered.
@@ -85,24 +72,20 @@ impl Ledger {
         self.check_slot()?;
         let wanted = &prompt[..prompt.len().saturating_sub(1)];
         let (mut best, mut longest) = (None, 0);
-        let own = self.entries.iter().enumerate().filter(|(_, entry)| entry.namespace == namespace);
-        for (index, Entry { tokens, state, .. }) in own {
-            let shared = tokens.iter().zip(wanted).take_while(|(own, given)| own == given).count();
+        for (stamp, Entry { tokens, state, .. }) in self.entries.in_namespace(namespace) {
+            let shared = shared_tokens(tokens, wanted);
             longest = longest.max(shared);
             if shared >= self.shortest(state).max(1)
                 && self.return_to(state.progress.intact(), shared) == Return::Exact
             {
-                best = best.max(Some((shared, Reverse(tokens.len()), index)));
+                best = best.max(Some((shared, Reverse(tokens.len()), stamp)));
             }
         }
 
         let (tokens, sequence, edits) = match best {
             None => (0, self.open()?, Edits::default()),
-            Some((tokens, Reverse(length), index)) => {
-                let mut entry = self.entries.remove(index);
-                let state = entry.state.clone();
-                entry.hits += 1;
-                self.entries.push(entry);
+            Some((tokens, Reverse(length), stamp)) => {
+                let state = self.entries.hit(stamp);
                 let (copy, edits) = self.copy(state, Holder::Sequence);
                 let sequence = self.admit(copy);
                 let _exact = self.roll_back(sequence, length - tokens, &[])?;
@@ -129,8 +112,7 @@ impl Ledger {
     pub(super) fn keep_checkpoint(&mut self, id: SequenceId, added: usize) -> Option<u32> {
         let before = self.checkpoint_in(id, added)?;
         let Checkpoint { namespace, tokens } = *self.state_mut(id).checkpoint.take()?;
-        let is_twin = |entry: &Entry| entry.namespace == namespace && entry.tokens == tokens;
-        if self.check_slot().is_err() || self.entries.iter().any(is_twin) {
+        if self.check_slot().is_err() || self.entries.find(&namespace, &tokens).is_some() {
             return None;
         }
         let State { progress, slot, ref held, .. } = self.sequences[&id];
@@ -149,26 +131,23 @@ impl Ledger {
 
     /// Drops all that is remembered in `namespace`.
     pub fn forget(&mut self, namespace: &str) {
-        while let Some(index) = self.entries.iter().position(|entry| entry.namespace == namespace) {
-            self.evict(index);
-        }
+        let stamps: Vec<Stamp> =
+            self.entries.in_namespace(namespace).map(|(stamp, _)| stamp).collect();
+        stamps.into_iter().for_each(|stamp| self.evict(Some(stamp)));
         for state in self.sequences.values_mut() {
             state.checkpoint.take_if(|checkpoint| checkpoint.namespace == namespace);
         }
     }
 
-    pub(super) fn evict(&mut self, index: usize) {
-        let Entry { state, .. } = self.entries.remove(index);
-        self.count(&state, Holder::Cache, -1);
-        self.free_slots.push(state.slot);
+    /// The caller has found that evicting gives it room, so there is an entry.
+    pub(super) fn evict(&mut self, stamp: Option<Stamp>) {
+        let entry = self.entries.remove(stamp.expect("the cache holds what is missing"));
+        self.release(entry);
     }
 
-    /// The entry to give up for its slot. A conversation's earlier turns go before any one's latest.
-    pub(super) fn least_needed(&self) -> usize {
-        self.entries
-            .iter()
-            .position(|entry| entry.is_outgrown && entry.hits < SHARED_HITS)
-            .unwrap_or(0)
+    fn release(&mut self, Entry { state, .. }: Entry) {
+        self.count(&state, Holder::Cache, -1);
+        self.free_slots.push(state.slot);
     }
 
     fn named(&self, id: SequenceId, tokens: &[u32]) -> Result<&State, PoolError> {
@@ -177,19 +156,9 @@ impl Ledger {
         if given == expected { Ok(state) } else { Err(PoolError::TokenIds { expected, given }) }
     }
 
-    /// Of two entries of the same tokens, the newer stays.
-    fn insert(&mut self, namespace: &str, tokens: &[u32], state: State, mut hits: usize) {
-        let mut twin = None;
-        for (index, entry) in self.entries.iter_mut().enumerate() {
-            if entry.namespace == namespace && tokens.starts_with(&entry.tokens) {
-                entry.is_outgrown = true;
-                if entry.tokens.len() == tokens.len() {
-                    (twin, hits) = (Some(index), entry.hits);
-                }
-            }
+    fn insert(&mut self, namespace: &str, tokens: &[u32], state: State, hits: usize) {
+        if let Some(twin) = self.entries.insert(namespace, tokens, state, hits) {
+            self.release(twin);
         }
-        let (namespace, tokens) = (namespace.to_owned(), tokens.to_vec());
-        self.entries.push(Entry { namespace, tokens, state, hits, is_outgrown: false });
-        twin.into_iter().for_each(|twin| self.evict(twin));
     }
 }

@@ -103,8 +103,12 @@ impl Ledger {
         let now = state.progress;
         let refill = |(index, (group, held)): (usize, (&Group, &Held))| {
             let positions = group.format().lost_positions(now.intact(), length);
-            let listing = || group.listing([(held, state.slot, now.length)].into_iter(), 0);
-            (!positions.is_empty()).then(|| Refill { group: index, listing: listing(), positions })
+            let sequence = || group.in_step(held, state.slot, now.length, 0..positions.len());
+            (!positions.is_empty()).then(|| Refill {
+                group: index,
+                sequence: sequence(),
+                positions: positions.clone(),
+            })
         };
         self.groups.iter().zip(&state.held).enumerate().filter_map(refill).collect()
     }

@@ -35,7 +35,7 @@ impl Ledger {
             .clone()
             .any(|group| self.groups[group].counts().free < self.needs(step, group).now)
         {
-            self.evict(0);
+            self.evict(self.entries.least_recent());
         }
 
         let mut pages = vec![Copies::default(); self.groups.len()];

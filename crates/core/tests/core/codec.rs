@@ -1,10 +1,10 @@
 //! What the codec loses, measured against the original vectors.
 
 use turboquant_core::codebook::Codebook;
-use turboquant_core::verify::{Cache, CpuSubject, HostTensor, Setup, Subject, relative_error};
 use turboquant_core::{
     Format, HeadShape, Layout, PageTable, PairWidth, Precision, Side, SplitMix64,
 };
+use turboquant_verify::{Cache, CpuSubject, HostTensor, Setup, Subject, relative_error};
 
 pub fn empty(format: Format, [_, heads, tokens, dim]: [usize; 4]) -> Box<dyn Cache> {
     let layout = Layout::new(format, HeadShape::new(heads, dim)).unwrap();

@@ -1,5 +1,5 @@
 use turboquant_core::Side;
-use turboquant_core::verify::{
+use turboquant_verify::{
     Cache, Case, CpuSubject, Failure, HostTensor, Setup, Subject, Tolerance, compare_vectors,
 };
 

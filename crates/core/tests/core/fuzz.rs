@@ -4,8 +4,8 @@
 use crate::index::npy;
 use std::path::Path;
 use turboquant_core::index::Vectors;
-use turboquant_core::verify::mutations;
 use turboquant_core::{ModelFormat, Session};
+use turboquant_verify::mutations;
 
 /// Calls `read` on a file of each input, and returns how many it accepted.
 fn accepted(

@@ -1,6 +1,6 @@
 use turboquant_core::PairWidth;
 use turboquant_core::index::{Hit, IndexError, VectorIndex, Vectors, keep_best};
-use turboquant_core::verify::HostTensor;
+use turboquant_verify::HostTensor;
 
 #[test]
 fn a_search_finds_each_querys_own_vector_at_any_width() {

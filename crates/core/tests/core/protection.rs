@@ -2,8 +2,8 @@
 //! a layer without the fault, or to a scale for each channel.
 
 use crate::codec::empty;
-use turboquant_core::verify::{Cache, HostTensor, exact_attention, relative_error};
 use turboquant_core::{Format, Masking, Side, SplitMix64};
+use turboquant_verify::{Cache, HostTensor, exact_attention, relative_error};
 
 const SEEDS: std::ops::Range<u64> = 0..12;
 /// The last queries, which are the ones that are scored.

@@ -1,8 +1,8 @@
 //! The published recipes, against their sources' figures.
 
 use crate::codec::{distortion, filled, fingerprint};
-use turboquant_core::verify::{HostTensor, relative_error};
 use turboquant_core::{Format, HeadShape, Layout, Preset, Side};
+use turboquant_verify::{HostTensor, relative_error};
 
 fn layout(name: &str) -> Layout {
     Layout::new(name.parse().unwrap(), HeadShape::new(1, 128)).unwrap()
@@ -146,7 +146,11 @@ fn kivi_has_a_range_for_each_channel_of_keys_and_each_token_of_values() {
     let [keys, values] = gains.map(|gain| normal.map(|index, value| value * gain(index)));
     let mut cache = filled("kivi4".parse().unwrap(), &keys, &values);
     for (side, gain) in Side::BOTH.into_iter().zip(gains) {
-        let decoded = cache.dequantize(side, 512).unwrap().map(|index, value| value / gain(index));
+        let decoded = cache
+            .dequantize(side, 640)
+            .unwrap()
+            .tokens(0..512)
+            .map(|index, value| value / gain(index));
         let error = relative_error(decoded.data(), normal.tokens(0..512).data()).powi(2);
         assert!((5.5e-3..6.5e-3).contains(&error), "{side}: {error}");
     }

@@ -2,15 +2,16 @@
 
 use super::norm::Norm;
 use super::projection::Projection;
-use super::rotary::Turns;
+use super::rotary::Angles;
+use crate::Error;
 use crate::checkpoint::config::FeedForward;
-use crate::{AttentionInputs, Error};
 use burn::tensor::Tensor;
-use burn::tensor::activation::{gelu, gelu_approximate, silu};
+use burn::tensor::activation::{gelu, gelu_approximate};
 
 pub(crate) struct Block {
     pub(super) heads: usize,
     pub(super) kv_heads: usize,
+    pub(super) head_dim: usize,
     pub(super) has_rope: bool,
     /// Whether the feed-forward layer reads the block's input, and not attention's result.
     pub(super) is_parallel: bool,
@@ -32,53 +33,61 @@ pub(super) struct HeadNorms {
 }
 
 impl Block {
-    /// `hidden` is `[batch × tokens, hidden_size]`.
+    /// `hidden` is `[batch × tokens, hidden_size]`. `attend` is given the queries, keys and values as
+    /// `[batch × tokens, heads, head_dim]`, and returns its output in the same way.
     pub fn forward(
         &self,
         hidden: Tensor<2>,
-        turns: &Turns,
-        attend: impl FnOnce(AttentionInputs) -> Result<Tensor<4>, Error>,
+        angles: &Angles,
+        attend: impl FnOnce([Tensor<3>; 3]) -> Result<Tensor<3>, Error>,
     ) -> Result<Tensor<2>, Error> {
-        let ([rows, _], beside) = (hidden.dims(), self.is_parallel.then(|| hidden.clone()));
-        let attended = attend(self.attention_inputs(hidden.clone(), turns))?;
-        let hidden =
-            hidden + self.output.forward(attended.swap_dims(1, 2).reshape([rows as i64, -1]));
+        let beside = self.is_parallel.then(|| hidden.clone());
+        let attended = attend(self.attention_inputs(hidden.clone(), angles))?;
+        let hidden = self.output.added_to(hidden, attended.flatten(1, 2));
 
-        let wide = self.up.forward(self.mlp_norm.forward(beside.unwrap_or_else(|| hidden.clone())));
+        let input = beside.unwrap_or_else(|| hidden.clone());
         let active = match self.feed_forward {
-            FeedForward::GatedSilu => {
-                let inner = wide.dims()[1] / 2;
-                silu(wide.clone().narrow(1, 0, inner)) * wide.narrow(1, inner, inner)
-            }
-            FeedForward::Gelu => gelu(wide),
-            FeedForward::TanhGelu => gelu_approximate(wide),
+            FeedForward::GatedSilu => self.up.gated(input, &self.mlp_norm),
+            FeedForward::Gelu => gelu(self.up.normed(input, &self.mlp_norm)),
+            FeedForward::TanhGelu => gelu_approximate(self.up.normed(input, &self.mlp_norm)),
         };
-        Ok(hidden + self.down.forward(active))
+        Ok(self.down.added_to(hidden, active))
     }
 
-    fn attention_inputs(&self, hidden: Tensor<2>, turns: &Turns) -> AttentionInputs {
-        let Self { heads, kv_heads, .. } = *self;
-        let projected = self.qkv.forward(self.attention_norm.forward(hidden));
-        let ([rows, width], tokens) = (projected.dims(), turns.tokens());
-        let all_heads = heads + 2 * kv_heads;
-        let projected = projected.reshape([rows / tokens, tokens, all_heads, width / all_heads]);
-        let heads_of = |tensor: &Tensor<4>, first, count| tensor.clone().narrow(2, first, count);
+    fn attention_inputs(&self, hidden: Tensor<2>, angles: &Angles) -> [Tensor<3>; 3] {
+        let Self { heads, kv_heads, head_dim, .. } = *self;
+        let [rows, _] = hidden.dims();
+        let by_head =
+            |projected: Tensor<2>| projected.reshape([rows, heads + 2 * kv_heads, head_dim]);
+        let heads_of = |tensor: &Tensor<3>, first, count| tensor.clone().narrow(1, first, count);
+        let split = |encoded: &Tensor<3>, projected: &Tensor<3>| {
+            [
+                heads_of(encoded, 0, heads),
+                heads_of(encoded, heads, kv_heads),
+                heads_of(projected, heads + kv_heads, kv_heads),
+            ]
+        };
 
+        let rope = angles
+            .as_finish(heads + kv_heads, head_dim)
+            .filter(|_| self.has_rope && self.head_norms.is_none());
+        if let Some(all) = rope
+            .and_then(|rope| self.qkv.fused(&hidden, Some(&self.attention_norm), rope))
+            .map(by_head)
+        {
+            return split(&all, &all);
+        }
+        let projected = by_head(self.qkv.normed(hidden, &self.attention_norm));
         let normed = match &self.head_norms {
             Some(HeadNorms { queries, keys }) => Tensor::cat(
                 vec![
                     queries.forward(heads_of(&projected, 0, heads)),
                     keys.forward(heads_of(&projected, heads, kv_heads)),
                 ],
-                2,
+                1,
             ),
             None => heads_of(&projected, 0, heads + kv_heads),
         };
-        let encoded = if self.has_rope { turns.apply(normed) } else { normed };
-        AttentionInputs {
-            queries: heads_of(&encoded, 0, heads).swap_dims(1, 2),
-            keys: heads_of(&encoded, heads, kv_heads).swap_dims(1, 2),
-            values: heads_of(&projected, heads + kv_heads, kv_heads).swap_dims(1, 2),
-        }
+        split(&if self.has_rope { angles.apply(normed) } else { normed }, &projected)
     }
 }

@@ -86,6 +86,7 @@ impl Loader<'_> {
         Ok(Block {
             heads,
             kv_heads,
+            head_dim: dim,
             has_rope: config.has_rope[layer],
             is_parallel: config.parallel_residual,
             feed_forward: config.feed_forward,

@@ -1,6 +1,9 @@
 //! The transformer.
 
 mod block;
+mod finish;
+#[cfg(feature = "cuda")]
+mod fused;
 mod loader;
 mod norm;
 mod pooled;
@@ -10,14 +13,17 @@ mod seeded;
 
 use crate::checkpoint::weights::{SafetensorsFiles, Weights};
 use crate::{AttentionInputs, Checkpoint, Error, LlamaConfig, ModelCache};
+pub use pooled::Stepper;
+
 use block::Block;
 use burn::nn::Embedding;
+use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Device, FloatDType, Int, Tensor, TensorData};
 use burn_turboquant::{Format, Mode, ModelFormat, QuantizedKvConfig};
 use loader::Loader;
 use norm::Norm;
 use projection::Projection;
-use rotary::{Rotary, Turns};
+use rotary::{Angles, Rotary};
 use seeded::Seeded;
 
 /// Prompt tokens run at a time. It bounds the memory of the activations.
@@ -189,15 +195,15 @@ impl Llama {
                 given: cache.layers().len(),
             });
         }
-        let position = cache.layers()[0].len_on_device();
+        let position = cache.positions();
         self.forward_with(tokens, position, |layer, inputs| cache.attend(layer, inputs))
     }
 
     /// The same with any cache: `attend` is given each layer's number and inputs, and returns its
-    /// attention output. `position` has one element, the position of the first token.
+    /// attention output. `position` is that of the first token: of each row, or one for all.
     ///
     /// # Errors
-    /// Those of `attend`.
+    /// Those of `attend`, or if a tensor is empty, or of the wrong shape, dtype or device.
     pub fn forward_with(
         &self,
         tokens: Tensor<2, Int>,
@@ -205,10 +211,17 @@ impl Llama {
         mut attend: impl FnMut(usize, AttentionInputs) -> Result<Tensor<4>, Error>,
     ) -> Result<Tensor<3>, Error> {
         let [batch, count] = tokens.dims();
+        if batch * count == 0 {
+            return Err(Error::NoTokens);
+        }
+        let rows = if position.dims() == [1] { 1 } else { batch };
+        self.check_tensor("the tokens", &tokens, [batch, count], None)?;
+        self.check_tensor("the positions", &position, [rows], None)?;
         let mut hidden = self.embed(tokens);
-        let turns = self.turns(position, count, hidden.dtype());
+        let angles = self.angles(position, [batch, count]);
         for (layer, block) in self.blocks.iter().enumerate() {
-            hidden = block.forward(hidden, &turns, |inputs| attend(layer, inputs))?;
+            hidden =
+                self.run_block(block, hidden, &angles, batch, |inputs| attend(layer, inputs))?;
         }
         Ok(self.norm.forward(hidden).reshape([batch, count, self.config.hidden_size]))
     }
@@ -251,8 +264,46 @@ impl Llama {
         self.embedding.forward(tokens).flatten(0, 1)
     }
 
-    pub(crate) fn turns(&self, position: Tensor<1, Int>, tokens: usize, dtype: DType) -> Turns {
-        self.rotary.turns(position.cast(FloatDType::F32), tokens, dtype)
+    pub(crate) fn angles(&self, position: Tensor<1, Int>, dims: [usize; 2]) -> Angles {
+        self.rotary.angles(position.cast(FloatDType::F32), dims, self.dtype())
+    }
+
+    /// One block over a `batch` of sequences, whose attention takes `[batch, heads, tokens, head_dim]`.
+    pub(crate) fn run_block(
+        &self,
+        block: &Block,
+        hidden: Tensor<2>,
+        angles: &Angles,
+        batch: usize,
+        attend: impl FnOnce(AttentionInputs) -> Result<Tensor<4>, Error>,
+    ) -> Result<Tensor<2>, Error> {
+        block.forward(hidden, angles, |packed| {
+            let [queries, keys, values] = packed.map(|tensor| {
+                let [rows, heads, dim] = tensor.dims();
+                tensor.reshape([batch, rows / batch, heads, dim]).swap_dims(1, 2)
+            });
+            let (dims, output) =
+                (queries.dims(), attend(AttentionInputs { queries, keys, values })?);
+            self.check_tensor("attention's output", &output, dims, Some(self.dtype()))?;
+            Ok(output.swap_dims(1, 2).flatten(0, 1))
+        })
+    }
+
+    fn check_tensor<const D: usize, K: Basic>(
+        &self,
+        what: &'static str,
+        tensor: &Tensor<D, K>,
+        dims: [usize; D],
+        dtype: Option<DType>,
+    ) -> Result<(), Error> {
+        let expected = (dims, dtype.unwrap_or(tensor.dtype()), self.device.clone());
+        let given = (tensor.dims(), tensor.dtype(), tensor.device());
+        if given == expected {
+            return Ok(());
+        }
+        let [expected, given] = [expected, given]
+            .map(|(dims, dtype, device)| format!("{dims:?} in {} on {device:?}", dtype.name()));
+        Err(Error::Tensor { what, expected, given })
     }
 
     /// The logits after each of these hidden states, `[batch, tokens, vocab_size]`.

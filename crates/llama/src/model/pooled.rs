@@ -1,9 +1,59 @@
 //! The model over a shared pool: one pass for a ragged batch.
 
 use super::Llama;
-use crate::{AttentionInputs, Error};
+use crate::Error;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
-use burn_turboquant::{KvPool, SequenceId};
+use burn_turboquant::{KvPool, SequenceId, Step, StepGraphs};
+
+/// For each row of a step, its token and its position; and the rows that logits are wanted of.
+type Inputs = (Tensor<2, Int>, Tensor<1>, Tensor<1, Int>);
+
+/// Which tokens of a step give logits.
+#[derive(Clone, Copy)]
+enum Wanted {
+    Last,
+    All,
+}
+
+/// A model's steps over a pool, in which decodes and drafts are replayed from graphs. [`Llama::stepper`] makes one.
+///
+/// The first step of each size records one, and no other thread may use the device meanwhile.
+pub struct Stepper<'a> {
+    model: &'a Llama,
+    graphs: StepGraphs<'a, Inputs, Tensor<2>, Error>,
+}
+
+impl Stepper<'_> {
+    /// As [`Llama::step`].
+    ///
+    /// # Errors
+    /// The same.
+    pub fn step(
+        &mut self,
+        pool: &mut KvPool,
+        parts: &[(SequenceId, &[u32])],
+    ) -> Result<Tensor<2>, Error> {
+        self.model
+            .run_step(pool, parts, Wanted::Last, |step, inputs| self.graphs.run(step, &inputs))
+    }
+
+    /// As [`Llama::step_all`].
+    ///
+    /// # Errors
+    /// The same.
+    pub fn step_all(
+        &mut self,
+        pool: &mut KvPool,
+        parts: &[(SequenceId, &[u32])],
+    ) -> Result<Tensor<2>, Error> {
+        self.model.run_step(pool, parts, Wanted::All, |step, inputs| self.graphs.run(step, &inputs))
+    }
+
+    /// How many graphs it has recorded. The CPU has none.
+    pub fn graphs(&self) -> usize {
+        self.graphs.recorded()
+    }
+}
 
 impl Llama {
     /// Runs the next tokens of each sequence in one pass, and returns the logits after each one's
@@ -16,6 +66,33 @@ impl Llama {
         pool: &mut KvPool,
         parts: &[(SequenceId, &[u32])],
     ) -> Result<Tensor<2>, Error> {
+        self.run_step(pool, parts, Wanted::Last, |mut step, inputs| self.pass(&mut step, inputs))
+    }
+
+    /// The same with the logits after every token, `[tokens, vocab_size]`, as for verifying drafts.
+    ///
+    /// # Errors
+    /// The same.
+    pub fn step_all(
+        &self,
+        pool: &mut KvPool,
+        parts: &[(SequenceId, &[u32])],
+    ) -> Result<Tensor<2>, Error> {
+        self.run_step(pool, parts, Wanted::All, |mut step, inputs| self.pass(&mut step, inputs))
+    }
+
+    /// The same steps under graphs, which on a GPU spares the host nearly all of a decode's launches.
+    pub fn stepper(&self) -> Stepper<'_> {
+        Stepper { model: self, graphs: StepGraphs::new(|step, inputs| self.pass(step, inputs)) }
+    }
+
+    fn run_step(
+        &self,
+        pool: &mut KvPool,
+        parts: &[(SequenceId, &[u32])],
+        wanted: Wanted,
+        run: impl FnOnce(Step, Inputs) -> Result<Tensor<2>, Error>,
+    ) -> Result<Tensor<2>, Error> {
         if pool.layers() != self.blocks.len() {
             return Err(Error::ForeignCache { expected: self.blocks.len(), given: pool.layers() });
         }
@@ -26,45 +103,47 @@ impl Llama {
             ends.push(tokens.len() as i32 - 1);
             counts.push((sequence, own.len()));
         }
-        let (count, rows) = (tokens.len(), self.padded_rows(tokens.len()));
+        let mut wanted = match wanted {
+            Wanted::Last => ends,
+            Wanted::All => (0..tokens.len() as i32).collect(),
+        };
+        let (count, rows) = (wanted.len(), self.padded_rows(tokens.len()));
         tokens.resize(rows, 0);
-        ends.resize(self.padded_rows(parts.len()), 0);
-        let mut hidden = self.embed(self.tokens(&[tokens])?);
+        wanted.resize(self.padded_rows(count), 0);
+        let tokens = self.tokens(&[tokens])?;
 
         let mut step = pool.step(&counts)?;
-        let mut positions: Vec<f32> =
-            step.positions().into_iter().map(|position| position as f32).collect();
-        positions.resize(rows, 0.0);
+        step.pad_to(rows)?;
+        let positions = step.positions().into_iter().map(|position| position as f32).collect();
         let positions =
             Tensor::from_data(TensorData::new(positions, [rows]), (&self.device, DType::F32));
-        let turns = self.rotary.turns_at(positions, hidden.dtype());
-        for (layer, block) in self.blocks.iter().enumerate() {
-            hidden =
-                block.forward(hidden, &turns, |AttentionInputs { queries, keys, values }| {
-                    let [queries, keys, values] = [queries, keys, values]
-                        .map(|all| all.swap_dims(1, 2).flatten::<3>(0, 1).narrow(0, 0, count));
-                    let mut output = step.forward(layer, queries, keys, values)?;
-                    if let ([_, heads, dim], padding @ 1..) = (output.dims(), rows - count) {
-                        let zeros =
-                            Tensor::zeros([padding, heads, dim], (&self.device, output.dtype()));
-                        output = Tensor::cat(vec![output, zeros], 0);
-                    }
-                    Ok(output.unsqueeze::<4>().swap_dims(1, 2))
-                })?;
-        }
-        let ends = Tensor::<1, Int>::from_data(&ends[..], &self.device);
-        Ok(self.head.forward(self.norm.forward(hidden.select(0, ends))).narrow(0, 0, parts.len()))
+        Ok(run(step, (tokens, positions, Tensor::from_data(&wanted[..], &self.device)))?
+            .narrow(0, 0, count))
     }
 
-    /// On a GPU burn tunes its products for each size that it meets, which takes seconds, so steps are
-    /// padded to a few sizes. Up to 256 rows the time is that of reading the weights anyway.
-    fn padded_rows(&self, rows: usize) -> usize {
+    fn pass(
+        &self,
+        step: &mut Step,
+        (tokens, positions, wanted): Inputs,
+    ) -> Result<Tensor<2>, Error> {
+        let (mut hidden, angles) =
+            (self.embed(tokens), self.rotary.angles_at(positions, self.dtype()));
+        for (layer, block) in self.blocks.iter().enumerate() {
+            hidden = block.forward(hidden, &angles, |[queries, keys, values]| {
+                Ok(step.forward(layer, queries, keys, values)?)
+            })?;
+        }
+        Ok(self.head.normed(hidden.select(0, wanted), &self.norm))
+    }
+
+    /// On a GPU each size of step has a graph, and burn tunes its products for it, which takes seconds. So steps are
+    /// padded to a few. Up to 64 rows the time is that of reading the weights anyway.
+    pub(crate) fn padded_rows(&self, rows: usize) -> usize {
         match rows {
             _ if self.device == Device::flex() => rows,
             0 | 1 => rows,
-            2..=32 => 32,
-            33..=256 => 256,
-            _ => rows.next_power_of_two().max(1024),
+            2..=64 => rows.next_power_of_two().max(8),
+            _ => rows.next_multiple_of(128),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The rotary position encoding. Positions stay on the device, as the cache's lengths do.
 
+use super::finish::Finish;
 use crate::checkpoint::rope::Frequencies;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
@@ -9,10 +10,10 @@ pub(super) struct Rotary {
     gain: f32,
 }
 
-/// The encoding of one call's positions, `[1, tokens, 1, rotary_dim]`.
-pub(crate) struct Turns {
-    cos: Tensor<4>,
-    sin: Tensor<4>,
+/// The encoding of one call's positions, `[batch × tokens, rotary_dim]`.
+pub(crate) struct Angles {
+    cos: Tensor<2>,
+    sin: Tensor<2>,
 }
 
 impl Rotary {
@@ -24,43 +25,53 @@ impl Rotary {
         Self { radians: Tensor::from_data(data, (device, DType::F32)), gain: *gain }
     }
 
-    /// `first` is the position of the first token, in f32.
-    pub fn turns(&self, first: Tensor<1>, tokens: usize, dtype: DType) -> Turns {
+    /// `first` is the position of the first token, in f32: of each row of the batch, or one for all.
+    pub fn angles(&self, first: Tensor<1>, [batch, tokens]: [usize; 2], dtype: DType) -> Angles {
+        let (device, first) = (first.device(), first.unsqueeze_dim::<2>(1));
         let positions = match tokens {
             1 => first,
             _ => {
-                Tensor::<1, Int>::arange(0..tokens as i64, &first.device()).float().cast(DType::F32)
+                Tensor::<1, Int>::arange(0..tokens as i64, &device)
+                    .float()
+                    .cast(DType::F32)
+                    .unsqueeze()
                     + first
             }
         };
-        self.turns_at(positions, dtype)
+        self.angles_at(positions.expand([batch, tokens]).flatten(0, 1), dtype)
     }
 
     /// Of any positions, in f32.
-    pub fn turns_at(&self, positions: Tensor<1>, dtype: DType) -> Turns {
-        let [tokens] = positions.dims();
-        let angles = positions.reshape([tokens, 1]) * self.radians.clone();
-        let finish = |wave: Tensor<2>| (wave * self.gain).cast(dtype).unsqueeze_dims(&[0, 2]);
-        Turns { cos: finish(angles.clone().cos()), sin: finish(angles.sin()) }
+    pub fn angles_at(&self, positions: Tensor<1>, dtype: DType) -> Angles {
+        let angles = positions.unsqueeze_dim(1) * self.radians.clone();
+        let finish = |wave: Tensor<2>| (wave * self.gain).cast(dtype);
+        Angles { cos: finish(angles.clone().cos()), sin: finish(angles.sin()) }
     }
 }
 
-impl Turns {
-    pub fn tokens(&self) -> usize {
-        self.cos.dims()[1]
-    }
-
-    /// Encodes `[batch, tokens, heads, head_dim]`. A pair is channel `i` of each half of the channels
+impl Angles {
+    /// Encodes `[batch × tokens, heads, head_dim]`. A pair is channel `i` of each half of the channels
     /// that turn, which are a head's first.
-    pub fn apply(&self, heads: Tensor<4>) -> Tensor<4> {
-        let (dim, width) = (heads.dims()[3], self.cos.dims()[3]);
-        let part = |first, count| heads.clone().narrow(3, first, count);
-        let swapped = Tensor::cat(vec![part(width / 2, width / 2), part(0, width / 2)], 3);
-        let turn = |part: Tensor<4>| part * self.cos.clone() + swapped * self.sin.clone();
+    pub fn apply(&self, heads: Tensor<3>) -> Tensor<3> {
+        let (dim, width) = (heads.dims()[2], self.cos.dims()[1]);
+        let part = |first, count| heads.clone().narrow(2, first, count);
+        let swapped = Tensor::cat(vec![part(width / 2, width / 2), part(0, width / 2)], 2);
+        let [cos, sin] = [&self.cos, &self.sin].map(|wave| wave.clone().unsqueeze_dim::<3>(1));
+        let turn = |part: Tensor<3>| part * cos + swapped * sin;
         if width == dim {
             turn(heads)
         } else {
-            Tensor::cat(vec![turn(part(0, width)), part(width, dim - width)], 3)
+            Tensor::cat(vec![turn(part(0, width)), part(width, dim - width)], 2)
         }
+    }
+
+    /// The same for the first `heads` of a product, if all of their channels turn.
+    pub(super) fn as_finish(&self, heads: usize, head_dim: usize) -> Option<Finish> {
+        let rope = || Finish::Rope {
+            cos: self.cos.clone(),
+            sin: self.sin.clone(),
+            outputs: heads * head_dim,
+        };
+        (self.cos.dims()[1] == head_dim).then(rope)
     }
 }

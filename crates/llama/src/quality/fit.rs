@@ -50,14 +50,16 @@ impl Evaluator<'_> {
         for window in windows.iter() {
             let [read, scored] = split(&window);
             let mut input = model.embed(model.tokens(&[read])?);
-            let turns = model.turns(Tensor::zeros([1], model.device()), read.len(), input.dtype());
+            let angles = model.angles(Tensor::zeros([1], model.device()), [1, read.len()]);
             let run = |layer: usize, hidden, format: Format| {
                 let format = ModelFormat::from(format);
                 let config = model.cache_configs(&format)?.swap_remove(layer);
                 let mut cache = config.with_mode(self.mode_of(&format)).init(model.device())?;
-                model.blocks[layer].forward(
+                model.run_block(
+                    &model.blocks[layer],
                     hidden,
-                    &turns,
+                    &angles,
+                    1,
                     |AttentionInputs { queries, keys, values }| {
                         Ok(cache.forward(queries, keys, values)?)
                     },

@@ -7,7 +7,7 @@ mod workload;
 
 pub use workload::Workload;
 
-use crate::{Error, Llama};
+use crate::{Error, Llama, Stepper};
 use burn_turboquant::{KvPool, KvPoolConfig, ModelFormat, SequenceId};
 use serde::Serialize;
 use std::collections::VecDeque;
@@ -51,8 +51,9 @@ struct Running {
     is_first: bool,
 }
 
-struct Server<'a> {
+struct Server<'a, 'b> {
     model: &'a Llama,
+    stepper: &'a mut Stepper<'b>,
     workload: &'a Workload,
     pool: &'a mut KvPool,
     /// What a sequence may take beyond its tokens: a last page, and the copy of a shared one.
@@ -95,18 +96,19 @@ impl Workload {
         if needed > pool_tokens {
             return Err(Error::Conversation { needed, available: pool_tokens });
         }
-        // A short run first, so that kernels are compiled and tuned before the clock starts.
+        // A short run first, so that kernels are compiled and tuned, and graphs recorded, before the clock starts.
+        let mut stepper = model.stepper();
         let rehearsal = Self {
             conversations: self.concurrent.min(self.conversations),
             rounds: self.rounds.min(2),
             ..self.clone()
         };
-        let mut server = Server::new(model, &rehearsal, &mut pool, slack);
+        let mut server = Server::new(model, &mut stepper, &rehearsal, &mut pool, slack);
         server.run_each_size()?;
         server.run(|| ())?;
         pool.forget(NAMESPACE);
 
-        let mut server = Server::new(model, self, &mut pool, slack);
+        let mut server = Server::new(model, &mut stepper, self, &mut pool, slack);
         let start = Instant::now();
         server.run(progress)?;
         let (seconds, mut waits) = (start.elapsed().as_secs_f64(), server.first_token_seconds);
@@ -123,12 +125,19 @@ impl Workload {
     }
 }
 
-impl<'a> Server<'a> {
-    fn new(model: &'a Llama, workload: &'a Workload, pool: &'a mut KvPool, slack: usize) -> Self {
+impl<'a, 'b> Server<'a, 'b> {
+    fn new(
+        model: &'a Llama,
+        stepper: &'a mut Stepper<'b>,
+        workload: &'a Workload,
+        pool: &'a mut KvPool,
+        slack: usize,
+    ) -> Self {
         let (histories, turns) = workload.script(model.config().vocab_size);
         let (waiting, running, first_token_seconds) = Default::default();
         Self {
             model,
+            stepper,
             workload,
             pool,
             slack,
@@ -150,15 +159,32 @@ impl<'a> Server<'a> {
         Ok(())
     }
 
-    /// A step of each size that the model pads to.
+    /// A decode and a prompt of each size that the model pads to.
     fn run_each_size(&mut self) -> Result<(), Error> {
-        let tokens = vec![0; self.workload.step_tokens.min(self.workload.longest() - 1)];
-        for count in [1, 2, 17, 33, 257, tokens.len()] {
-            let first = self.pool.open()?;
-            self.choose(&[(first, &tokens[..count.min(tokens.len())])])?;
-            let second = self.pool.fork(first)?;
-            self.choose(&[(first, &[0]), (second, &[0])])?;
-            [first, second].into_iter().try_for_each(|sequence| self.pool.close(sequence))?;
+        let model = self.model;
+        let is_last_of_size = |rows: usize, most: usize| {
+            rows == most || model.padded_rows(rows) < model.padded_rows(rows + 1)
+        };
+        // The CPU does not pad, and has nothing to prepare.
+        let sizes = |most: usize| {
+            (1..=most)
+                .filter(move |&rows| model.padded_rows(2) > 2 && is_last_of_size(rows, most))
+                .collect::<Vec<_>>()
+        };
+        let prompts = sizes(self.workload.step_tokens.min(self.workload.longest() - 1));
+        let steps = sizes(self.workload.concurrent)
+            .into_iter()
+            .map(|sequences| [sequences, 1])
+            .chain(prompts.into_iter().map(|tokens| [1, tokens]));
+        for [sequences, tokens] in steps {
+            let (opened, tokens) = (
+                (0..sequences).map(|_| self.pool.open()).collect::<Result<Vec<_>, _>>()?,
+                vec![0; tokens],
+            );
+            self.choose(
+                &opened.iter().map(|&sequence| (sequence, &tokens[..])).collect::<Vec<_>>(),
+            )?;
+            opened.into_iter().try_for_each(|sequence| self.pool.close(sequence))?;
         }
         Ok(())
     }
@@ -264,7 +290,7 @@ impl<'a> Server<'a> {
 
     /// The likeliest token after each part. It waits for the device.
     fn choose(&mut self, parts: &[(SequenceId, &[u32])]) -> Result<Vec<u32>, Error> {
-        let best = self.model.step(self.pool, parts)?.argmax(1).try_into_data();
+        let best = self.stepper.step(self.pool, parts)?.argmax(1).try_into_data();
         let best = best.map_err(|error| Error::Device { reason: error.to_string() })?;
         // Logits that are not finite may give any index.
         Ok(best

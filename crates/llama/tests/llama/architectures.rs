@@ -5,9 +5,9 @@ use burn::tensor::{Device, FloatDType};
 use serde::Deserialize;
 use serde_json::json;
 use std::path::Path;
-use turboquant_core::verify::{Tolerance, compare_vectors, relative_error};
 use turboquant_llama::{Checkpoint, Llama};
 use turboquant_testkit::{Outcome, Suite, register};
+use turboquant_verify::{Tolerance, compare_vectors, relative_error};
 
 pub fn register(suite: &mut Suite) {
     for family in ["gpt_neox", "llama", "mistral", "qwen2", "qwen3", "smollm3"] {

@@ -79,7 +79,7 @@ pub(super) fn add_product<O: Numeric, N: Size>(
 }
 
 #[cube]
-fn place(index: usize, #[comptime] stride: usize, #[comptime] cores: MatrixCores) -> usize {
+fn index_of(index: usize, #[comptime] stride: usize, #[comptime] cores: MatrixCores) -> usize {
     let element = own_element(index, cores);
     element / comptime!(cores.edge) * stride + element % comptime!(cores.edge)
 }
@@ -93,7 +93,7 @@ pub(super) fn store(
     #[comptime] cores: MatrixCores,
 ) {
     for index in 0..comptime!(elements(cores)) {
-        to[start + place(index, stride, cores)] = sums[index];
+        to[start + index_of(index, stride, cores)] = sums[index];
     }
 }
 
@@ -106,6 +106,6 @@ pub(super) fn load(
     #[comptime] cores: MatrixCores,
 ) {
     for index in 0..comptime!(elements(cores)) {
-        sums[index] = from[start + place(index, stride, cores)];
+        sums[index] = from[start + index_of(index, stride, cores)];
     }
 }

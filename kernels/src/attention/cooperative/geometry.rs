@@ -1,7 +1,7 @@
 //! The sizes of the cooperative routine's buffers, and who works on what.
 
 use crate::MatrixCores;
-use crate::attention::plan::Blueprint;
+use crate::attention::blueprint::Blueprint;
 use crate::common::codes::Run;
 use crate::common::decoder::Decoder;
 use turboquant_core::{Field, SEGMENT, Side};

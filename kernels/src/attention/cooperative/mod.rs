@@ -9,18 +9,18 @@ mod emulated;
 mod geometry;
 mod matrix;
 mod products;
+pub(super) mod routine;
 mod softmax;
 mod stage;
 
-pub(super) use geometry::Geometry;
-
-use super::plan::Blueprint;
+use super::blueprint::Blueprint;
 use super::queries::{SharedQueries, load_balance};
 use super::work::{Call, Work, share};
 use crate::common::decoder::{Decoder, fill_tables};
-use crate::common::tokens::{Pages, Strided, block_start};
+use crate::common::tokens::{Strided, block_start};
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
+use geometry::Geometry;
 use matrix::Operands;
 use products::Products;
 use softmax::Softmax;
@@ -29,22 +29,12 @@ use turboquant_core::Side;
 
 /// Tiles are vectors of `W` operands in `X` words, and weights are words of `P`.
 #[cube(launch_unchecked, fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
-pub(super) fn decode_cooperative<
-    E: Float,
-    O: Numeric,
-    K: Size,
-    V: Size,
-    W: Size,
-    X: Size,
-    P: Size,
->(
+fn decode_cooperative<E: Float, O: Numeric, K: Size, V: Size, W: Size, X: Size, P: Size>(
     queries: &Strided<E, Const<1>>,
     key_codes: &[Vector<u32, K>],
     value_codes: &[Vector<u32, V>],
     pool: &[u32],
     constants: &[u32],
-    pages: &Pages,
-    lengths: &[u32],
     exact: &[E],
     partials: &mut [f32],
     call: &Call,
@@ -58,7 +48,7 @@ pub(super) fn decode_cooperative<
     let tokens = comptime!(blueprint.tile_tokens as u32);
     let copies = comptime!(blueprint.table_copies);
 
-    let work = Work::of_cube(call, lengths, comptime!(blueprint.rows), layout);
+    let work = Work::of_cube(call, comptime!(blueprint.rows), layout);
     let mut tables = Shared::<[u32]>::new_slice(comptime!(Decoder::shared_words(spec, copies)));
     fill_tables(constants, &mut tables, spec, copies, comptime!(blueprint.units), true);
     let mut queries = SharedQueries::load(queries, constants, call, &work, blueprint);
@@ -70,15 +60,18 @@ pub(super) fn decode_cooperative<
     let mut keys = Codes::new(comptime!(Side::Keys), geometry);
     let mut values = Codes::new(comptime!(Side::Values), geometry);
     let mut metadata = Metadata::new(geometry);
-    let first_block =
-        block_start(pages.id(work.stream, span.start as usize, layout), work.stream, layout);
+    let first_block = block_start(
+        call.descriptor.page(work.stream, span.start as usize, layout),
+        work.stream,
+        layout,
+    );
     keys.load(key_codes, first_block, span.start);
     values.load(value_codes, first_block, span.start);
     metadata.load(pool, first_block, span.start);
     let mut next = min(span.start + tokens, last);
     let mut next_block =
-        block_start(pages.id(work.stream, next as usize, layout), work.stream, layout);
-    let mut later_id = pages.id(work.stream, min(next + tokens, last) as usize, layout);
+        block_start(call.descriptor.page(work.stream, next as usize, layout), work.stream, layout);
+    let mut later_id = call.descriptor.page(work.stream, min(next + tokens, last) as usize, layout);
 
     let mut tiles = Operands::<O, W>::new(
         comptime!(4 * geometry.tile_octets()),
@@ -120,7 +113,7 @@ pub(super) fn decode_cooperative<
         values.load(value_codes, next_block, next);
         next = min(next + tokens, last);
         next_block = block_start(later_id, work.stream, layout);
-        later_id = pages.id(work.stream, min(next + tokens, last) as usize, layout);
+        later_id = call.descriptor.page(work.stream, min(next + tokens, last) as usize, layout);
         keys.load(key_codes, next_block, next);
         metadata.load(pool, next_block, next);
 

@@ -5,7 +5,7 @@ use super::{
     LANES, block_rows, blocks, fragment_column, fragment_row, own_row, sums_per_block, value_run,
 };
 use crate::attention::NO_LOGIT;
-use crate::attention::plan::Blueprint;
+use crate::attention::blueprint::Blueprint;
 use crate::attention::work::{Call, Work};
 use cubecl::prelude::*;
 

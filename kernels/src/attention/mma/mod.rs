@@ -18,28 +18,33 @@
 mod epilogue;
 mod exp;
 mod offsets;
+mod prefetch;
 mod products;
+pub(super) mod routine;
 mod softmax;
+mod spans;
 pub(super) mod staged;
+mod storing;
 mod tables;
 mod tile;
 mod walk;
 
-use super::plan::Blueprint;
+use super::blueprint::Blueprint;
 use super::queries::{SharedQueries, load_balance};
 use super::sparse::SinkLogits;
-use super::work::{Call, Work, share};
+use super::work::{Call, Work};
 use crate::common::codes::Run;
-use crate::common::tokens::{Pages, Strided};
+use crate::common::tokens::{Strided, row_start};
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 use offsets::Offsets;
+
 use products::QueryOperands;
 use softmax::Softmax;
 use tile::Tile;
 use walk::PageWalk;
 
-pub(super) const LANES: usize = 32;
+const LANES: usize = 32;
 
 /// Two neighbouring results of a product.
 type Results = Vector<f32, Const<2>>;
@@ -64,13 +69,13 @@ fn sums_per_block(blueprint: Blueprint) -> usize {
 }
 
 /// The four lanes of a fragment row share a key.
-pub(super) fn key_run(blueprint: Blueprint) -> Run {
+fn key_run(blueprint: Blueprint) -> Run {
     let part = blueprint.spec.keys.part;
     Run::new(part, part.padded_dim / 2 / 4, blueprint.vector_words)
 }
 
 /// The eight lanes of a fragment column share a value.
-pub(super) fn value_run(blueprint: Blueprint) -> Run {
+fn value_run(blueprint: Blueprint) -> Run {
     let part = blueprint.spec.values.part;
     Run::new(part, part.padded_dim / 2 / 8, blueprint.vector_words)
 }
@@ -81,7 +86,7 @@ fn row_registers(blueprint: Blueprint) -> usize {
 }
 
 /// An estimate: the rows, two tiles, and what addresses and the softmax take.
-pub(super) fn registers(blueprint: Blueprint) -> usize {
+fn registers(blueprint: Blueprint) -> usize {
     row_registers(blueprint) + 2 * tile::registers(blueprint) + 40
 }
 
@@ -90,7 +95,7 @@ fn scratch_words(blueprint: Blueprint) -> usize {
     tables::shared_words(blueprint).max(epilogue::scratch_words(blueprint))
 }
 
-pub(super) fn shared_bytes(blueprint: Blueprint) -> usize {
+fn shared_bytes(blueprint: Blueprint) -> usize {
     super::queries::shared_bytes(blueprint)
         + super::sparse::shared_bytes(blueprint)
         + 4 * (scratch_words(blueprint) + epilogue::stats_floats(blueprint))
@@ -112,15 +117,13 @@ fn own_row(#[comptime] block: usize, #[comptime] blueprint: Blueprint) -> usize 
     8 * block + fragment_row() / comptime!(8 / block_rows(blueprint))
 }
 
-#[cube(launch_unchecked,  fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
-pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
+#[cube(launch_unchecked)]
+fn decode_mma<E: Float, K: Size, V: Size>(
     queries: &Strided<E, Const<1>>,
     key_codes: &[Vector<u32, K>],
     value_codes: &[Vector<u32, V>],
     pool: &[u32],
     constants: &[u32],
-    pages: &Pages,
-    lengths: &[u32],
     exact: &[E],
     partials: &mut [f32],
     call: &Call,
@@ -128,28 +131,56 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
     #[comptime] blueprint: Blueprint,
     #[define(E)] _element: ElemType,
 ) {
-    let spec = comptime!(blueprint.spec);
-    let layout = comptime!(spec.layout);
+    let work = Work::of_cube(call, comptime!(blueprint.rows), comptime!(blueprint.spec.layout));
+    attend::<E, K, V>(
+        queries,
+        key_codes,
+        value_codes,
+        pool,
+        constants,
+        exact,
+        partials,
+        call,
+        sparse,
+        &work,
+        false,
+        blueprint,
+    );
+}
+
+/// A cube's partial results. `with_store` says that each stream's first split does that too.
+#[cube(fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
+fn attend<E: Float, K: Size, V: Size>(
+    queries: &Strided<E, Const<1>>,
+    key_codes: &[Vector<u32, K>],
+    value_codes: &[Vector<u32, V>],
+    pool: &[u32],
+    constants: &[u32],
+    exact: &[E],
+    partials: &mut [f32],
+    call: &Call,
+    sparse: ComptimeOption<f32>,
+    work: &Work,
+    #[comptime] with_store: bool,
+    #[comptime] blueprint: Blueprint,
+) {
+    let layout = comptime!(blueprint.spec.layout);
     let page_tokens = comptime!(layout.page_tokens() as u32);
-    let rows = comptime!(blueprint.rows);
-    let units = comptime!(blueprint.units);
-    let planes = comptime!((units / LANES) as u32);
     let tokens = comptime!(blueprint.tile_tokens as u32);
 
-    // The start is a chain of loads: the length, then page ids, then codes. The tables and queries
-    // load beside the first, and the queries are rotated while the first tile is on its way.
-    let work = Work::of_cube(call, lengths, rows, layout);
+    // The start is a chain of loads: the length, then page ids, then codes. The tables load beside the first and the
+    // queries beside the second. Both are put in place while the first tile is on its way.
     let mut scratch = Shared::<[u32]>::new_slice(comptime!(scratch_words(blueprint)));
-    let mut queries = SharedQueries::load(queries, constants, call, &work, blueprint);
-    tables::fill(constants, &mut scratch, blueprint);
-
-    // The broadcast shows the compiler that a plane's lanes all take the same branches.
-    let part = work.split * planes + plane_broadcast(UNIT_POS_Y, 0u32);
-    let end = work.coded_end(call, comptime!(rows - 1), layout);
-    let begin = work.coded_start(call, 0usize, layout);
-    let span = share(begin, end, part, work.splits * planes, tokens);
-    let balance = load_balance::<E>(exact, &work, blueprint);
-    let mut walk = PageWalk::new(pages, work.stream, span.start, layout);
+    let points = tables::Points::load(constants, blueprint);
+    let mut queries = SharedQueries::load(queries, constants, call, work, blueprint);
+    let coded = spans::coded(call, work, blueprint);
+    let span = if with_store {
+        spans::beside_store(work, &coded, blueprint)
+    } else {
+        spans::even(work, &coded, blueprint)
+    };
+    let balance = load_balance::<E>(exact, work, blueprint);
+    let mut walk = PageWalk::new(&call.descriptor, work.stream, span.start, layout);
 
     // An empty span loads a tile that it never uses.
     let mut next = Tile::new(blueprint);
@@ -160,13 +191,14 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
     }
     offsets.load(pool, walk.block);
 
+    points.fill(&mut scratch);
     queries.rotate::<E>(&balance);
     let mut query_operands = QueryOperands::new(blueprint);
     #[unroll]
     for block in 0..comptime!(blocks(blueprint)) {
         query_operands.fill(&queries.rotated, own_row(block, blueprint), block);
     }
-    let mut softmax = Softmax::new(call, &work, blueprint);
+    let mut softmax = Softmax::new(call, work, blueprint);
 
     // With sparse values, a tile's are loaded once its logits call for them, and added in the next step.
     let mut negligible = f32::new(0.0f32);
@@ -174,7 +206,7 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
     let mut weights = softmax.no_weights();
     #[comptime]
     if let ComptimeOption::Some(threshold) = sparse {
-        let sinks = SinkLogits::new::<E>(exact, &queries.plain, &work, blueprint);
+        let sinks = SinkLogits::new::<E>(exact, &queries.plain, work, blueprint);
         #[unroll]
         for block in 0..comptime!(blocks(blueprint)) {
             softmax.reference[block] = sinks.largest(call, own_row(block, blueprint));
@@ -193,7 +225,7 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
         // The last tile is loaded again, since a branch here would cost a second copy of the tile.
         let ahead = min(start + tokens, span.stop - tokens);
         if ahead % page_tokens == 0 && ahead != start {
-            walk.advance(pages, ahead);
+            walk.advance(&call.descriptor, ahead);
             offsets.load(pool, walk.block);
         }
         next.load_keys(key_codes, pool, walk.block, ahead % page_tokens);
@@ -202,7 +234,7 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
         }
 
         let mut scores = products::scores(&tile, &query_operands, &scratch, blueprint);
-        let scales = tile.scales_by_score(start, begin, end);
+        let scales = tile.scales_by_score(start, coded.start, coded.stop);
         softmax.make_logits(call, &mut scores, &scales, &offsets.logits, start);
         if comptime!(blueprint.sparse) {
             let is_needed = !softmax.is_all_under(&scores, negligible);
@@ -227,5 +259,14 @@ pub(super) fn decode_mma<E: Float, K: Size, V: Size>(
         }
     }
 
-    epilogue::write_partials(partials, call, &work, &mut scratch, &softmax, blueprint);
+    // The merge will wait for the exact tokens. This brings the ring's spare slots too, so it is only for a batch with splits.
+    if work.split == 1 {
+        prefetch::to_l2::<E>(
+            exact,
+            row_start(work.exact_row, layout),
+            comptime!(layout.exact_elements_per_head()),
+            comptime!(blueprint.units),
+        );
+    }
+    epilogue::write_partials(partials, call, work, &mut scratch, &softmax, blueprint);
 }

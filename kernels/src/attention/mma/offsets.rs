@@ -2,7 +2,7 @@
 //! scores, so they are computed in f32 and not on the tensor cores.
 
 use super::{LANES, block_rows, blocks};
-use crate::attention::plan::Blueprint;
+use crate::attention::blueprint::Blueprint;
 use crate::attention::queries::add_dot;
 use crate::common::Quad;
 use crate::common::bits::bf16_quad;

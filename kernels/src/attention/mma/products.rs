@@ -4,7 +4,7 @@ use super::softmax::row_max;
 use super::tables::{Operand, decode, operand};
 use super::tile::Tile;
 use super::{Results, blocks, fragment_column, fragment_row, is_doubled, key_run, value_run};
-use crate::attention::plan::Blueprint;
+use crate::attention::blueprint::Blueprint;
 use crate::common::{Quad, largest_of};
 use cubecl::prelude::*;
 use half::{bf16, f16};

@@ -4,7 +4,7 @@ use super::exp::exp;
 use super::tables::{Operand, operand};
 use super::tile::{field_words, token_of_score};
 use super::{Results, blocks, fragment_column, own_row, sums_per_block};
-use crate::attention::plan::Blueprint;
+use crate::attention::blueprint::Blueprint;
 use crate::attention::work::{Call, Work};
 use crate::attention::{MASKED, NO_LOGIT};
 use crate::common::bits::{high_bf16, low_bf16};

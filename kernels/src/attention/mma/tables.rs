@@ -8,7 +8,7 @@
 //! address is then the code in the second byte and the lane in the first: one byte permute.
 
 use super::Results;
-use crate::attention::plan::Blueprint;
+use crate::attention::blueprint::Blueprint;
 use crate::common::bits::{fp8_to_f16_pair, high_bf16, low_bf16, low_f16, low_i8};
 use crate::common::codes::code_of;
 use crate::common::decoder::own_copy_byte;
@@ -39,34 +39,65 @@ pub(super) fn operand<F: Float>(low: f32, high: f32) -> Operand<F> {
     Operand::<F>::cast_from(pair)
 }
 
-/// A barrier must follow.
+/// A unit's points of both tables, which may still be on their way.
+#[derive(CubeType)]
+pub(super) struct Points {
+    keys: Array<u32>,
+    values: Array<u32>,
+    #[cube(comptime)]
+    blueprint: Blueprint,
+}
+
 #[cube]
-pub(super) fn fill(
+impl Points {
+    pub fn load(constants: &[u32], #[comptime] blueprint: Blueprint) -> Points {
+        Points {
+            keys: load_side(constants, comptime!(Side::Keys), blueprint),
+            values: load_side(constants, comptime!(Side::Values), blueprint),
+            blueprint,
+        }
+    }
+
+    /// A barrier must follow.
+    pub fn fill(&self, tables: &mut Shared<[u32]>) {
+        fill_side::<f16>(&self.keys, tables, comptime!(Side::Keys), self.blueprint);
+        fill_side::<bf16>(&self.values, tables, comptime!(Side::Values), self.blueprint);
+    }
+}
+
+#[cube]
+fn load_side(
     constants: &[u32],
-    tables: &mut Shared<[u32]>,
+    #[comptime] side: Side,
     #[comptime] blueprint: Blueprint,
-) {
-    fill_side::<f16>(constants, tables, comptime!(Side::Keys), blueprint);
-    fill_side::<bf16>(constants, tables, comptime!(Side::Values), blueprint);
+) -> Array<u32> {
+    let points = comptime!(points(blueprint, side));
+    let source = comptime!(blueprint.spec.side(side).table().map_or(0, |table| table.points_start));
+    let passes = comptime!(points.div_ceil(blueprint.units));
+    let mut own = Array::<u32>::new(comptime!(passes.max(1)));
+    #[unroll]
+    for pass in 0..passes {
+        own[pass] =
+            constants[source + (comptime!(pass * blueprint.units) + UNIT_POS as usize) % points];
+    }
+    own
 }
 
 #[cube]
 fn fill_side<F: Float>(
-    constants: &[u32],
+    own: &Array<u32>,
     tables: &mut Shared<[u32]>,
     #[comptime] side: Side,
     #[comptime] blueprint: Blueprint,
 ) {
     let points = comptime!(points(blueprint, side));
-    let source = comptime!(blueprint.spec.side(side).table().map_or(0, |table| table.points_start));
     let copies = comptime!(blueprint.table_copies);
     let units = comptime!(blueprint.units);
     #[unroll]
     for pass in 0..comptime!(points.div_ceil(units)) {
         let code = pass * units + UNIT_POS as usize;
         if is_within(code, points, units) {
-            let point = constants[source + code];
-            let word = u32::reinterpret(operand::<F>(low_bf16(point), high_bf16(point)));
+            let word = u32::reinterpret(operand::<F>(low_bf16(own[pass]), high_bf16(own[pass])));
             // Each unit starts at another copy, and so at another bank.
             #[unroll]
             for copy in 0..copies {

@@ -5,7 +5,7 @@
 //! `4 + c`, and each load of values covers four neighbouring rows.
 
 use super::{LANES, fragment_column, fragment_row, key_run, value_run};
-use crate::attention::plan::Blueprint;
+use crate::attention::blueprint::Blueprint;
 use crate::common::codes::{load_run, run_start, take_run};
 use crate::common::copy;
 use cubecl::prelude::*;

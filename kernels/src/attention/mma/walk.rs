@@ -1,7 +1,8 @@
 //! A plane's way through the pages of its span.
 
 use super::LANES;
-use crate::common::tokens::{Pages, block_start};
+use crate::common::descriptor::Descriptor;
+use crate::common::tokens::block_start;
 use cubecl::prelude::*;
 use turboquant_core::Layout;
 
@@ -21,21 +22,21 @@ pub(super) struct PageWalk {
 #[cube]
 impl PageWalk {
     pub fn new(
-        pages: &Pages,
+        descriptor: &Descriptor,
         stream: usize,
         position: u32,
         #[comptime] layout: Layout,
     ) -> PageWalk {
-        let id_ahead = load_ids(pages, stream, position, layout);
+        let id_ahead = load_ids(descriptor, stream, position, layout);
         let block = block_start(plane_shuffle(id_ahead, 0u32) as usize, stream, layout);
         PageWalk { block, stream, id_ahead, lane: 0u32, layout }
     }
 
     /// Moves on to the next page, which starts at `position`.
-    pub fn advance(&mut self, pages: &Pages, position: u32) {
+    pub fn advance(&mut self, descriptor: &Descriptor, position: u32) {
         self.lane = (self.lane + 1) % comptime!(LANES as u32);
         if self.lane == 0 {
-            self.id_ahead = load_ids(pages, self.stream, position, self.layout);
+            self.id_ahead = load_ids(descriptor, self.stream, position, self.layout);
         }
         self.block =
             block_start(plane_shuffle(self.id_ahead, self.lane) as usize, self.stream, self.layout);
@@ -43,8 +44,13 @@ impl PageWalk {
 }
 
 #[cube]
-fn load_ids(pages: &Pages, stream: usize, position: u32, #[comptime] layout: Layout) -> u32 {
-    pages.id(
+fn load_ids(
+    descriptor: &Descriptor,
+    stream: usize,
+    position: u32,
+    #[comptime] layout: Layout,
+) -> u32 {
+    descriptor.page(
         stream,
         position as usize + UNIT_POS_X as usize * comptime!(layout.page_tokens()),
         layout,

@@ -1,6 +1,6 @@
 //! Codes that a unit loads before it needs them.
 
-use crate::attention::plan::Blueprint;
+use crate::attention::blueprint::Blueprint;
 use crate::common::codes::{Run, load_run, run_start, take_run};
 use cubecl::prelude::*;
 

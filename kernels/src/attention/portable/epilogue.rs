@@ -1,7 +1,7 @@
 //! Merging a cube's units into one partial result for each row.
 
 use super::{VALUE_PAIRS, value_units};
-use crate::attention::plan::Blueprint;
+use crate::attention::blueprint::Blueprint;
 use crate::attention::work::{Call, Work};
 use crate::common::Quad;
 use crate::common::spec::Spec;

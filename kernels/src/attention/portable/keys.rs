@@ -3,7 +3,7 @@
 use super::ahead::Ahead;
 use super::{REDUCERS, key_run};
 use crate::attention::MASKED;
-use crate::attention::plan::Blueprint;
+use crate::attention::blueprint::Blueprint;
 use crate::attention::queries::add_dot;
 use crate::common::Quad;
 use crate::common::bits::bf16_quad;

@@ -7,10 +7,11 @@
 mod ahead;
 mod epilogue;
 mod keys;
+pub(super) mod routine;
 mod sketch;
 mod values;
 
-use super::plan::Blueprint;
+use super::blueprint::Blueprint;
 use super::queries::{SharedQueries, load_balance};
 use super::sparse::SinkLogits;
 use super::work::{Call, Work, share};
@@ -21,7 +22,7 @@ use crate::common::decoder::{Decoder, fill_tables};
 use crate::common::fields::{field_bits, key_scale};
 use crate::common::rotation::quad_of;
 use crate::common::spec::Spec;
-use crate::common::tokens::{Pages, Strided, block_start};
+use crate::common::tokens::{Strided, block_start};
 use crate::common::{Quad, largest_of};
 use ahead::Ahead;
 use cubecl::ir::FastMath;
@@ -36,16 +37,16 @@ const VALUE_PAIRS: usize = 4;
 /// Units in the first of the two steps that reduce over a tile.
 const REDUCERS: usize = 8;
 
-pub(super) fn key_run(blueprint: Blueprint) -> Run {
+fn key_run(blueprint: Blueprint) -> Run {
     Run::new(blueprint.spec.keys.part, SEGMENT / 2, blueprint.vector_words)
 }
 
-pub(super) fn value_run(blueprint: Blueprint) -> Run {
+fn value_run(blueprint: Blueprint) -> Run {
     Run::new(blueprint.spec.values.part, VALUE_PAIRS, blueprint.vector_words)
 }
 
 /// Units that cover one value.
-pub(super) fn value_units(spec: Spec) -> usize {
+fn value_units(spec: Spec) -> usize {
     spec.values.part.padded_dim / (2 * VALUE_PAIRS)
 }
 
@@ -58,7 +59,7 @@ fn value_steps(blueprint: Blueprint) -> usize {
     blueprint.tile_tokens.div_ceil(value_slices(blueprint))
 }
 
-pub(super) fn shared_bytes(blueprint: Blueprint) -> usize {
+fn shared_bytes(blueprint: Blueprint) -> usize {
     let Blueprint { spec, rows, units, table_copies, .. } = blueprint;
     super::queries::shared_bytes(blueprint)
         + super::sparse::shared_bytes(blueprint)
@@ -68,14 +69,12 @@ pub(super) fn shared_bytes(blueprint: Blueprint) -> usize {
 }
 
 #[cube(launch_unchecked)]
-pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
+fn decode_portable<E: Float, K: Size, V: Size>(
     queries: &Strided<E, Const<1>>,
     key_codes: &[Vector<u32, K>],
     value_codes: &[Vector<u32, V>],
     pool: &[u32],
     constants: &[u32],
-    pages: &Pages,
-    lengths: &[u32],
     exact: &[E],
     partials: &mut [f32],
     call: &Call,
@@ -89,8 +88,6 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
         value_codes,
         pool,
         constants,
-        pages,
-        lengths,
         exact,
         partials,
         call,
@@ -101,12 +98,10 @@ pub(super) fn decode_portable<E: Float, K: Size, V: Size>(
 
 /// The same with one view of the pool, and so two buffers fewer. Its blueprint loads a word at a time.
 #[cube(launch_unchecked)]
-pub(super) fn decode_by_words<E: Float>(
+fn decode_by_words<E: Float>(
     queries: &Strided<E, Const<1>>,
     pool: &[Vector<u32, Const<1>>],
     constants: &[u32],
-    pages: &Pages,
-    lengths: &[u32],
     exact: &[E],
     partials: &mut [f32],
     call: &Call,
@@ -116,8 +111,7 @@ pub(super) fn decode_by_words<E: Float>(
 ) {
     let words = pool.downcast::<u32>();
     decode::<E, Const<1>, Const<1>>(
-        queries, pool, pool, words, constants, pages, lengths, exact, partials, call, sparse,
-        blueprint,
+        queries, pool, pool, words, constants, exact, partials, call, sparse, blueprint,
     );
 }
 
@@ -128,8 +122,6 @@ fn decode<E: Float, K: Size, V: Size>(
     value_codes: &[Vector<u32, V>],
     pool: &[u32],
     constants: &[u32],
-    pages: &Pages,
-    lengths: &[u32],
     exact: &[E],
     partials: &mut [f32],
     call: &Call,
@@ -145,7 +137,7 @@ fn decode<E: Float, K: Size, V: Size>(
     let copies = comptime!(blueprint.table_copies);
     let unit = UNIT_POS as usize;
 
-    let work = Work::of_cube(call, lengths, rows, layout);
+    let work = Work::of_cube(call, rows, layout);
     let mut tables = Shared::<[u32]>::new_slice(comptime!(Decoder::shared_words(spec, copies)));
     fill_tables(constants, &mut tables, spec, copies, units, false);
     let mut queries = SharedQueries::load(queries, constants, call, &work, blueprint);
@@ -187,7 +179,8 @@ fn decode<E: Float, K: Size, V: Size>(
 
     let span = share(begins[0], ends[rows - 1], work.split, work.splits, comptime!(tile as u32));
     for start in range_stepped(span.start as usize, span.stop as usize, tile) {
-        let block = block_start(pages.id(work.stream, start, layout), work.stream, layout);
+        let block =
+            block_start(call.descriptor.page(work.stream, start, layout), work.stream, layout);
         let first_row = start % comptime!(layout.page_tokens());
         let position = (start + unit) as u32;
 

@@ -1,7 +1,7 @@
 //! QJL's part of the scores: the projected queries times each key's signs and its residual's norm.
 
 use super::key_run;
-use crate::attention::plan::Blueprint;
+use crate::attention::blueprint::Blueprint;
 use crate::common::bits::low_bf16;
 use crate::common::codes::{read_run, signs_of};
 use crate::common::fields::field_bits;

@@ -2,7 +2,7 @@
 
 use super::ahead::Ahead;
 use super::{VALUE_PAIRS, value_run, value_slices, value_steps, value_units};
-use crate::attention::plan::Blueprint;
+use crate::attention::blueprint::Blueprint;
 use crate::common::Quad;
 use crate::common::codes::{code_of, read_run};
 use crate::common::decoder::{Decoder, decode_pair};

@@ -19,11 +19,11 @@ pub(super) fn shared_bytes(layout: Layout) -> usize {
 #[cube]
 pub(super) fn read_anchor<E: Float, N: Size>(
     exact: &[Vector<E, N>],
-    home: usize,
+    exact_row: usize,
     #[comptime] layout: Layout,
 ) -> usize {
     let width = N::value();
-    let first = (row_start(home, layout) + comptime!(layout.anchor_start())) / width;
+    let first = (row_start(exact_row, layout) + comptime!(layout.anchor_start())) / width;
     let mut anchor = 0u32.runtime();
     #[unroll]
     for digit in 0..ANCHOR_DIGITS {
@@ -38,11 +38,16 @@ pub(super) fn read_anchor<E: Float, N: Size>(
 #[cube]
 pub(super) fn read_factors<E: Float, N: Size>(
     exact: &[Vector<E, N>],
-    home: usize,
+    exact_row: usize,
     quad: usize,
     #[comptime] layout: Layout,
 ) -> Quad {
-    exact_quad(exact, row_start(home, layout) + comptime!(layout.balance_start()), quad, layout)
+    exact_quad(
+        exact,
+        row_start(exact_row, layout) + comptime!(layout.balance_start()),
+        quad,
+        layout,
+    )
 }
 
 /// Does nothing if the stream has coded its anchor already.
@@ -52,7 +57,7 @@ pub(super) fn take<E: Float, N: Size>(
     queries: &Strided<E, N>,
     group: usize,
     exact: &mut [Vector<E, N>],
-    home: usize,
+    exact_row: usize,
     growth: &Growth,
     scratch: &mut Shared<[Quad]>,
     #[comptime] blueprint: StoreBlueprint,
@@ -64,9 +69,9 @@ pub(super) fn take<E: Float, N: Size>(
     let first = coded_end(growth.stored, layout);
     let end = coded_end(growth.length, layout);
     if first == comptime!(layout.format().sink_tokens())
-        || read_anchor(&*exact, home, layout) >= first
+        || read_anchor(&*exact, exact_row, layout) >= first
     {
-        let anchor = find_anchor(keys, &*exact, home, growth, first, end, scratch, blueprint);
+        let anchor = find_anchor(keys, &*exact, exact_row, growth, first, end, scratch, blueprint);
         let mut channels = Shared::<[Quad]>::new_slice(comptime!(layout.keys().padded_dim));
         if anchor < end {
             for first_quad in range_stepped(0usize, comptime!(blueprint.spec.keys.quads()), COLUMNS)
@@ -79,7 +84,7 @@ pub(super) fn take<E: Float, N: Size>(
                     queries,
                     group,
                     &*exact,
-                    home,
+                    exact_row,
                     growth,
                     anchor,
                     first_quad,
@@ -92,7 +97,7 @@ pub(super) fn take<E: Float, N: Size>(
                     query = rule::mean_squares(&*scratch);
                 }
                 let mean = stage(
-                    keys, 1usize, &*exact, home, growth, anchor, first_quad, scratch, 0usize,
+                    keys, 1usize, &*exact, exact_row, growth, anchor, first_quad, scratch, 0usize,
                     blueprint,
                 );
                 if has_column {
@@ -109,7 +114,7 @@ pub(super) fn take<E: Float, N: Size>(
             rule::moments_to_factors(&mut channels, dim, units);
         }
 
-        let row = (row_start(home, layout) + comptime!(layout.balance_start())) / width;
+        let row = (row_start(exact_row, layout) + comptime!(layout.balance_start())) / width;
         for column in range_stepped(
             UNIT_POS as usize,
             comptime!((dim + ANCHOR_DIGITS).div_ceil(width)),
@@ -141,7 +146,7 @@ pub(super) fn take<E: Float, N: Size>(
 fn find_anchor<E: Float, N: Size>(
     keys: &Strided<E, N>,
     exact: &[Vector<E, N>],
-    home: usize,
+    exact_row: usize,
     growth: &Growth,
     first: usize,
     end: usize,
@@ -159,8 +164,9 @@ fn find_anchor<E: Float, N: Size>(
             exact,
             keys,
             growth.stream,
-            home,
+            exact_row,
             growth.stored,
+            growth.first_token,
             position,
             column,
             part,
@@ -170,8 +176,9 @@ fn find_anchor<E: Float, N: Size>(
             exact,
             keys,
             growth.stream,
-            home,
+            exact_row,
             growth.stored,
+            growth.first_token,
             position + 1,
             column,
             part,

@@ -1,11 +1,11 @@
 //! A pair to its code, and a slice's codes to the pool.
 
-use super::{FIRST_WORD, Quantizer, QuantizerExpand, Seat};
+use super::{FIRST_WORD, Quantizer, QuantizerExpand, Target};
 use crate::common::bits::{
     high_bf16, low_bf16, low_i8, round_into_low_bits, to_f16_pair, to_fp8_bits,
 };
-use crate::common::spec::{Coding, SideSpec};
-use crate::store::StoreBlueprint;
+use crate::common::spec::{Coding, PairTable, SideSpec};
+use crate::store::blueprint::{Phase, StoreBlueprint};
 use cubecl::prelude::*;
 use turboquant_core::Side;
 use turboquant_core::codebook::GRID_CELLS;
@@ -81,27 +81,28 @@ impl Quantizer {
         &self,
         words: &Array<u32>,
         pool: &mut [u32],
-        seat: &Seat,
+        target: &Target,
         #[comptime] spec: SideSpec,
     ) {
         let part = comptime!(spec.part);
         let bits = comptime!(2 * self.blueprint.slice_quads * part.codec.code_bits());
         let slices = comptime!(self.blueprint.slices(spec));
         let whole = comptime!(bits / 32);
-        let row = seat.block + comptime!(part.codes_start) + seat.row * comptime!(part.row_words());
-        let first = row + (seat.slice * bits + 31) / 32;
+        let row =
+            target.block + comptime!(part.codes_start) + target.row * comptime!(part.row_words());
+        let first = row + (target.slice * bits + 31) / 32;
         if comptime!(bits % 32 == 0) {
             #[unroll]
             for word in 0..whole {
                 pool[first + word] = words[word];
             }
         } else if comptime!(bits < 32) {
-            if seat.slice < comptime!(part.row_words()) {
-                pool[row + seat.slice] = self.gather(seat, bits, slices);
+            if target.slice < comptime!(part.row_words()) {
+                pool[row + target.slice] = self.gather(target, bits, slices);
             }
         } else {
             // A segment at an odd width ends in the middle of a word, which the even one writes.
-            let is_even = seat.slice % 2 == 0;
+            let is_even = target.slice % 2 == 0;
             #[unroll]
             for word in 0..whole {
                 let shifted = (words[word] >> 16) | (words[word + 1] << 16);
@@ -109,18 +110,18 @@ impl Quantizer {
             }
             if is_even {
                 let mut shared_word = words[whole];
-                if seat.slice + 1 < slices {
-                    shared_word |= self.partial_of(FIRST_WORD, seat.slice + 1) << 16;
+                if target.slice + 1 < slices {
+                    shared_word |= self.partial_of(FIRST_WORD, target.slice + 1) << 16;
                 }
                 pool[first + whole] = shared_word;
             }
         }
     }
 
-    /// The word of the row that has the seat's number, from slices of under 32 `bits`.
-    fn gather(&self, seat: &Seat, #[comptime] bits: usize, #[comptime] slices: usize) -> u32 {
-        let first = 32 * seat.slice / bits;
-        let skipped = 32 * seat.slice % bits;
+    /// The word of the row that has the target's number, from slices of under 32 `bits`.
+    fn gather(&self, target: &Target, #[comptime] bits: usize, #[comptime] slices: usize) -> u32 {
+        let first = 32 * target.slice / bits;
+        let skipped = 32 * target.slice % bits;
         let mut word = self.partial_of(FIRST_WORD, first) >> skipped as u32;
         #[unroll]
         for later in 1..comptime!(if 32 % bits == 0 { 32 / bits } else { 32 / bits + 2 }) {
@@ -186,4 +187,33 @@ pub(super) fn put_code(
     if comptime!(shift as usize + bits > 32) {
         words[word + 1] |= code >> comptime!(32 - shift);
     }
+}
+
+/// A short chunk waits for five look-ups in a row. So this first loads a word of each 32 bytes of the encoders, which brings
+/// them into the nearest cache. It returns zero, where no compiler can see that, and the caller must use it.
+#[cube]
+pub(in crate::store) fn touch_encoders(
+    constants: &[u32],
+    #[comptime] blueprint: StoreBlueprint,
+) -> usize {
+    let mut all = 0u32.runtime();
+    #[unroll]
+    for index in 0..comptime!(touched(blueprint).len()) {
+        let (first, last) = comptime!(touched(blueprint)[index]);
+        all ^= constants[min(first + 8 * UNIT_POS as usize, last)];
+    }
+    (all & CUBE_POS_Z) as usize
+}
+
+/// For each load of a cube, its first word, and the last of its encoder.
+fn touched(blueprint: StoreBlueprint) -> Vec<(usize, usize)> {
+    let mut tables: Vec<_> =
+        Side::BOTH.into_iter().filter_map(|side| blueprint.spec.side(side).table()).collect();
+    tables.dedup();
+    tables.retain(|_| blueprint.phase == Phase::All && blueprint.unrolled);
+    let loads = |PairTable { encoder_start, encoder_words, .. }| {
+        let end = encoder_start + encoder_words;
+        (encoder_start..end).step_by(8 * blueprint.units).map(move |first| (first, end - 1))
+    };
+    tables.into_iter().flat_map(loads).collect()
 }

@@ -11,6 +11,7 @@ use crate::common::projection::projection_quad;
 use crate::common::rotation::{Exchange, Rotator, quad_of};
 use crate::common::spec::{Coding, SideSpec, Spec};
 use crate::common::{Quad, dot, opaque};
+pub(super) use codes::touch_encoders;
 use codes::{copy_encoder, put_code};
 use cubecl::prelude::*;
 use turboquant_core::codebook::{CELLS_PER_UNIT, ENERGY_STEPS};
@@ -43,7 +44,7 @@ pub(super) struct Fields {
 
 /// The slice that a unit codes. Units without one still reach every barrier.
 #[derive(CubeType, Clone, Copy)]
-pub(super) struct Seat {
+pub(super) struct Target {
     pub active: bool,
     pub slice: usize,
     /// Word of the pool at which the page's block starts.
@@ -91,7 +92,7 @@ impl Quantizer {
         }
     }
 
-    /// Writes the seat's codes, and returns the vector's fields. Every unit of the cube calls it.
+    /// Writes the target's codes, and returns the vector's fields. Every unit of the cube calls it.
     ///
     /// Whatever is read after a barrier here is next written after a later one, so calls can follow
     /// each other with no barrier between.
@@ -102,7 +103,7 @@ impl Quantizer {
         header: &Header,
         constants: &[u32],
         pool: &mut [u32],
-        seat: &Seat,
+        target: &Target,
         #[comptime] side: Side,
     ) -> Fields {
         let spec = comptime!(self.blueprint.spec.side(side));
@@ -115,22 +116,22 @@ impl Quantizer {
 
         let mut norm = f32::new(0.0f32);
         if comptime!(spec.part.codec.is_rotated()) {
-            if seat.active {
+            if target.active {
                 self.share_squares(&*channels);
             }
-            self.rotate(channels, rotator, seat);
-            if seat.active {
+            self.rotate(channels, rotator, target);
+            if target.active {
                 norm = self.norm(spec);
             }
         }
         let is_uniform = comptime!(spec.highest_level().is_some());
         let mut second = f32::new(0.0f32);
         if is_uniform {
-            second = self.centre(channels, seat, spec);
+            second = self.centre(channels, target, spec);
         }
         let mut largest = 0u32.runtime();
         if comptime!(spec.table().is_none() || is_uniform) {
-            largest = self.largest_magnitude(&*channels, seat, spec);
+            largest = self.largest_magnitude(&*channels, target, spec);
         }
         // That of the codecs whose scale does not depend on their codes.
         let mut scale = round_to_bf16(if is_uniform {
@@ -146,7 +147,7 @@ impl Quantizer {
         for word in 0..comptime!((pairs * bits).div_ceil(32)) {
             words[word] = 0u32;
         }
-        if seat.active {
+        if target.active {
             let gain = if comptime!(spec.coding == Coding::Float16) {
                 f32::reinterpret((254 - exponent) << 23)
             } else if comptime!(spec.coding == Coding::Int8) {
@@ -175,7 +176,7 @@ impl Quantizer {
                     quad_points.insert(comptime!(pair % 2 * 2 + 1), y);
                     if comptime!(pair % 2 == 1) {
                         let quad = comptime!(pair / 2);
-                        let direction = header.direction(seat.slice, quad);
+                        let direction = header.direction(target.slice, quad);
                         key_along += dot(quad_of(&*channels, quad), direction);
                         points_along += dot(quad_points, direction);
                     }
@@ -192,15 +193,15 @@ impl Quantizer {
             self.partials[ENERGY * units + unit] = energy;
         }
         if comptime!(spec.is_qjl()) {
-            second = self.add_signs(&*channels, &mut words, constants, seat, spec);
+            second = self.add_signs(&*channels, &mut words, constants, target, spec);
         }
-        if seat.active {
+        if target.active {
             self.partials[FIRST_WORD * units + unit] = words[0];
         }
         sync_cube();
 
-        if seat.active {
-            self.write_codes(&words, pool, seat, spec);
+        if target.active {
+            self.write_codes(&words, pool, target, spec);
             if comptime!(spec.coding == Coding::Float16) {
                 scale = f32::reinterpret(select(
                     largest < 0x7f80_0000u32,
@@ -230,7 +231,7 @@ impl Quantizer {
         residual: &Array<f32>,
         words: &mut Array<u32>,
         constants: &[u32],
-        seat: &Seat,
+        target: &Target,
         #[comptime] spec: SideSpec,
     ) -> f32 {
         let bits = comptime!(spec.part.codec.code_bits());
@@ -241,14 +242,15 @@ impl Quantizer {
         self.exchange.write(residual);
         sync_cube();
         let mut norm = f32::new(0.0f32);
-        if seat.active {
+        if target.active {
             norm = self.norm(spec);
             let mut signs = 0u32.runtime();
             for index in 0..opaque(channels) {
                 let mut sums = Quad::new(0.0f32);
                 for quad in 0..comptime!(spec.quads()) {
-                    let unit = UNIT_POS as usize - seat.slice + quad / slice_quads;
-                    let row = projection_quad(constants, seat.slice * channels + index, quad, spec);
+                    let unit = UNIT_POS as usize - target.slice + quad / slice_quads;
+                    let row =
+                        projection_quad(constants, target.slice * channels + index, quad, spec);
                     sums = fma(self.exchange.quad(unit, quad % slice_quads), row, sums);
                 }
                 signs |= select(sums.vector_sum() < 0.0f32, 1u32, 0u32) << index as u32;

@@ -2,7 +2,7 @@
 //!
 //! A float sum is of segments, each of which is a sum of quads. So the size of a slice changes no bit of it.
 
-use super::{LARGEST, LEAST, MOST, Quantizer, QuantizerExpand, SQUARES, Seat};
+use super::{LARGEST, LEAST, MOST, Quantizer, QuantizerExpand, SQUARES, Target};
 use crate::common::bits::{magnitude_bits, round_to_bf16};
 use crate::common::rotation::{SEGMENT_QUADS, quad_of};
 use crate::common::spec::SideSpec;
@@ -47,7 +47,7 @@ impl Quantizer {
     pub(super) fn centre(
         &mut self,
         channels: &mut Array<f32>,
-        seat: &Seat,
+        target: &Target,
         #[comptime] spec: SideSpec,
     ) -> f32 {
         let units = comptime!(self.blueprint.units);
@@ -55,14 +55,14 @@ impl Quantizer {
         let mut most = channels[0];
         #[unroll]
         for channel in 1..channels.len() {
-            let value = select(self.is_real(seat, channel, spec), channels[channel], channels[0]);
+            let value = select(self.is_real(target, channel, spec), channels[channel], channels[0]);
             least = min(least, value);
             most = max(most, value);
         }
         self.partials[LEAST * units + UNIT_POS as usize] = u32::reinterpret(least);
         self.partials[MOST * units + UNIT_POS as usize] = u32::reinterpret(most);
         sync_cube();
-        if seat.active {
+        if target.active {
             #[unroll]
             for other in 0..comptime!(spec.part.dim.div_ceil(self.blueprint.slice_channels())) {
                 least = min(least, f32::reinterpret(self.partial_of(LEAST, other)));
@@ -72,7 +72,7 @@ impl Quantizer {
         let centre = round_to_bf16(0.5f32 * least + 0.5f32 * most);
         #[unroll]
         for channel in 0..channels.len() {
-            channels[channel] -= select(self.is_real(seat, channel, spec), centre, 0.0f32);
+            channels[channel] -= select(self.is_real(target, channel, spec), centre, 0.0f32);
         }
         centre
     }
@@ -88,7 +88,7 @@ impl Quantizer {
     pub(super) fn largest_magnitude(
         &mut self,
         channels: &Array<f32>,
-        seat: &Seat,
+        target: &Target,
         #[comptime] spec: SideSpec,
     ) -> u32 {
         let mut largest = 0u32.runtime();
@@ -98,7 +98,7 @@ impl Quantizer {
         }
         self.partials[comptime!(LARGEST * self.blueprint.units) + UNIT_POS as usize] = largest;
         sync_cube();
-        if seat.active {
+        if target.active {
             #[unroll]
             for other in 0..comptime!(self.blueprint.slices(spec)) {
                 largest = max(largest, self.partial_of(LARGEST, other));
@@ -107,9 +107,14 @@ impl Quantizer {
         largest
     }
 
-    /// Whether a channel of the seat's slice is not padding.
-    fn is_real(&self, seat: &Seat, #[comptime] channel: usize, #[comptime] spec: SideSpec) -> bool {
-        let first = seat.slice * comptime!(self.blueprint.slice_channels());
+    /// Whether a channel of the target's slice is not padding.
+    fn is_real(
+        &self,
+        target: &Target,
+        #[comptime] channel: usize,
+        #[comptime] spec: SideSpec,
+    ) -> bool {
+        let first = target.slice * comptime!(self.blueprint.slice_channels());
         is_within(first + channel, comptime!(spec.part.dim), SEGMENT)
     }
 }

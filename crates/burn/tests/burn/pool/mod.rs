@@ -1,12 +1,16 @@
 //! `KvPool`, against a cache of its own for each sequence.
 
+mod graphs;
 mod prefixes;
 mod random;
 mod sequences;
 mod sessions;
+mod steps;
 pub mod support;
 
 pub fn register(devices: &mut crate::Devices) {
+    graphs::register(devices);
+    steps::register(devices);
     prefixes::register(devices);
     random::register(devices);
     sequences::register(devices);

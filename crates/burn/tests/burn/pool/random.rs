@@ -8,8 +8,8 @@ use burn_turboquant::{Error, PoolError, SequenceId, Session};
 use std::collections::BTreeMap;
 use tempfile::TempDir;
 use turboquant_core::SplitMix64;
-use turboquant_core::verify::compare_vectors;
 use turboquant_testkit::{Outcome, register};
+use turboquant_verify::compare_vectors;
 
 pub fn register(devices: &mut Devices) {
     register!(devices.everywhere: random_operations_agree_with_a_plain_model);

@@ -5,8 +5,8 @@ use crate::Devices;
 use crate::support::*;
 use burn::tensor::{Device, Tensor};
 use burn_turboquant::{Error, KvPoolConfig, PoolError, QuantizedKvConfig};
-use turboquant_core::verify::relative_error;
 use turboquant_testkit::{Outcome, register};
+use turboquant_verify::relative_error;
 
 pub fn register(devices: &mut Devices) {
     register!(devices.everywhere:

@@ -7,8 +7,8 @@ use burn::tensor::{DType, Device, Tensor};
 use burn_turboquant::{KvPool, KvPoolConfig, QuantizedKvConfig, Session};
 use std::fs;
 use tempfile::TempDir;
-use turboquant_core::verify::{Tolerance, compare_vectors};
 use turboquant_testkit::{Outcome, register};
+use turboquant_verify::{Tolerance, compare_vectors};
 
 pub fn register(devices: &mut Devices) {
     register!(devices.everywhere: a_saved_sequence_goes_on_as_if_it_had_stayed);

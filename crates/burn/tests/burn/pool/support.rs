@@ -3,7 +3,7 @@
 use crate::support::*;
 use burn::tensor::{Device, Tensor, TensorData};
 use burn_turboquant::{Error, KvPool, KvPoolConfig, QuantizedKv, QuantizedKvConfig, SequenceId};
-use turboquant_core::verify::HostTensor;
+use turboquant_verify::HostTensor;
 
 /// A token that makes NaN of everything.
 pub const POISON: u32 = u32::MAX;

@@ -6,14 +6,15 @@
 
 mod offsets;
 mod queries;
+pub(in crate::attention) mod routine;
 mod stage;
 
 use super::softmax::{Softmax, row_sum};
 use super::tile::Tile;
 use super::{LANES, blocks, fragment_column, fragment_row, own_row, sums_per_block, tables};
-use crate::attention::plan::Blueprint;
+use crate::attention::blueprint::Blueprint;
 use crate::attention::work::{Call, Work, share};
-use crate::common::tokens::{Pages, Strided, block_start};
+use crate::common::tokens::{Strided, block_start};
 use crate::common::{Quad, copy};
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
@@ -29,7 +30,7 @@ fn planes(blueprint: Blueprint) -> usize {
     blueprint.units / LANES
 }
 
-pub(in crate::attention) fn shared_bytes(cube: Blueprint) -> usize {
+fn shared_bytes(cube: Blueprint) -> usize {
     let blueprint = of_plane(cube);
     4 * tables::shared_words(blueprint).max(1)
         + 16 * stage::quads(blueprint)
@@ -37,7 +38,7 @@ pub(in crate::attention) fn shared_bytes(cube: Blueprint) -> usize {
 }
 
 /// An estimate: the rows, a slab, two tiles' scores, and what addresses and the softmax take.
-pub(in crate::attention) fn registers(cube: Blueprint) -> usize {
+fn registers(cube: Blueprint) -> usize {
     let blueprint = of_plane(cube);
     super::row_registers(blueprint)
         + super::tile::registers(stage::of_slab(blueprint))
@@ -46,14 +47,12 @@ pub(in crate::attention) fn registers(cube: Blueprint) -> usize {
 }
 
 #[cube(launch_unchecked, fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
-pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size, N: Size>(
+fn decode_staged<E: Float, K: Size, V: Size, N: Size>(
     queries: &Strided<E, N>,
     key_codes: &[Vector<u32, K>],
     value_codes: &[Vector<u32, V>],
     pool: &[u32],
     constants: &[u32],
-    pages: &Pages,
-    lengths: &[u32],
     exact: &[E],
     partials: &mut [Quad],
     call: &Call,
@@ -68,7 +67,7 @@ pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size, N: Size>(
 
     let tiles = comptime!((stage_tokens / tokens) as usize);
 
-    let whole = Work::of_cube(call, lengths, comptime!(cube.rows), layout);
+    let whole = Work::of_cube(call, comptime!(cube.rows), layout);
     let end = whole.coded_end(call, comptime!(cube.rows - 1), layout);
     let begin = whole.coded_start(call, 0usize, layout);
     let span = share(begin, end, whole.split, whole.splits, stage_tokens);
@@ -77,7 +76,7 @@ pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size, N: Size>(
 
     let mut pair_tables =
         Shared::<[u32]>::new_slice(comptime!(tables::shared_words(blueprint).max(1)));
-    tables::fill(constants, &mut pair_tables, blueprint);
+    tables::Points::load(constants, blueprint).fill(&mut pair_tables);
     let mut stage = Stage::new(blueprint);
     let query_operands =
         queries::load(queries, exact, constants, call, &work, &mut stage.quads, blueprint);
@@ -87,10 +86,14 @@ pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size, N: Size>(
     // Codes are loaded a stage ahead, and page ids two.
     let mut position = span.start + plane * comptime!(SLAB_TOKENS as u32);
     let mut slab = Tile::new(comptime!(stage::of_slab(blueprint)));
-    let block = block_start(pages.id(work.stream, position as usize, layout), work.stream, layout);
+    let block = block_start(
+        call.descriptor.page(work.stream, position as usize, layout),
+        work.stream,
+        layout,
+    );
     slab.load_keys(key_codes, pool, block, position % page_tokens);
     slab.load_values(value_codes, block, position % page_tokens);
-    let mut next_id = pages.id(work.stream, (position + stage_tokens) as usize, layout);
+    let mut next_id = call.descriptor.page(work.stream, (position + stage_tokens) as usize, layout);
 
     for first in range_stepped(span.start, span.stop, stage_tokens) {
         sync_cube();
@@ -99,10 +102,10 @@ pub(in crate::attention) fn decode_staged<E: Float, K: Size, V: Size, N: Size>(
         let block = block_start(next_id, work.stream, layout);
         slab.load_keys(key_codes, pool, block, position % page_tokens);
         slab.load_values(value_codes, block, position % page_tokens);
-        next_id = pages.id(work.stream, (position + stage_tokens) as usize, layout);
+        next_id = call.descriptor.page(work.stream, (position + stage_tokens) as usize, layout);
         sync_cube();
 
-        offsets.cover(queries, key_codes, pages, call, &work, first, first + stage_tokens);
+        offsets.cover(queries, key_codes, call, &work, first, first + stage_tokens);
 
         // A tile's scores are computed beside the last one's weights, so that the tensor cores are busy
         // while those exponentials are.

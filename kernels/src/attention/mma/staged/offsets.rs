@@ -4,14 +4,14 @@
 //! and a query is the sum of up to three.
 
 use super::planes;
+use crate::attention::blueprint::Blueprint;
 use crate::attention::mma::products::accumulate;
 use crate::attention::mma::tables::{Operand, operand};
 use crate::attention::mma::{Results, blocks, fragment_column, fragment_row, own_row};
-use crate::attention::plan::Blueprint;
 use crate::attention::work::{Call, Work};
 use crate::common::bits::{high_bf16, low_bf16};
 use crate::common::rotation::SEGMENT_QUADS;
-use crate::common::tokens::{Pages, Strided, block_start};
+use crate::common::tokens::{Strided, block_start};
 use crate::common::{Quad, opaque};
 use cubecl::ir::FloatKind;
 use cubecl::prelude::*;
@@ -67,7 +67,6 @@ impl OffsetLogits {
         &mut self,
         queries: &Strided<E, N>,
         pool: &[Vector<u32, K>],
-        pages: &Pages,
         call: &Call,
         work: &Work,
         start: u32,
@@ -77,7 +76,7 @@ impl OffsetLogits {
         let page_tokens = comptime!(format.page_tokens() as u32);
         if comptime!(format.has_key_offsets()) {
             if (stop - 1) / page_tokens >= self.end_page {
-                self.compute(queries, pool, pages, call, work, start);
+                self.compute(queries, pool, call, work, start);
                 self.end_page =
                     start / page_tokens + comptime!(pages_at_once(self.blueprint) as u32);
             }
@@ -89,7 +88,6 @@ impl OffsetLogits {
         &mut self,
         queries: &Strided<E, N>,
         pool: &[Vector<u32, K>],
-        pages: &Pages,
         call: &Call,
         work: &Work,
         position: u32,
@@ -105,7 +103,7 @@ impl OffsetLogits {
                 8 * group % pages_at_once(blueprint)
             ));
             let ahead = (first + fragment_row()) * comptime!(layout.page_tokens());
-            let id = pages.id(work.stream, position as usize + ahead, layout);
+            let id = call.descriptor.page(work.stream, position as usize + ahead, layout);
             starts[group] = block_start(id, work.stream, layout)
                 + comptime!(layout.offset_start() + vector * layout.offset_words());
         }
@@ -153,7 +151,7 @@ impl OffsetLogits {
             #[unroll]
             for index in 0..comptime!(4 * GROUPS) {
                 let vector = comptime!(index / 4 * 8 + index % 2) + 2 * fragment_column();
-                let at = self.place(vector, row + comptime!(index / 2 % 2 * 8));
+                let at = self.index_of(vector, row + comptime!(index / 2 % 2 * 8));
                 self.logits[at] = sums[index / 2].extract(comptime!(index % 2)) * call.scale;
             }
         }
@@ -171,7 +169,7 @@ impl OffsetLogits {
         for index in 0..comptime!(2 * blocks) {
             logits[index] = if comptime!(index / blocks < blueprint.spec.page_vectors()) {
                 let vector = comptime!(index / blocks * pages) + page as usize % pages;
-                self.logits[self.place(vector, own_row(comptime!(index % blocks), blueprint))]
+                self.logits[self.index_of(vector, own_row(comptime!(index % blocks), blueprint))]
             } else {
                 f32::new(0.0f32)
             };
@@ -179,7 +177,7 @@ impl OffsetLogits {
         logits
     }
 
-    fn place(&self, vector: usize, row: usize) -> usize {
+    fn index_of(&self, vector: usize, row: usize) -> usize {
         (UNIT_POS_Y as usize * VECTORS + vector) * comptime!(self.blueprint.rows) + row
     }
 }

@@ -1,8 +1,8 @@
 //! A plane's queries, balanced and rotated with a segment in each lane of their fragment row.
 
+use crate::attention::blueprint::Blueprint;
 use crate::attention::mma::products::QueryOperands;
 use crate::attention::mma::{blocks, fragment_column, own_row};
-use crate::attention::plan::Blueprint;
 use crate::attention::work::{Call, Work};
 use crate::common::Quad;
 use crate::common::rotation::{Exchange, Rotator, SEGMENT_QUADS, quad_of, set_quad};
@@ -47,7 +47,7 @@ pub(super) fn load<E: Float, N: Size>(
             if comptime!(blueprint.spec.format().protects_keys()) {
                 channels[index] *= f32::cast_from(balance_of::<E>(
                     exact,
-                    work.home,
+                    work.exact_row,
                     channel,
                     comptime!(blueprint.spec.layout),
                 ));

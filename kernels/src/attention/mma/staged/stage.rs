@@ -5,11 +5,11 @@
 //! words for each fragment column, and another for any corrections or centres.
 
 use super::planes;
+use crate::attention::blueprint::Blueprint;
 use crate::attention::mma::products::{QueryOperands, add_fragment, key_operands, value_fragment};
 use crate::attention::mma::tables::Operand;
 use crate::attention::mma::tile::{Tile, field_words};
 use crate::attention::mma::{LANES, Results, fragment_column, fragment_row, key_run, value_run};
-use crate::attention::plan::Blueprint;
 use crate::common::Quad;
 use crate::common::rotation::SEGMENT_QUADS;
 use cubecl::prelude::*;

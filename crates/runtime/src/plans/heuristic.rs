@@ -1,0 +1,52 @@
+//! A good plan from the device's properties alone.
+
+use super::occupancy::Occupancy;
+use turboquant_core::{Codec, Layout, Precision, Workload};
+use turboquant_kernels::{AttentionPlan, KernelError, Kernels, Routine, STAGED_ROWS};
+
+/// The plan of the fastest routine that the device and format allow. That is never the cooperative
+/// one: most of the devices that offer it have not run it, so it waits for the tuner to check it there.
+///
+/// # Errors
+/// If not even the portable routine fits the device.
+pub fn default_plan(kernels: &Kernels, workload: Workload) -> Result<AttentionPlan, KernelError> {
+    if needs_f32(kernels.layout(), workload) {
+        return default_plan_of(kernels, Routine::Portable, workload);
+    }
+    let is_long = workload.queries.rows() >= STAGED_ROWS;
+    let first = if is_long { Routine::StagedMma } else { Routine::RegisterMma };
+    default_plan_of(kernels, first, workload)
+        .or_else(|_| default_plan_of(kernels, Routine::RegisterMma, workload))
+        .or_else(|_| default_plan_of(kernels, Routine::Portable, workload))
+}
+
+/// Tensor cores would round f32 tensors by more than an unquantized format does.
+pub(crate) fn needs_f32(layout: Layout, workload: Workload) -> bool {
+    workload.precision == Precision::F32
+        && [layout.keys().codec, layout.values().codec].contains(&Codec::Float16)
+}
+
+/// The plan of one routine.
+///
+/// # Errors
+/// If the routine cannot serve this device or format.
+pub fn default_plan_of(
+    kernels: &Kernels,
+    routine: Routine,
+    workload: Workload,
+) -> Result<AttentionPlan, KernelError> {
+    let mut plans = kernels
+        .default_plans(routine, workload.queries.rows())?
+        .into_iter()
+        .map(|plan| with_default_splits(kernels, plan, workload));
+    let preferred = plans.next().expect("every routine has a tiling");
+    preferred.or_else(|refusal| plans.find_map(Result::ok).ok_or(refusal))
+}
+
+pub(crate) fn with_default_splits(
+    kernels: &Kernels,
+    plan: AttentionPlan,
+    workload: Workload,
+) -> Result<AttentionPlan, KernelError> {
+    Ok(plan.with_splits(Occupancy::new(kernels, plan, workload)?.splits()))
+}

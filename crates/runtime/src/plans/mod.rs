@@ -1,0 +1,21 @@
+//! The launch plan of each call, from a profile or the heuristic. `docs/tuning.md` has the method.
+
+mod heuristic;
+mod key;
+mod occupancy;
+mod plan;
+mod planner;
+pub mod profile;
+mod ragged;
+mod sizes;
+pub mod text;
+
+pub(crate) use heuristic::with_default_splits;
+pub use heuristic::{default_plan, default_plan_of};
+pub use key::{Call, Key};
+pub use occupancy::Occupancy;
+pub use plan::Plan;
+pub use planner::{Choice, Planner};
+pub use ragged::for_contexts;
+pub(crate) use ragged::splits_of;
+pub use sizes::{Heads, InvalidInput, Tokens, check_batch};

@@ -1,0 +1,93 @@
+//! The splits of a batch whose contexts differ.
+
+use super::occupancy::{MAX_WAVES, OVERHEAD_TOKENS, Occupancy};
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use turboquant_core::{QueryShape, Workload};
+use turboquant_kernels::{AttentionPlan, Kernels};
+
+/// Whether the longest context is so far above the mean that each should get splits in proportion.
+fn is_ragged(contexts: &[usize]) -> bool {
+    8 * contexts.iter().sum::<usize>() < 7 * contexts.len() * longest(contexts)
+}
+
+fn longest(contexts: &[usize]) -> usize {
+    contexts.iter().copied().fold(0, usize::max)
+}
+
+/// Those of each context, when the longest gets `most`.
+pub(crate) fn splits_of(contexts: &[usize], most: usize) -> impl Iterator<Item = usize> {
+    let (per_split, is_ragged) =
+        (longest(contexts).max(1).div_ceil(most.max(1)), is_ragged(contexts));
+    contexts
+        .iter()
+        .map(move |context| if is_ragged { context.div_ceil(per_split).max(1) } else { most })
+}
+
+/// `plan` with the splits that the longest of these contexts should get. It prefers to keep all within `room` splits.
+pub fn for_contexts(
+    kernels: &Kernels,
+    plan: AttentionPlan,
+    contexts: &[usize],
+    queries: QueryShape,
+    room: usize,
+) -> AttentionPlan {
+    let alone =
+        Workload { sequences: 1, context: longest(contexts), queries, ..Workload::SMALLEST };
+    let Some(occupancy) =
+        is_ragged(contexts).then(|| Occupancy::new(kernels, plan, alone).ok()).flatten()
+    else {
+        return plan;
+    };
+    plan.with_splits(best_splits(contexts, occupancy.splits(), occupancy.one_wave().max(1), room))
+}
+
+/// The longest context would get `alone` by itself, and the device runs `wave` splits at once.
+fn best_splits(contexts: &[usize], alone: usize, wave: usize, room: usize) -> usize {
+    let all_tokens: usize = contexts.iter().map(|context| context + OVERHEAD_TOKENS).sum();
+    let in_proportion = (2 * alone * (longest(contexts) + OVERHEAD_TOKENS) / all_tokens)
+        .div_ceil(2)
+        .clamp(1, alone);
+    // Rounding up gives that a few splits more than a wave, which can cost a whole one. So those that fill waves compete.
+    let choices: Vec<usize> = (1..=alone).collect();
+    let filling = |waves: usize| {
+        choices
+            .partition_point(|&most| {
+                splits_of(contexts, most).sum::<usize>() <= room.min(waves * wave)
+            })
+            .max(1)
+    };
+    let cost = |&most: &usize| {
+        (splits_of(contexts, most).sum::<usize>() > room, time(contexts, most, wave))
+    };
+    [in_proportion]
+        .into_iter()
+        .chain((1..=MAX_WAVES).map(filling))
+        .min_by_key(cost)
+        .expect("there are choices")
+}
+
+/// In tokens, if the longest splits start first.
+fn time(contexts: &[usize], most: usize, wave: usize) -> usize {
+    let each = |(context, splits): (&usize, usize)| {
+        std::iter::repeat_n(context / splits + OVERHEAD_TOKENS, splits)
+    };
+    let mut splits: Vec<usize> =
+        contexts.iter().zip(splits_of(contexts, most)).flat_map(each).collect();
+    splits.sort_unstable();
+    let mut ends = BinaryHeap::from(vec![Reverse(0); wave]);
+    for tokens in splits.into_iter().rev() {
+        ends.peek_mut().expect("a wave has a split").0 += tokens;
+    }
+    ends.into_iter().map(|Reverse(end)| end).fold(0, usize::max)
+}
+
+#[test]
+fn a_ragged_batch_fills_whole_waves() {
+    let spread: Vec<usize> = (0..16).map(|index| 8192 + 16384 * index / 15).collect();
+    let all = |room| splits_of(&spread, best_splits(&spread, 33, 33, room)).sum::<usize>();
+    assert_eq!([all(usize::MAX), all(33)], [60, 28]);
+    // The short ones share the few slots that the long one leaves.
+    let lopsided = [vec![131_072], vec![1024; 31]].concat();
+    assert!((23..=25).contains(&best_splits(&lopsided, 33, 33, usize::MAX)));
+}

@@ -1,0 +1,31 @@
+//! Checking an implementation of the cache against an independent f64 oracle.
+//!
+//! The same [`Case`]s run on the CPU engine and on every GPU routine, through the engine that serves. This crate is
+//! for the other turboquant crates and their tests, and may change in any release.
+
+mod case;
+mod cases;
+mod compare;
+mod cpu;
+mod exact;
+mod fuzz;
+#[cfg(feature = "gpu")]
+mod gpu;
+mod oracle;
+mod oracle_codec;
+mod oracle_protection;
+mod steps;
+mod subject;
+mod tensor;
+pub mod tensor_file;
+
+pub use case::Case;
+pub use compare::{Mismatch, Tolerance, compare_vectors, relative_error};
+pub use cpu::CpuSubject;
+pub use exact::{Scoring, exact_attention};
+pub use fuzz::mutations;
+#[cfg(feature = "gpu")]
+pub use gpu::{GpuSubject, download, upload};
+pub use oracle::{Oracle, StoredHead};
+pub use subject::{Cache, Failure, Setup, Stepping, Subject};
+pub use tensor::HostTensor;

@@ -1,0 +1,56 @@
+//! Dividing a stream's tiles among the planes of its splits.
+
+use super::LANES;
+use crate::attention::blueprint::Blueprint;
+use crate::attention::work::{Call, Span, Work, share};
+use crate::common::excess;
+use crate::common::tokens::coded_end;
+use cubecl::prelude::*;
+
+/// Tokens that a cube reads in the time of a step's store.
+const STORE_TOKENS: usize = 1024;
+
+/// The positions whose codes some row of the cube reads.
+#[cube]
+pub(super) fn coded(call: &Call, work: &Work, #[comptime] blueprint: Blueprint) -> Span {
+    let layout = comptime!(blueprint.spec.layout);
+    Span {
+        start: work.coded_start(call, 0usize, layout),
+        stop: work.coded_end(call, comptime!(blueprint.rows - 1), layout),
+    }
+}
+
+/// This plane's, if all get as much.
+#[cube]
+pub(super) fn even(work: &Work, coded: &Span, #[comptime] blueprint: Blueprint) -> Span {
+    of_plane(coded.start, coded.stop, work.split, work.splits, blueprint)
+}
+
+/// The same where the first split stores. It takes every tile that it writes, and otherwise so few that all end together.
+#[cube]
+pub(super) fn beside_store(work: &Work, coded: &Span, #[comptime] blueprint: Blueprint) -> Span {
+    let tile = comptime!(blueprint.tile_tokens);
+    let end = (coded.stop as usize + tile - 1) / tile;
+    let tiles = excess(end, coded.start as usize / tile);
+    let fair = excess((tiles + STORE_TOKENS / tile) / work.splits as usize, STORE_TOKENS / tile);
+    let first_written =
+        coded_end(work.visibility.stored as usize, comptime!(blueprint.spec.layout)) / tile;
+    let boundary = (min(end - fair, first_written) * tile) as u32;
+
+    let stores = work.split == 0;
+    of_plane(
+        select(stores, max(boundary, coded.start), coded.start),
+        select(stores, coded.stop, boundary),
+        select(stores, 0u32, work.split - 1),
+        select(stores, 1u32, work.splits - 1),
+        blueprint,
+    )
+}
+
+#[cube]
+fn of_plane(begin: u32, end: u32, cube: u32, cubes: u32, #[comptime] blueprint: Blueprint) -> Span {
+    let planes = comptime!((blueprint.units / LANES) as u32);
+    // The broadcast shows the compiler that a plane's lanes all take the same branches.
+    let part = cube * planes + plane_broadcast(UNIT_POS_Y, 0u32);
+    share(begin, end, part, cubes * planes, comptime!(blueprint.tile_tokens as u32))
+}

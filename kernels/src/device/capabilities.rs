@@ -1,0 +1,109 @@
+//! What a device can do. Routines are chosen by these, never by the vendor's name.
+
+use cubecl::cmma::MatrixLayout;
+use cubecl::features::{MmaConfig, TypeUsage};
+use cubecl::prelude::*;
+use turboquant_core::Precision;
+
+use super::MatrixCores;
+use crate::common::element_type;
+
+/// Buffers of a decode routine. The merge has one less, and each optional argument takes one more.
+pub(crate) const BINDINGS: usize = 9;
+/// Those of every kernel where the device has fewer: WebGPU's eight, less the one of the scalars.
+pub(crate) const LEAST_BINDINGS: usize = 7;
+
+/// Assumed of a GPU whose runtime does not count its compute units.
+const UNKNOWN_COMPUTE_UNITS: usize = 64;
+
+/// The limits and features of a device that matter to the kernels.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// Streaming multiprocessors, or their equivalent. A guess where the runtime does not say.
+    pub compute_units: usize,
+    /// The most units in a plane.
+    pub plane_width: usize,
+    /// The most units in a cube.
+    pub max_units: usize,
+    /// The most shared memory of a cube.
+    pub shared_bytes: usize,
+    /// The largest buffer.
+    pub buffer_bytes: u64,
+    /// The most buffers that a kernel can bind, besides that of its scalars.
+    pub bindings: usize,
+    /// The float types that queries, keys and values can have.
+    pub precisions: Vec<Precision>,
+    /// Whether it has 16-bit `m16n8k16` products with the layout that the register routine assumes.
+    pub register_mma: bool,
+    /// Those of the cooperative routine, if it has any.
+    #[doc(hidden)]
+    pub matrix_cores: Option<MatrixCores>,
+    /// Whether it is a driver that runs kernels on the processor.
+    pub is_software: bool,
+}
+
+impl Capabilities {
+    /// Asks a device.
+    pub fn of(client: &Client) -> Self {
+        let properties = client.properties();
+        let hardware = &properties.hardware;
+        let is_software = is_software(&properties.identity.name);
+        let unknown = if is_software { 2 } else { UNKNOWN_COMPUTE_UNITS };
+        let is_supported = |precision: &Precision| {
+            let usage = properties.features.type_usage(element_type(*precision));
+            usage.contains(TypeUsage::Buffer) && usage.contains(TypeUsage::Conversion)
+        };
+        Self {
+            compute_units: hardware
+                .num_streaming_multiprocessors
+                .map_or(unknown, |count| count as usize),
+            plane_width: hardware.plane_size_max as usize,
+            // Most cubes are a single row, and Vulkan may allow fewer units there than in all.
+            max_units: hardware.max_units_per_cube.min(hardware.max_cube_dim.0) as usize,
+            shared_bytes: hardware.max_shared_memory_size,
+            buffer_bytes: properties.memory.max_page_size,
+            bindings: hardware.max_bindings as usize,
+            precisions: Precision::ALL.into_iter().filter(is_supported).collect(),
+            register_mma: has_register_mma(client),
+            matrix_cores: MatrixCores::of(client),
+            is_software,
+        }
+    }
+
+    /// What a model would run in: bf16 where the device has it, and otherwise f32.
+    #[doc(hidden)]
+    pub fn usual_precision(&self) -> Precision {
+        if self.precisions.contains(&Precision::Bf16) { Precision::Bf16 } else { Precision::F32 }
+    }
+
+    /// Whether kernels must make do with fewer buffers than is fastest.
+    #[doc(hidden)]
+    pub fn has_few_bindings(&self) -> bool {
+        self.bindings < BINDINGS
+    }
+}
+
+/// CubeCL does not pass on the adapter's type, but each software driver names itself.
+fn is_software(name: &str) -> bool {
+    let name = name.to_lowercase();
+    ["llvmpipe", "lavapipe", "swiftshader", "basic render driver"]
+        .iter()
+        .any(|driver| name.contains(driver))
+}
+
+fn has_register_mma(client: &Client) -> bool {
+    let has_product = |operands| {
+        let (operands, cd_type) = (element_type(operands), element_type(Precision::F32));
+        let product = MmaConfig { a_type: operands, b_type: operands, cd_type, m: 16, n: 8, k: 16 };
+        client.features().matmul.mma.contains(&product)
+    };
+    let fragments = &client.target_properties().mma;
+    has_product(Precision::F16)
+        && has_product(Precision::Bf16)
+        && fragments.const_plane_size == 32
+        && fragments.register_layout_a == MatrixLayout::RowMajor
+        && fragments.register_layout_b == MatrixLayout::ColMajor
+        && fragments.register_layout_acc == MatrixLayout::RowMajor
+        && fragments.register_duplication_a == 1
+}

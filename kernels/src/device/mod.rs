@@ -1,0 +1,16 @@
+//! The GPUs that this build can reach, and what each can do.
+
+mod amd;
+mod capabilities;
+mod error;
+mod gpu;
+mod matrix_cores;
+mod runtime;
+
+pub use amd::{check_amd_architecture, check_device};
+pub use capabilities::Capabilities;
+pub(crate) use capabilities::{BINDINGS, LEAST_BINDINGS};
+pub use error::GpuError;
+pub use gpu::Gpu;
+pub use matrix_cores::MatrixCores;
+pub use runtime::Runtime;

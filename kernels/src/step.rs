@@ -1,0 +1,299 @@
+//! Writing a step's [descriptor](crate::common::descriptor), which every layer of one layout then reads.
+
+use crate::common::descriptor::*;
+use crate::common::spec::Spec;
+use crate::common::whole;
+use crate::{AttentionPlan, KernelError, MAX_SPLITS, StorePlan};
+use cubecl::server::Handle;
+use std::cmp::Reverse;
+use turboquant_core::{Format, Layout, MAX_TOKENS, Masking, Operation, StepSequence};
+
+/// How to run a step. Each part has launches of its own.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StepPlan {
+    /// What it does.
+    pub operation: Operation,
+    /// No sequence is in two.
+    pub parts: Vec<PartPlan>,
+    /// With one, the launches of its one part do not depend on its sequences.
+    pub bucket: Option<Bucket>,
+}
+
+/// Some of a step's sequences, and the plans of their launches.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PartPlan {
+    /// The index of each in the step, and how many cubes share the tokens of each of its heads.
+    pub splits: Vec<(usize, usize)>,
+    /// If the step has queries. Its own splits are the most that the merge is tuned for.
+    pub attention: Option<AttentionPlan>,
+    /// If any has more than 16 tokens.
+    pub store: StorePlan,
+}
+
+/// The sizes that a captured step has room for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bucket {
+    /// Tokens in its tensors, and so the most sequences.
+    pub tokens: usize,
+    /// Those of one sequence, up to 16.
+    pub most_tokens: usize,
+    /// Over all sequences, their blocks of rows times their splits.
+    pub tiles: usize,
+    /// Over all sequences, their pages.
+    pub pages: usize,
+}
+
+/// The work of one launch: so many entries, listed from a word of the descriptor, or else from 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct List {
+    pub start: usize,
+    pub count: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Part {
+    /// Of the store.
+    pub sequences: List,
+    /// Of the routine: a sequence, a block of its rows, and a split.
+    pub tiles: List,
+    /// Of the merge: a sequence and one of its tokens.
+    pub tokens: List,
+    pub most_tokens: usize,
+    /// Partial results for each KV head.
+    pub partials: usize,
+    pub attention: Option<AttentionPlan>,
+    pub store: StorePlan,
+}
+
+/// All that the launches' grids and scalars depend on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Outline {
+    pub layout: Layout,
+    pub operation: Operation,
+    pub records: usize,
+    pub parts: Vec<Part>,
+}
+
+/// What the buffers must have.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Extent {
+    pub tokens: usize,
+    pub pages: usize,
+    pub slots: usize,
+}
+
+/// A step whose descriptor is on the device.
+#[derive(Clone, Debug)]
+pub struct DeviceStep {
+    pub(crate) outline: Outline,
+    pub(crate) extent: Extent,
+    pub(crate) descriptor: Handle,
+    /// `[records, kv_heads]`. With one for each head, the cube that stores a head can count its tokens without
+    /// racing another.
+    pub(crate) lengths: Handle,
+    /// Whether the store does count them.
+    pub(crate) advances: bool,
+    pub(crate) scratch_bytes: usize,
+}
+
+impl DeviceStep {
+    pub(crate) fn argument(&self) -> DescriptorLaunch {
+        DescriptorLaunch::new(whole(&self.descriptor, 4))
+    }
+
+    /// What it does.
+    pub fn operation(&self) -> Operation {
+        self.outline.operation
+    }
+
+    /// What its largest launch allocates.
+    pub fn scratch_bytes(&self) -> usize {
+        self.scratch_bytes
+    }
+}
+
+/// A step's descriptor on the host.
+pub(crate) struct Written {
+    pub outline: Outline,
+    pub extent: Extent,
+    pub words: Vec<u32>,
+    /// The words that any step of its bucket may have.
+    pub room: usize,
+}
+
+fn require(holds: bool, reason: &'static str) -> Result<(), KernelError> {
+    if holds { Ok(()) } else { Err(KernelError::Step { reason }) }
+}
+
+impl Written {
+    pub fn new(
+        spec: Spec,
+        sequences: &[StepSequence],
+        plan: &StepPlan,
+    ) -> Result<Self, KernelError> {
+        check(sequences, plan)?;
+        let (layout, bucket) = (spec.layout, plan.bucket);
+        let records = bucket.map_or(sequences.len(), |bucket| bucket.tokens);
+        let mut words = spec.values.rotation_words();
+        words.resize(records_start(layout) + records * RECORD_WORDS, 0);
+        let mut writer = Writer { layout, words, sequences, operation: plan.operation, bucket };
+        let parts = plan.parts.iter().map(|part| writer.part(part)).collect::<Result<_, _>>()?;
+
+        let (lists_end, mut extent) = (writer.words.len(), Extent::default());
+        for (index, StepSequence { slot, pages, tokens, .. }) in sequences.iter().enumerate() {
+            let fields = [
+                (FIRST_TOKEN, tokens.start),
+                (TOKENS, tokens.len()),
+                (SLOT, *slot as usize),
+                (FIRST_PAGE, writer.words.len()),
+                (PAGES, pages.len()),
+            ];
+            writer.set(index, fields);
+            writer.words.extend(pages);
+            extent.tokens = extent.tokens.max(tokens.end);
+            extent.pages =
+                pages.iter().map(|&page| page as usize + 1).fold(extent.pages, usize::max);
+            extent.slots = extent.slots.max(*slot as usize + 1);
+        }
+        let words = writer.words;
+        let room = bucket.map_or(words.len(), |bucket| lists_end + bucket.pages);
+        if let Some(bucket) = bucket {
+            require(
+                extent.tokens <= bucket.tokens && words.len() <= room,
+                "it is larger than its bucket",
+            )?;
+            extent.tokens = bucket.tokens;
+        }
+        Ok(Self {
+            outline: Outline { layout, operation: plan.operation, records, parts },
+            extent,
+            words,
+            room,
+        })
+    }
+}
+
+fn check(sequences: &[StepSequence], plan: &StepPlan) -> Result<(), KernelError> {
+    require(!sequences.is_empty(), "it has no sequence")?;
+    for StepSequence { pages, length, tokens, .. } in sequences {
+        require(!pages.is_empty(), "a sequence has no page")?;
+        require(
+            tokens.start <= tokens.end && tokens.end.max(*length) <= MAX_TOKENS,
+            "a sequence is too long",
+        )?;
+        // The ring has the windows of only the last few.
+        if let Operation::Attend { masking: Masking::Causal, .. } = plan.operation {
+            require(
+                tokens.len() <= Format::SPARE_TOKENS + 1,
+                "the exact tokens of its first causal queries are gone",
+            )?;
+        }
+    }
+    let mut is_taken = vec![false; sequences.len()];
+    for part in &plan.parts {
+        require(!part.splits.is_empty(), "a part is empty")?;
+        let has_queries = plan.operation.queries(1).is_some_and(|queries| queries.group > 0);
+        require(
+            part.attention.is_some() == has_queries,
+            "it needs an attention plan if, and only if, it has queries",
+        )?;
+        for &(index, splits) in &part.splits {
+            let is_new =
+                is_taken.get_mut(index).is_some_and(|is_taken| !std::mem::replace(is_taken, true));
+            require(
+                is_new && !sequences[index].tokens.is_empty(),
+                "a part has a sequence twice, or one with no tokens",
+            )?;
+            require((1..=MAX_SPLITS).contains(&splits), "expected 1 to 256 splits")?;
+        }
+    }
+    let fits = |bucket: Bucket| {
+        plan.parts.len() == 1
+            && sequences.len() <= bucket.tokens
+            && sequences.iter().all(|sequence| sequence.tokens.len() <= bucket.most_tokens)
+            && (1..=Format::SPARE_TOKENS).contains(&bucket.most_tokens)
+    };
+    require(plan.bucket.is_none_or(fits), "it is larger than its bucket")
+}
+
+struct Writer<'a> {
+    layout: Layout,
+    words: Vec<u32>,
+    sequences: &'a [StepSequence],
+    operation: Operation,
+    bucket: Option<Bucket>,
+}
+
+impl Writer<'_> {
+    fn set<const N: usize>(&mut self, sequence: usize, fields: [(usize, usize); N]) {
+        for (field, value) in fields {
+            self.words[records_start(self.layout) + sequence * RECORD_WORDS + field] = value as u32;
+        }
+    }
+
+    fn part(&mut self, plan: &PartPlan) -> Result<Part, KernelError> {
+        let PartPlan { ref splits, attention, store } = *plan;
+        let (sequences, operation, bucket) = (self.sequences, self.operation, self.bucket);
+        let tokens = |index: usize| sequences[index].tokens.len();
+        let rows = |index| operation.queries(tokens(index)).map_or(0, |queries| queries.rows());
+        let blocks = |index| attention.map_or(0, |plan| rows(index).div_ceil(plan.rows));
+        let mut partials = 0;
+        for &(index, count) in splits {
+            self.set(index, [(SPLITS, count), (FIRST_PARTIAL, partials)]);
+            partials += rows(index) * count;
+        }
+        let most_tokens = splits.iter().map(|&(index, _)| tokens(index)).fold(1, usize::max);
+        let usual = attention.map_or(1, |plan| plan.splits);
+        let is_even = |(rank, &(index, count)): (usize, &(usize, usize))| {
+            (index, tokens(index), count) == (rank, most_tokens, usual)
+        };
+        if bucket.is_none() && splits.iter().enumerate().all(is_even) {
+            let [sequences, tiles, tokens] = [1, blocks(0) * usual, most_tokens]
+                .map(|each| List { start: 0, count: each * splits.len() });
+            return Ok(Part { sequences, tiles, tokens, most_tokens, partials, attention, store });
+        }
+
+        // The longest splits start first, and the short ones fill the gaps that they leave.
+        let mut order = splits.clone();
+        order.sort_by_key(|&(index, count)| {
+            Reverse((sequences[index].length + tokens(index)) / count)
+        });
+        let tiles = order.into_iter().flat_map(|(index, count)| {
+            (0..count).flat_map(move |split| {
+                (0..blocks(index)).rev().map(move |block| [index, block, split])
+            })
+        });
+        let each_token = splits.iter().filter(|_| attention.is_some());
+        let each_token =
+            each_token.flat_map(|&(index, _)| (0..tokens(index)).map(move |token| [index, token]));
+        Ok(Part {
+            sequences: self.list(
+                splits.iter().map(|&(index, _)| [index]),
+                bucket.map(|bucket| bucket.tokens),
+            )?,
+            tiles: self.list(tiles, bucket.map(|bucket| bucket.tiles))?,
+            tokens: self.list(each_token, bucket.map(|bucket| bucket.tokens))?,
+            most_tokens: bucket.map_or(most_tokens, |bucket| bucket.most_tokens),
+            partials: bucket
+                .zip(attention)
+                .map_or(partials, |(bucket, plan)| bucket.tiles * plan.rows),
+            attention,
+            store,
+        })
+    }
+
+    /// With `room`, it has just so many entries.
+    fn list<const N: usize>(
+        &mut self,
+        entries: impl Iterator<Item = [usize; N]>,
+        room: Option<usize>,
+    ) -> Result<List, KernelError> {
+        let start = self.words.len();
+        self.words.extend(entries.flatten().map(|word| word as u32));
+        let used = (self.words.len() - start) / N;
+        let count = room.unwrap_or(used);
+        require(used <= count, "it is larger than its bucket")?;
+        self.words.resize(start + count * N, NO_SEQUENCE);
+        Ok(List { start, count })
+    }
+}
