@@ -64,16 +64,10 @@ fn on_each_gpu(criterion: &mut Criterion) {
                 fixture.check(plan).unwrap();
                 (fixture, plan)
             });
-            bench(
-                criterion,
-                &gpu.label(),
-                &cell,
-                GpuFixture::precision_on(&gpu.capabilities),
-                |calls| {
-                    let (fixture, plan) = &mut *fixture;
-                    total(fixture.sampler(*plan).unwrap(), calls)
-                },
-            );
+            bench(criterion, &gpu.label(), &cell, gpu.capabilities.usual_precision(), |calls| {
+                let (fixture, plan) = &mut *fixture;
+                total(fixture.sampler(*plan).unwrap(), calls)
+            });
         }
     }
 }

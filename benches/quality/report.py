@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/quality.md, and the table of docs/serving.md, from results/."""
+"""Rewrites the tables of docs/quality.md, and those of docs/serving.md, from results/."""
 
 import json
 import math
@@ -46,15 +46,17 @@ def faults():
 
 
 def scores(row):
-    return [f"{row['perplexity']:.2f}", kl(row), f"{100 * row['top1']:.1f}"]
+    recall = [kl(row, "recall_kl")] if row.get("recall_kl") else []
+    return [f"{row['perplexity']:.2f}", kl(row), *recall, f"{100 * row['top1']:.1f}"]
 
 
 def quality(runs, names):
     headings, exact = ["Format", "Bits"], ["exact", "16"]
     for run in runs:
         row = run[names[0]]
-        headings += [f"Perplexity at {row['context']:,}", "KL", "Same top, %"]
-        exact += [f"{row['exact_perplexity']:.2f}", "0", "100"]
+        divergences = ["KL", "KL on recall"] if row.get("recall_kl") else ["KL"]
+        headings += [f"Perplexity at {row['context']:,}", *divergences, "Same top, %"]
+        exact += [f"{row['exact_perplexity']:.2f}", *["0"] * len(divergences), "100"]
     cells = lambda name: [label(name), f"{runs[0][name]['page_bits_per_value']:.2f}", *(cell for run in runs for cell in scores(run[name]))]
     return table(headings, [exact, *map(cells, names)])
 
@@ -80,13 +82,13 @@ def recall():
     return table(["Vectors", "Bits", "Index", "Bytes", "Recall 1@1", "1@4", "1@16"], map(cells, load("recall")["rows"]))
 
 
-def replay():
+def replay(name):
     def cells(row):
         waits = [f"{row[key]:.3f}" for key in ["first_token_seconds", "first_token_p90_seconds"]]
         return [f"{row['memory_bytes'] / 2**30:.2f}", row["format"], f"{100 * row['hit_rate']:.1f}", *waits, f"{row['tokens_per_second']:,.0f}"]
 
     headings = ["Memory, GiB", "Cache", "Hit rate, %", "Median first token, s", "90th percentile", "Tokens/s"]
-    return table(headings, map(cells, load("replay-h100")))
+    return table(headings, map(cells, load(name)))
 
 
 def update(page, **tables):
@@ -110,4 +112,4 @@ if __name__ == "__main__":
         lambada=answers("lambada"),
         recall=recall(),
     )
-    update("serving.md", replay=replay())
+    update("serving.md", replay=replay("replay-h100"), long=replay("replay-long-h100"))

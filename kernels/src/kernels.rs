@@ -269,7 +269,7 @@ impl Kernels {
                     attention::launch::store_in_routine(launcher, step, part, attention)
                 };
                 match chunk.as_ref().zip(attention.and_then(in_routine)) {
-                    Some((chunk, blueprint)) => attend(NewTokens::Given(chunk, blueprint)),
+                    Some((chunk, blueprint)) => attend(NewTokens::Given(chunk, &blueprint)),
                     None => {
                         store(Phase::All);
                         attend(NewTokens::Stored);

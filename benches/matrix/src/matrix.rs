@@ -2,6 +2,7 @@
 
 use crate::InputError;
 use crate::input::read_text;
+use crate::model::ModelSize;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 use std::{fmt, str::FromStr};
@@ -41,16 +42,6 @@ impl fmt::Display for Library {
             Self::Vllm => "vLLM",
         })
     }
-}
-
-/// The sizes of a Llama, other than its heads.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct ModelSize {
-    pub layers: usize,
-    pub hidden_size: usize,
-    pub intermediate_size: usize,
-    pub vocab_size: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]

@@ -1,10 +1,10 @@
 //! A whole model's decode step, with seeded weights: from tokens to the next tokens.
 
 use crate::burn_peer::{BurnDevice, attend, cache_dims};
-use crate::matrix::ModelSize;
 use anyhow::ensure;
 use burn::tensor::{DType, Int, Tensor};
 use burn_turboquant::{CapturedStep, KvPoolConfig, QuantizedKv, SequenceId};
+use serde::{Deserialize, Serialize};
 use std::time::Instant;
 use turboquant_autotune::trial::{Cell, Timing};
 use turboquant_llama::{AttentionInputs, Llama, LlamaConfig, ModelCache, ModelShape};
@@ -14,6 +14,16 @@ use turboquant_verify::compare_vectors;
 const SPARE_TOKENS: usize = 1024;
 /// Between a replayed step and a plain one, whose plans may round differently in each layer.
 const REPLAY_ERROR: f64 = 0.05;
+
+/// The sizes of a Llama, other than its heads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ModelSize {
+    pub layers: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
+    pub vocab_size: usize,
+}
 
 pub(crate) type Timer = fn(&Llama, BurnDevice, &Cell) -> anyhow::Result<Timing>;
 

@@ -2,7 +2,7 @@
 
 use crate::input::{read_text, write_whole};
 use crate::machine::Machine;
-use crate::matrix::ModelSize;
+use crate::model::ModelSize;
 use crate::{InputError, Library};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;

@@ -32,11 +32,11 @@ impl Layer {
 
     /// That of a step of one token.
     pub fn routine(&self) -> Routine {
-        match &*self.engine {
-            Engine::Cpu(_) => Routine::Cpu,
-            #[cfg(feature = "cube")]
-            Engine::Gpu(gpu) => gpu.routine.into(),
+        #[cfg(feature = "cube")]
+        if let Engine::Gpu(gpu) = &*self.engine {
+            return gpu.routine.into();
         }
+        Routine::Cpu
     }
 
     /// Whether queries of this shape have a head for each learned sink.

@@ -16,14 +16,12 @@ pub struct PlanReport {
 impl PlanReport {
     #[cfg_attr(not(feature = "cube"), allow(unused_variables, reason = "the CPU has one plan"))]
     pub(crate) fn of(engine: &Engine, workload: Workload) -> Option<Self> {
-        match engine {
-            Engine::Cpu(_) => Some(Self::without_kernels(Routine::Cpu)),
-            #[cfg(feature = "cube")]
-            Engine::Gpu(gpu) => {
-                let choice = gpu.planner.attention(&gpu.kernels, workload).ok()?;
-                Some(Self { routine: choice.plan.routine.into(), on_gpu: Some(choice) })
-            }
+        #[cfg(feature = "cube")]
+        if let Engine::Gpu(gpu) = engine {
+            let choice = gpu.planner.attention(&gpu.kernels, workload).ok()?;
+            return Some(Self { routine: choice.plan.routine.into(), on_gpu: Some(choice) });
         }
+        Some(Self::without_kernels(Routine::Cpu))
     }
 
     pub(crate) fn without_kernels(routine: Routine) -> Self {

@@ -2,7 +2,7 @@
 
 use crate::stand_in::StandIn;
 use crate::target::Family;
-use crate::{CompileError, Resources, Target};
+use crate::{CompileError, Target};
 use cubecl::{Compiler, CubeKernel};
 use cubecl_cpp::shared::CppCompiler;
 use cubecl_cpp::target::{Cuda, Hip};
@@ -29,6 +29,16 @@ pub struct Kernel {
     is_default: bool,
     pub(crate) target: Target,
     pub(crate) code: Box<dyn CubeKernel>,
+}
+
+/// What each unit of a compiled kernel takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Resources {
+    /// Its 32-bit registers. On AMD these are the vector registers.
+    pub registers: usize,
+    /// Its bytes of memory for what did not fit in them, or could not be kept there.
+    pub spill_bytes: usize,
 }
 
 /// A file that was written.

@@ -13,8 +13,7 @@ mod kernel;
 mod stand_in;
 mod target;
 
-pub use binary::Resources;
-pub use kernel::{Kernel, Output, kernels};
+pub use kernel::{Kernel, Output, Resources, kernels};
 pub use target::Target;
 
 use turboquant_kernels::KernelError;

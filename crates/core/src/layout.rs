@@ -1,10 +1,8 @@
 //! Where each byte of a cache lives. `docs/format.md` draws it.
 
-use crate::{Codec, Format, Precision, SEGMENT};
+use crate::{Codec, Format, MAX_HEAD_DIM, Precision, SEGMENT, Side};
 use std::ops::Range;
 
-/// The widest key or value.
-pub const MAX_HEAD_DIM: usize = 576;
 /// The most tokens in a sequence.
 pub const MAX_TOKENS: usize = 1 << 30;
 const MAX_KV_HEADS: usize = 1024;
@@ -12,26 +10,6 @@ const MAX_KV_HEADS: usize = 1024;
 const LINE_WORDS: usize = 32;
 /// The anchor has four digits. The rest keep the next row aligned for the widest load.
 const ANCHOR_ELEMENTS: usize = 8;
-
-/// Keys or values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Side {
-    /// Keys.
-    Keys,
-    /// Values.
-    Values,
-}
-
-impl Side {
-    /// Keys, then values.
-    pub const BOTH: [Self; 2] = [Self::Keys, Self::Values];
-}
-
-impl std::fmt::Display for Side {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.pad(if *self == Self::Keys { "keys" } else { "values" })
-    }
-}
 
 /// The shape of one token in one layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

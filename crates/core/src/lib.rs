@@ -19,17 +19,19 @@ mod rotation;
 mod session;
 mod sparse;
 mod step;
+mod vector;
 
 pub use element::Precision;
 pub use format::{
     Codec, Format, FormatBuilder, FormatError, ModelFormat, PairWidth, Preset, RotationKind,
     ScalarWidth,
 };
-pub use layout::{MAX_HEAD_DIM, MAX_TOKENS, ShapeError, Side};
+pub use layout::{MAX_TOKENS, ShapeError};
 pub use plan_source::PlanSource;
 pub use pool::{PoolError, Resumed, SequenceId};
 pub use session::{Session, SessionError};
 pub use sparse::{SparseValues, ThresholdError};
+pub use vector::{MAX_HEAD_DIM, Side};
 
 #[doc(hidden)]
 pub mod codebook;
@@ -50,6 +52,7 @@ pub use {
     memory::can_allocate,
     pages::{PageError, PageTable},
     random::SplitMix64,
-    rotation::{Rotation, SEGMENT},
+    rotation::Rotation,
     step::{Masking, NO_LOGIT, Operation, QueryShape, StepSequence, Workload},
+    vector::SEGMENT,
 };

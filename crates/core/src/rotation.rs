@@ -1,11 +1,7 @@
 //! The orthogonal transform that spreads a vector's energy evenly over its coordinates.
 
-use crate::{Format, MAX_HEAD_DIM, RotationKind, Side, SplitMix64};
+use crate::{Format, MAX_HEAD_DIM, RotationKind, SEGMENT, Side, SplitMix64};
 use std::f64::consts::TAU;
-
-/// Vectors are padded to whole segments of this many coordinates. On a GPU, one unit holds one
-/// segment in its registers.
-pub const SEGMENT: usize = 32;
 
 /// Random signs, a Walsh-Hadamard transform within each segment, and a mix across segments.
 ///

@@ -35,7 +35,7 @@ pub(crate) enum NewTokens<'a> {
     /// They are coded, but not yet among the exact tokens.
     Coded(&'a Chunk),
     /// Nothing yet: the routine does this store.
-    Given(&'a Chunk, StoreBlueprint),
+    Given(&'a Chunk, &'a StoreBlueprint),
 }
 
 fn blueprint_of(launcher: &Launcher, part: &Part, attention: &Attention) -> Blueprint {
@@ -82,7 +82,7 @@ pub(crate) unsafe fn launch(
     let (pending, store) = match tokens {
         NewTokens::Stored => (None, None),
         NewTokens::Coded(chunk) => (Some(chunk), None),
-        NewTokens::Given(chunk, blueprint) => {
+        NewTokens::Given(chunk, &blueprint) => {
             counted = launcher.client.empty(4 * step.outline.records * heads);
             (None, Some(Store { blueprint, chunk, counted: &counted }))
         }

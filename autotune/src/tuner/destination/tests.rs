@@ -43,7 +43,7 @@ fn the_way_that_a_file_was_saved_does_not_matter() {
             .unwrap();
         assert_eq!(
             Profile::load(&path, &card()).unwrap().entries(),
-            [&expected.entries()[..], &[entry(2)]].concat()
+            [expected.entries(), &[entry(2)]].concat()
         );
     }
 }

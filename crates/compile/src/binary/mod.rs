@@ -7,18 +7,7 @@ mod nvidia;
 
 use crate::target::Family;
 use crate::{CompileError, Kernel, Output};
-use serde::Serialize;
 use std::path::Path;
-
-/// What each unit of a compiled kernel takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Resources {
-    /// Its 32-bit registers. On AMD these are the vector registers.
-    pub registers: usize,
-    /// Its bytes of memory for what did not fit in them, or could not be kept there.
-    pub spill_bytes: usize,
-}
 
 impl Kernel {
     /// Writes its PTX or its AMD code object into `folder`. WGSL has none.

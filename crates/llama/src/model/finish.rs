@@ -4,6 +4,7 @@ use burn::tensor::Tensor;
 
 /// What is done to the product.
 #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only that kernel reads it"))]
+#[allow(clippy::large_enum_variant, reason = "it is only ever an argument")]
 pub(super) enum Finish {
     None,
     /// `[rows, outputs]` is added.

@@ -11,8 +11,10 @@ use turboquant_verify::{Tolerance, compare_vectors};
 /// Four roundings to 8 bits, where a weight and each step of a block add one.
 const BF16_ERROR: f64 = 4.0 / 256.0;
 
+type Test = fn(&Device) -> Outcome;
+
 pub fn register(suite: &mut Suite) {
-    let tests: [(_, fn(&Device) -> Outcome); _] = [
+    let tests: [(_, Test); _] = [
         ("a_ragged_step_gives_each_sequences_logits", a_ragged_step),
         ("graphs_give_the_logits_of_each_sequence_alone", steps_under_graphs),
         ("a_padded_batch_gives_each_sequences_logits", a_padded_batch),

@@ -5,6 +5,7 @@
 
 #![allow(clippy::too_many_arguments, reason = "a kernel's arguments are its bindings")]
 #![allow(clippy::needless_range_loop, reason = "kernel code is traced, and has no iterators")]
+#![allow(clippy::collapsible_if, reason = "the outer `if` is resolved at compile time")]
 
 mod few_rows;
 mod launch;
