@@ -25,6 +25,8 @@ pub enum Work {
     Store,
     /// A long chunk's append and attention, after the context.
     Prefill,
+    /// That for the first sequence, and in the same step one more token for each other.
+    Mixed,
 }
 
 impl FromStr for Work {
@@ -133,7 +135,7 @@ impl Cell {
         let most = match self.work {
             Work::Decode | Work::Step => Format::SPARE_TOKENS.min(shortest),
             Work::Store => 1,
-            Work::Prefill => Key::MAX_QUERIES,
+            Work::Prefill | Work::Mixed => Key::MAX_QUERIES,
         };
         require!(
             (1..=most).contains(&self.queries),
@@ -145,14 +147,19 @@ impl Cell {
             self.work == Work::Decode || !self.batch.is_ragged(),
             "only a decode can have a ragged batch"
         );
+        require!(
+            self.work != Work::Mixed || self.queries > Format::SPARE_TOKENS,
+            "expected a chunk of more than 16 queries for a mixed step, got {}",
+            self.queries
+        );
         self.heads.layout(self.format)
     }
 
-    /// Tokens that the call appends to each sequence.
+    /// The most tokens that the call appends to a sequence.
     pub fn appended(&self) -> usize {
         match self.work {
             Work::Decode => 0,
-            Work::Step | Work::Prefill => self.queries,
+            Work::Step | Work::Prefill | Work::Mixed => self.queries,
             Work::Store => self.batch.longest(),
         }
     }
@@ -162,32 +169,45 @@ impl Cell {
         let layout = self.layout()?;
         let cache: usize =
             self.lengths_after().map(|length| layout.used_bytes(length, precision)).sum();
-        let appended = self.batch.sequences() * self.appended() * layout.shape().values_per_token();
-        Ok(cache + appended * precision.bytes())
+        let appended: usize = self
+            .lengths_after()
+            .zip(self.lengths_before())
+            .map(|(after, before)| after - before)
+            .sum();
+        Ok(cache + appended * layout.shape().values_per_token() * precision.bytes())
     }
 
     /// Tokens in each sequence after the call.
     pub fn lengths_after(&self) -> impl Iterator<Item = usize> {
-        let added = if self.work == Work::Prefill { self.queries } else { 0 };
-        self.batch.lengths().iter().map(move |length| length + added)
+        let grows = matches!(self.work, Work::Prefill | Work::Mixed);
+        self.batch.lengths().iter().enumerate().map(move |(sequence, length)| {
+            length + if grows { self.tokens_of(sequence) } else { 0 }
+        })
     }
 
     pub(crate) fn lengths_before(&self) -> impl Iterator<Item = usize> {
-        self.lengths_after().map(|length| length - self.appended())
+        self.lengths_after()
+            .enumerate()
+            .map(|(sequence, length)| length - self.appended().min(self.tokens_of(sequence)))
+    }
+
+    /// A sequence's tokens in the call's tensors.
+    pub(crate) fn tokens_of(&self, sequence: usize) -> usize {
+        if self.work == Work::Mixed && sequence > 0 { 1 } else { self.appended().max(self.queries) }
     }
 
     pub(crate) fn operation(&self) -> Operation {
         let group = self.heads.query / self.heads.kv;
         match self.work {
             Work::Decode => Operation::Attend { group, masking: Masking::Causal },
-            Work::Step | Work::Prefill => Operation::Forward { group },
+            Work::Step | Work::Prefill | Work::Mixed => Operation::Forward { group },
             Work::Store => Operation::Append,
         }
     }
 
     pub(crate) fn request(&self, table: &PageTable, precision: Precision) -> Request {
-        let tokens = self.appended().max(self.queries);
-        let in_step = |(sequence, length)| table.in_step(sequence, length, 0..tokens);
+        let in_step =
+            |(sequence, length)| table.in_step(sequence, length, 0..self.tokens_of(sequence));
         Request {
             sequences: self.lengths_before().enumerate().map(in_step).collect(),
             operation: self.operation(),
@@ -203,12 +223,12 @@ impl Cell {
         1.0 / (self.heads.dim as f32).sqrt()
     }
 
-    /// The attention that a plan is chosen for.
+    /// The attention that a plan is chosen for. In a mixed step that is the chunk's.
     pub(crate) fn workload(&self) -> Workload {
         let group = self.heads.query / self.heads.kv;
         let queries = QueryShape { group, tokens: self.queries, masking: Masking::Causal };
         Workload {
-            sequences: self.batch.sequences(),
+            sequences: if self.work == Work::Mixed { 1 } else { self.batch.sequences() },
             context: self.lengths_after().fold(0, usize::max),
             queries,
             precision: Precision::Bf16,

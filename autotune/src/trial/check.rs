@@ -3,7 +3,7 @@
 use super::source::Source;
 use super::{Cell, TrialError, Work};
 use std::ops::Range;
-use turboquant_core::{HeadShape, Layout};
+use turboquant_core::{HeadShape, Layout, QueryShape};
 use turboquant_verify::{HostTensor, Oracle, Tolerance, compare_vectors};
 
 struct Row {
@@ -47,7 +47,7 @@ impl Expected {
         stream: impl Fn(usize, usize) -> Result<Stream, TrialError>,
     ) -> Result<Self, TrialError> {
         let workload = cell.workload();
-        let (shape, lengths) = (workload.queries, cell.lengths_after().collect::<Vec<_>>());
+        let lengths: Vec<usize> = cell.lengths_after().collect();
         let oracle = Oracle::new(cell.format, HeadShape::new(1, cell.heads.dim));
         let pages: Vec<u32> = (0..cell.layout()?.pages_for(workload.context) as u32).collect();
         let mut rows = Vec::new();
@@ -68,6 +68,7 @@ impl Expected {
                 stored.check_stored(|_| None).map_err(TrialError::Wrong)?;
                 continue;
             }
+            let shape = QueryShape { tokens: cell.tokens_of(sequence), ..workload.queries };
             for row in [0, shape.rows() - 1] {
                 let (head, token) = (kv_head * shape.group + row % shape.group, row / shape.group);
                 let query = source.queries.vector(sequence, head, token);

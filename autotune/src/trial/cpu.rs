@@ -67,24 +67,25 @@ pub struct CpuFixture {
 impl CpuFixture {
     /// Fills the cache.
     pub fn new(cell: &Cell) -> Result<Self, TrialError> {
-        let (layout, workload) = (cell.layout()?, cell.workload());
+        let (layout, workload, sequences) =
+            (cell.layout()?, cell.workload(), cell.batch.sequences());
         require!(!cell.batch.is_ragged(), "the CPU has no ragged benchmark");
-        let values = workload.sequences
+        let values = sequences
             * (workload.context * layout.shape().values_per_token()
                 + cell.queries * cell.heads.query * cell.heads.dim);
         require!(values <= MAX_VALUES, "its {values} values are more than the CPU's {MAX_VALUES}");
-        let table = PageTable::interleaved(workload.sequences, layout.pages_for(workload.context))
+        let table = PageTable::interleaved(sequences, layout.pages_for(workload.context))
             .map_err(InvalidInput::because)?
             .shuffled(1);
         let (engine, source) = (CpuEngine::new(layout), Source::new(cell, Precision::F32)?);
-        let streams = workload.sequences * cell.heads.kv;
+        let streams = sequences * cell.heads.kv;
         let mut before = Memory {
             pool: vec![0; table.pool_pages() * layout.page_words()],
             exact: vec![0.0; streams * layout.exact_elements_per_head()],
         };
         let stored = workload.context - cell.appended();
         let sequences =
-            (0..workload.sequences).map(|sequence| table.in_step(sequence, 0, 0..stored)).collect();
+            (0..sequences).map(|sequence| table.in_step(sequence, 0, 0..stored)).collect();
         let fill = Request { sequences, operation: Operation::Append, precision: Precision::F32 };
         engine.run(
             &fill,

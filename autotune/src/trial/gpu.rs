@@ -50,7 +50,7 @@ impl GpuFixture {
         let rounds = match cell.work {
             _ if kernels.capabilities().is_software => Rounds { copies: 1, calls: 1 },
             Work::Decode | Work::Step => Rounds::new(cell.bytes(precision)?, Rounds::AMORTIZING),
-            Work::Store | Work::Prefill => Rounds::new(cell.bytes(precision)?, 1),
+            Work::Store | Work::Prefill | Work::Mixed => Rounds::new(cell.bytes(precision)?, 1),
         };
         let (sequences, pages) = (cell.batch.sequences(), layout.pages_for(context));
         let bytes = kernels.cache_bytes(sequences * pages, sequences, precision)?;
@@ -219,7 +219,14 @@ impl GpuFixture {
     }
 
     fn step(&self, request: &Request, plan: Plan) -> Result<DeviceStep, KernelError> {
-        self.kernels.step(&request.sequences, &schedule(&self.kernels, request, &plan)?, None)
+        let mut planned = schedule(&self.kernels, request, &plan)?;
+        // The plan is the chunk's, and the decodes beside it get what a pool gives them.
+        if let [decodes, _] = &mut planned.parts[..] {
+            *decodes = schedule(&self.kernels, request, &Planner::new(&self.kernels, None))?
+                .parts
+                .remove(0);
+        }
+        self.kernels.step(&request.sequences, &planned, None)
     }
 
     fn chunk(

@@ -144,6 +144,10 @@ impl Entry {
             "a ragged batch has no peers"
         );
         anyhow::ensure!(
+            self.peers.is_empty() || cell.work != Work::Mixed,
+            "a mixed step has no peers"
+        );
+        anyhow::ensure!(
             is_plain_decode || (self.model.is_none() && !self.peers.contains(&Library::Burn)),
             "a model, and burn as a peer, need a decode of one query over sequences of one length"
         );

@@ -97,18 +97,15 @@ pub fn kernels(
             queries: Some(attention.queries.clone()),
         };
         let shape = QueryShape { group: heads.query / heads.kv, tokens, masking: Masking::Causal };
-        let in_step = (0..sequences)
+        let in_step: Vec<_> = (0..sequences)
             .map(|sequence| table.in_step(sequence, CONTEXT - tokens, 0..tokens))
             .collect();
-        let request = Request {
-            sequences: in_step,
-            operation: Operation::Forward { group: shape.group },
-            precision,
-        };
-        let step = |plan: AttentionPlan| {
+        let forward = Operation::Forward { group: shape.group };
+        let step = |plan: AttentionPlan, operation| {
+            let request = Request { sequences: in_step.clone(), operation, precision };
             let mut planned = schedule(&kernels, &request, &planner)?;
             for part in &mut planned.parts {
-                part.attention = Some(plan);
+                part.attention = part.attention.and(Some(plan));
                 part.splits.iter_mut().for_each(|(_, splits)| *splits = plan.splits);
             }
             kernels.step(&request.sequences, &planned, None)
@@ -118,7 +115,7 @@ pub fn kernels(
         let Choice { plan: default, source, .. } = planner.attention(&kernels, workload)?;
         if call == "step" {
             // It has a kernel of its own only where the routine also stores.
-            kernels.run(&step(default)?, &cache, Some(&chunk), Some(&attention))?;
+            kernels.run(&step(default, forward)?, &cache, Some(&chunk), Some(&attention))?;
             if let Ok([routine, _merge]) = <[_; 2]>::try_from(device.launched()) {
                 add(format!("{call}-{}", default.routine), routine, Some(default), source, true);
             }
@@ -130,7 +127,14 @@ pub fn kernels(
         let others =
             others.filter_map(|&routine| default_plan_of(&kernels, routine, workload).ok());
         for plan in [default].into_iter().chain(others) {
-            kernels.run(&step(plan)?, &cache, Some(&chunk), Some(&attention))?;
+            if tokens == 1 {
+                // Apart, so that the store has a launch of its own whatever the heads.
+                let attend = Operation::Attend { group: shape.group, masking: shape.masking };
+                kernels.run(&step(plan, Operation::Append)?, &cache, Some(&chunk), None)?;
+                kernels.run(&step(plan, attend)?, &cache, None, Some(&attention))?;
+            } else {
+                kernels.run(&step(plan, forward)?, &cache, Some(&chunk), Some(&attention))?;
+            }
             let mut launched = device.launched();
             let pack =
                 (kernels.capabilities().has_few_bindings()).then(|| ("pack", launched.remove(0)));
@@ -154,7 +158,7 @@ pub fn kernels(
                 }
             }
         }
-        kernels.dequantize(&step(default)?, &cache, Side::Keys, 0, &chunk.keys)?;
+        kernels.dequantize(&step(default, forward)?, &cache, Side::Keys, 0, &chunk.keys)?;
         device
             .launched()
             .into_iter()

@@ -142,7 +142,8 @@ fn times_on(devices: &[&Results], unmeasured: &[&Vendor]) -> String {
             return NOTHING.into();
         };
         // Where bytes are skipped, or arithmetic is the limit, the share says nothing.
-        let is_read_once = row.cell.work != Work::Prefill && !row.cell.sparse_values;
+        let is_read_once =
+            !matches!(row.cell.work, Work::Prefill | Work::Mixed) && !row.cell.sparse_values;
         match row.time.median_us().filter(|_| is_read_once) {
             Some(time) => format!(
                 "{} ({:.0}%)",

@@ -40,13 +40,14 @@ fn a_gpu_checks_and_times_each_kind_of_work(gpu: &Gpu) -> Outcome {
         "batches = ['1x900+2x40']",
         "batches = ['2x300']\nwork = 'step'",
         "batches = ['2x300']\nwork = 'prefill'\nqueries = [40]",
+        "batches = ['3x300']\nwork = 'mixed'\nqueries = [40]",
         "batches = ['2x300']\nwork = 'store'",
     ];
     let results = json(bench(&TempDir::new()?, &gpu.label(), &groups).args(["--jobs", "3"]));
     let rows = results["rows"].as_array().unwrap();
-    assert_eq!((results["device"].as_str(), rows.len()), (Some(&*gpu.name), 5));
+    assert_eq!((results["device"].as_str(), rows.len()), (Some(&*gpu.name), 6));
     rows.iter().for_each(|row| assert_timed(&row["time"]));
-    assert!(rows[..4].iter().all(|row| (1e-9..1e-2).contains(&number(&row["relative_error"]))));
+    assert!(rows[..5].iter().all(|row| (1e-9..1e-2).contains(&number(&row["relative_error"]))));
     assert!(
         rows[0]["peers"][0]["time"]["skipped"]
             .as_str()
@@ -111,6 +112,7 @@ fn bench_refuses_bad_matrices() -> Outcome {
         ("batches = []", "at least one batch"),
         ("batch = ['1x1K']", "unknown field `batch`"),
         ("batches = ['1x1K']\nqueries = [17]", "expected 1 to 16 queries"),
+        ("batches = ['2x1K']\nwork = 'mixed'", "expected a chunk of more than 16 queries"),
         ("batches = ['1x1K+1x2K']\nwork = 'store'", "only a decode can have a ragged batch"),
         ("batches = ['1x1K']\nformats = ['k4v5']", "did you mean `k4v4`"),
         ("batches = ['1x1K']", "none of the groups to run has `on = \"cpu\"`"),

@@ -109,7 +109,7 @@ fn a_tuned_profile_is_kept_checked_and_used(gpu: &Gpu) -> Outcome {
 
     let faults = [
         (text[..text.find("splits").unwrap()].to_owned(), "corrupt"),
-        (text.replace("kernels = ", "kernels = 9"), "stale"),
+        (text.replace("kernels = ", "kernels = 9"), "these are the older version"),
         (text.replace("device = \"", "device = \"Other "), "it is for Other"),
         (text.replace("units = 96", "units = 97"), "a multiple of 32 units"),
     ];
