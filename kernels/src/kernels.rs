@@ -10,8 +10,8 @@ use crate::step::{Outline, Written};
 use crate::store::{self, Phase};
 use crate::{
     Attention, AttentionPlan, CacheBuffers, Capabilities, Chunk, DeviceStep, DeviceTensor,
-    Footprint, KernelError, MatrixCores, Routine, Rows, StepPlan, StorePlan, dequantize, pack,
-    rows,
+    Footprint, Geometry, KernelError, MatrixCores, Routine, Rows, StepPlan, StorePlan, dequantize,
+    pack, rows,
 };
 use cubecl::bytes::Bytes;
 use cubecl::prelude::*;
@@ -51,6 +51,15 @@ impl Kernels {
         }
         self.0.capabilities.matrix_cores = Some(cores);
         Ok(self)
+    }
+
+    /// The same kernels in NVIDIA's geometry, [emulated](Geometry::EmulatedMma). Only a device with MFMA can; any other
+    /// is left with no MMA routine.
+    #[must_use]
+    pub fn with_emulated_mma(mut self) -> Self {
+        let geometry = &mut self.0.capabilities.geometry;
+        *geometry = geometry.filter(|own| own.is_mfma()).map(|_| Geometry::EmulatedMma);
+        self
     }
 
     /// The same kernels as on a device with WebGPU's least limit on buffers.

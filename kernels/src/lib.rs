@@ -42,7 +42,7 @@ pub use search::{DeviceIndex, SearchError};
 
 #[doc(hidden)]
 pub use {
-    device::{MatrixCores, check_amd_architecture, check_device},
+    device::{Geometry, MatrixCores, check_amd_architecture, check_device},
     inputs::{Attention, CacheBuffers, Chunk},
     kernels::Kernels,
     plan::{Footprint, MAX_SPLITS, MAX_VECTOR_WORDS, STAGED_ROWS, vary},

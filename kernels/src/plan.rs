@@ -16,7 +16,7 @@ pub const MAX_VECTOR_WORDS: usize = 4;
 pub enum Routine {
     /// f32 arithmetic and shared memory: any GPU, any format.
     Portable,
-    /// Tensor cores fed from registers: NVIDIA from Ampere on, at head dims up to 256.
+    /// Tensor cores fed from registers: NVIDIA's from Ampere on and AMD's from the MI200, at head dims up to 256.
     RegisterMma,
     /// The same tensor cores, fed from tiles that a cube decodes once into shared memory: for long
     /// chunks of queries, at head dims up to 128.

@@ -6,7 +6,7 @@ use crate::output::{Output, note};
 use serde::Serialize;
 use std::fmt;
 use std::path::PathBuf;
-use turboquant_compile::{CompileError, Target, kernels};
+use turboquant_compile::{CompileError, HotLoop, Target, kernels};
 use turboquant_core::Format;
 use turboquant_runtime::plans::Heads;
 
@@ -53,10 +53,11 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         note(
             kernel.plan().map_or(name.to_owned(), |plan| format!("{name}: {plan}, from {source}")),
         );
-        written.push(kernel.write_source(&out)?);
-        match kernel.write_binary(&out) {
-            Err(lack @ CompileError::Unavailable { .. }) => lacks.push(lack.to_string()),
-            binary => written.extend(binary?),
+        for file in [kernel.write_source(&out).map(Some), kernel.write_binary(&out)] {
+            match file {
+                Err(lack @ CompileError::Unavailable { .. }) => lacks.push(lack.to_string()),
+                file => written.extend(file?),
+            }
         }
     }
     if written
@@ -85,6 +86,17 @@ impl fmt::Display for Listing {
                 written.shared_bytes,
                 written.file.display()
             )?;
+            if let Some(HotLoop { instructions, vector_cycles, estimated_share, .. }) =
+                written.hot_loop
+            {
+                write!(
+                    f,
+                    "\n{:38}for 64 bytes of codes, {instructions:.1} instructions and {vector_cycles:.1} cycles of the vector ALU: \
+                    an estimated {:.0}% of their time at peak bandwidth",
+                    "",
+                    100.0 * estimated_share
+                )?;
+            }
         }
         Ok(())
     }

@@ -20,6 +20,7 @@ mod search;
 mod seconds;
 mod selftest;
 mod size;
+mod survey;
 mod table;
 mod tune;
 
@@ -67,6 +68,8 @@ enum Command {
     Report(report::Arguments),
     /// Check every routine of a GPU against the oracle, and write a report
     Selftest(selftest::Arguments),
+    /// Run the self-test, the tuner and the matrix on a GPU, and write one file to send us
+    Survey(survey::Arguments),
     /// Write the generated kernels for a GPU that need not be present
     Compile(compile::Arguments),
 }
@@ -92,6 +95,7 @@ fn main() -> ExitCode {
         Command::Search(arguments) => search::run(arguments, output),
         Command::Tune(arguments) => tune::run(arguments, output),
         Command::Selftest(arguments) => selftest::run(arguments, output),
+        Command::Survey(arguments) => survey::run(arguments, output),
         Command::Compile(arguments) => compile::run(arguments, output),
         Command::Bench(arguments) => bench::run(arguments, output),
         Command::Report(arguments) => report::run(arguments, output),

@@ -10,7 +10,8 @@ use serde::Serialize;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use turboquant_core::{
-    Format, Masking, Operation, PageTable, PlanSource, Precision, QueryShape, Side, Workload,
+    Format, Layout, Masking, Operation, PageTable, PlanSource, Precision, QueryShape, Side,
+    Workload,
 };
 use turboquant_kernels::{Attention, AttentionPlan, CacheBuffers, Chunk, Kernels, Routine};
 use turboquant_runtime::Request;
@@ -28,6 +29,8 @@ pub struct Kernel {
     source: PlanSource,
     is_default: bool,
     pub(crate) target: Target,
+    #[cfg_attr(not(feature = "hip"), allow(dead_code, reason = "only AMD's loops are counted"))]
+    pub(crate) layout: Layout,
     pub(crate) code: Box<dyn CubeKernel>,
 }
 
@@ -39,6 +42,18 @@ pub struct Resources {
     pub registers: usize,
     /// Its bytes of memory for what did not fit in them, or could not be kept there.
     pub spill_bytes: usize,
+}
+
+/// What the register routine issues on an AMD card, for each 64 bytes of codes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct HotLoop {
+    /// Of every kind.
+    pub instructions: f64,
+    /// Cycles of a compute unit in which it issues those of the vector ALU.
+    pub vector_cycles: f64,
+    /// Those, as a share of the time that the bytes take at peak bandwidth, with their scales. It is no measurement.
+    pub estimated_share: f64,
 }
 
 /// A file that was written.
@@ -54,6 +69,9 @@ pub struct Output {
     /// What a binary takes besides, if there was a tool to tell.
     #[serde(flatten)]
     pub resources: Option<Resources>,
+    /// If LLVM's disassembler was there to show it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hot_loop: Option<HotLoop>,
 }
 
 /// The kernels of a decode step at 32 × 8K and at 1 × 8K, of a prefill of 512 queries, and of a dense copy. Attention
@@ -75,7 +93,15 @@ pub fn kernels(
     let mut found: Vec<Kernel> = Vec::new();
     let mut add = |name: String, code: Box<dyn CubeKernel>, plan, source, is_default| {
         if !found.iter().any(|kernel| kernel.code.id() == code.id() && kernel.plan == plan) {
-            found.push(Kernel { name, plan, source, is_default, target, code });
+            found.push(Kernel {
+                name,
+                plan,
+                source,
+                is_default,
+                target,
+                layout: kernels.layout(),
+                code,
+            });
         }
     };
 
@@ -195,6 +221,16 @@ impl Kernel {
             Family::Nvidia { .. } => {
                 ("cu", self.compile(CppCompiler::<Cuda>::default(), &options)?)
             }
+            Family::Amd(_)
+                if self.plan.is_some_and(|plan| {
+                    matches!(plan.routine, Routine::RegisterMma | Routine::StagedMma)
+                }) =>
+            {
+                return Err(CompileError::Unavailable {
+                    what: "MFMA".into(),
+                    needs: "CubeCL's LLVM compiler, so those kernels have no HIP C++".into(),
+                });
+            }
             Family::Amd(_) => ("hip", self.compile(CppCompiler::<Hip>::default(), &options)?),
             Family::Wgsl => return self.write_wgsl(folder),
         };
@@ -236,7 +272,13 @@ impl Kernel {
     ) -> Result<Output, CompileError> {
         let file = folder.join(&self.name).with_added_extension(extension);
         match turboquant_core::file::write_whole(&file, bytes) {
-            Ok(()) => Ok(Output { kernel: self.name.clone(), file, shared_bytes, resources: None }),
+            Ok(()) => Ok(Output {
+                kernel: self.name.clone(),
+                file,
+                shared_bytes,
+                resources: None,
+                hot_loop: None,
+            }),
             Err(reason) => Err(CompileError::Write { path: file, reason }),
         }
     }

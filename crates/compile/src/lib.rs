@@ -13,7 +13,7 @@ mod kernel;
 mod stand_in;
 mod target;
 
-pub use kernel::{Kernel, Output, Resources, kernels};
+pub use kernel::{HotLoop, Kernel, Output, Resources, kernels};
 pub use target::Target;
 
 use turboquant_kernels::KernelError;

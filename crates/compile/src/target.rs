@@ -87,6 +87,18 @@ impl Target {
         self.shared_kib << 10
     }
 
+    /// A compute unit's share of the peak bandwidth, at the peak clock, as AMD publishes them.
+    #[cfg(feature = "hip")]
+    pub(crate) fn bytes_a_cycle(self) -> Option<f64> {
+        let (gigabytes_a_second, gigahertz) = match self.name {
+            "gfx90a" => (1638.0, 1.7),
+            "gfx942" => (5300.0, 2.1),
+            "gfx950" => (8000.0, 2.4),
+            _ => return None,
+        };
+        Some(gigabytes_a_second / gigahertz / f64::from(self.compute_units?))
+    }
+
     pub(crate) fn runtime(self) -> &'static str {
         match self.family {
             Family::Nvidia { .. } => "cuda",
@@ -102,7 +114,6 @@ impl Target {
         }
     }
 
-    /// With the matrices of the C++ compilers, which reach more of them than LLVM's do.
     pub(crate) fn properties(self) -> DeviceProperties {
         let is_wgsl = self.family == Family::Wgsl;
         let units = if is_wgsl { 256 } else { 1024 };
@@ -127,7 +138,7 @@ impl Target {
         };
         let identity = DeviceIdentity {
             name: self.card.into(),
-            fingerprint: self.name.into(),
+            fingerprint: format!("{}-kernel_{}", self.runtime(), self.name),
             physical: None,
         };
         let memory = MemoryDeviceProperties::new(16 << 30, 256);
@@ -148,7 +159,9 @@ impl Target {
                 CudaCmmaCompiler::Cpp.supported_cmma_combinations(&architecture)
             }
             Family::Amd(architecture) => {
-                HipCmmaCompiler::RocWmma.supported_cmma_combinations(&architecture)
+                // Only RDNA's can be built.
+                let matrices = HipCmmaCompiler::RocWmma.supported_cmma_combinations(&architecture);
+                if architecture.wmma_generation().is_some() { matrices } else { Vec::new() }
             }
             Family::Wgsl => {
                 device.register_address_type(AddressType::U32);

@@ -46,6 +46,8 @@ pub struct GpuSubject {
     pub plan: Option<AttentionPlan>,
     /// Cores to use in place of the device's own.
     pub matrix_cores: Option<MatrixCores>,
+    /// Whether an AMD card runs the MMA routines in NVIDIA's geometry.
+    pub has_emulated_mma: bool,
     /// Whether to bind only as many buffers as WebGPU promises.
     pub has_least_bindings: bool,
 }
@@ -53,12 +55,20 @@ pub struct GpuSubject {
 impl GpuSubject {
     /// The routine on the device as it is.
     pub fn new(client: Client, routine: Routine) -> Self {
-        Self { client, routine, plan: None, matrix_cores: None, has_least_bindings: false }
+        Self {
+            client,
+            routine,
+            plan: None,
+            matrix_cores: None,
+            has_emulated_mma: false,
+            has_least_bindings: false,
+        }
     }
 
     fn kernels(&self, setup: &Setup) -> Result<Kernels, KernelError> {
         let kernels = Kernels::new(&self.client, setup.layout)?;
         let kernels = if self.has_least_bindings { kernels.with_least_bindings() } else { kernels };
+        let kernels = if self.has_emulated_mma { kernels.with_emulated_mma() } else { kernels };
         self.matrix_cores.into_iter().try_fold(kernels, Kernels::with_matrix_cores)
     }
 

@@ -4,6 +4,7 @@
 use crate::system::{self, run, works};
 use anyhow::Context;
 use std::env;
+use std::path::Path;
 use std::process::Command;
 
 /// From conda-forge, since Debian's are too old for gfx942.
@@ -23,8 +24,8 @@ const TOOLS: [Tool; 3] = [
     Tool { variable: "ROCM_PATH", folder: "", file: "lib/libhiprtc.so" },
 ];
 
-/// Uses those that the environment names, and installs the others.
-pub fn configure(cargo: &mut Command) -> anyhow::Result<()> {
+/// Uses those that the environment names, and installs the others. `hip` is a folder with another HIP library.
+pub fn configure(cargo: &mut Command, hip: Option<&Path>) -> anyhow::Result<()> {
     let mut runner = vec!["env".to_owned()];
     let prefix = std::path::absolute(system::target_folder().join("compilers"))?;
     for Tool { variable, folder, file } in
@@ -55,6 +56,7 @@ pub fn configure(cargo: &mut Command) -> anyhow::Result<()> {
         // That HIP needs a newer C++ library than the system's, which LLVM would have loaded first.
         runner.push(format!("LD_PRELOAD={}", prefix.join("lib/libstdc++.so.6").display()));
     }
+    runner.extend(hip.map(|folder| format!("ROCM_PATH={}", folder.display())));
     // Build scripts watch these variables, so only the tests may see them.
     cargo
         .arg("--config")

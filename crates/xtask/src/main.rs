@@ -4,6 +4,7 @@ mod adapter;
 mod compilers;
 mod gfx950;
 mod install;
+mod interpreter;
 mod llvm;
 mod system;
 
@@ -19,12 +20,15 @@ usage: cargo xtask <task> [cargo's arguments]
   build       build in release mode
   run         the same, and run the turboquant command
   lint        check the formatting and the docs, and run clippy on every target and set of features
-  compile     build the kernels for NVIDIA and AMD GPUs that are not here, and check their resources
+  compile     build the kernels for NVIDIA and AMD GPUs that are not here, check their resources,
+              and run a few cases on an interpreter of AMD's
+  interpret   run every case on that interpreter
   installs    install the last commit from outside, and try it: git, packages, library or all three
   gfx950 DIR  put a CubeCL crate that knows the MI355 in DIR, for a workspace of your own
 
 With `--features cuda` or `--features hip`, each sets up LLVM without downloading it from GitHub.
-With `--gfx950`, it builds against that crate.";
+With `--gfx950`, it builds against that crate.
+With `--interpreter`, the HIP devices are those of the interpreter.";
 
 fn main() -> anyhow::Result<()> {
     let arguments: Vec<String> = env::args().skip(1).collect();
@@ -32,7 +36,11 @@ fn main() -> anyhow::Result<()> {
         Some(("test", rest)) => test(rest),
         Some((task @ ("build" | "run"), rest)) => run(&mut cargo(task, rest)?),
         Some(("lint", [])) => lint(),
-        Some(("compile", rest)) => compile(rest),
+        Some(("compile", rest)) => run(with_compilers()?.args(rest)),
+        Some(("interpret", rest)) => run(with_compilers()?
+            .args(["--test", "interpreter"])
+            .args(rest)
+            .env("TURBOQUANT_TEST_INTERPRETED", "1")),
         Some(("installs", routes)) => install::check(routes),
         Some(("gfx950", [folder])) => {
             let copy = serde_json::to_string(&gfx950::patched_copy(folder.as_ref())?)?;
@@ -57,6 +65,10 @@ fn cargo(task: &str, arguments: &[impl AsRef<str>]) -> anyhow::Result<Command> {
     if let Some(flag) = arguments.iter().position(|&argument| argument == "--gfx950") {
         arguments.remove(flag);
         gfx950::configure(&mut command)?;
+    }
+    if let Some(flag) = arguments.iter().position(|&argument| argument == "--interpreter") {
+        arguments.remove(flag);
+        compilers::configure(&mut command, Some(&interpreter::provide()?))?;
     }
     command.args(&arguments);
     if feature_flags(&arguments)
@@ -90,11 +102,13 @@ fn test(arguments: &[String]) -> anyhow::Result<()> {
 }
 
 /// The patch rebuilds all that is above CubeCL, so this build leaves burn out.
-fn compile(arguments: &[String]) -> anyhow::Result<()> {
+fn with_compilers() -> anyhow::Result<Command> {
+    let packages = ["--package", "turboquant-compile", "--package", "turboquant-interpreter"];
     let mut tests =
-        cargo("test", &["--gfx950", "--package", "turboquant-compile", "--features", "cuda,hip"])?;
-    compilers::configure(&mut tests)?;
-    run(tests.args(arguments).env("TURBOQUANT_TEST_COMPILERS", "1"))
+        cargo("test", &[&packages[..], &["--gfx950", "--features", "cuda,hip"]].concat())?;
+    compilers::configure(&mut tests, None)?;
+    tests.env("TURBOQUANT_TEST_COMPILERS", "1");
+    Ok(tests)
 }
 
 fn lint() -> anyhow::Result<()> {

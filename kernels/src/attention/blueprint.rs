@@ -1,7 +1,7 @@
 //! What is fixed when a routine is compiled.
 
-use crate::MatrixCores;
 use crate::common::spec::Spec;
+use crate::{Geometry, MatrixCores};
 
 /// The part of a plan that changes the generated code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -16,6 +16,8 @@ pub(crate) struct Blueprint {
     pub unrolled: bool,
     /// The device's, for the cooperative routine.
     pub cores: Option<MatrixCores>,
+    /// The device's, for the two MMA routines.
+    pub geometry: Geometry,
     /// Whether values of next to no weight are skipped.
     pub sparse: bool,
     /// CubeCL finds a kernel on disk by a hash that leaves out which of its optional arguments it has. So each of those

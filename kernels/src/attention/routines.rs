@@ -91,6 +91,7 @@ pub(super) fn blueprint(
         vector_words,
         unrolled,
         cores,
+        geometry: device.geometry.unwrap_or_default(),
         sparse: false,
         has_soft_cap: false,
     };

@@ -5,7 +5,8 @@ pub(crate) mod codes;
 pub(crate) mod decoder;
 pub(crate) mod descriptor;
 pub(crate) mod fields;
-#[cfg(feature = "cuda")]
+pub(crate) mod intrinsic;
+#[cfg(any(feature = "cuda", feature = "hip"))]
 pub(crate) mod lowering;
 pub(crate) mod projection;
 pub(crate) mod rotation;

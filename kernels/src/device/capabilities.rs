@@ -1,11 +1,10 @@
 //! What a device can do. Routines are chosen by these, never by the vendor's name.
 
-use cubecl::cmma::MatrixLayout;
-use cubecl::features::{MmaConfig, TypeUsage};
+use cubecl::features::TypeUsage;
 use cubecl::prelude::*;
 use turboquant_core::Precision;
 
-use super::MatrixCores;
+use super::{Geometry, MatrixCores};
 use crate::common::element_type;
 
 /// Buffers of a decode routine. The merge has one less, and each optional argument takes one more.
@@ -34,8 +33,11 @@ pub struct Capabilities {
     pub bindings: usize,
     /// The float types that queries, keys and values can have.
     pub precisions: Vec<Precision>,
-    /// Whether it has 16-bit `m16n8k16` products with the layout that the register routine assumes.
+    /// Whether it has NVIDIA's 16-bit `m16n8k16` products.
     pub register_mma: bool,
+    /// That of its matrix instructions, if the two MMA routines know it.
+    #[doc(hidden)]
+    pub geometry: Option<Geometry>,
     /// Those of the cooperative routine, if it has any.
     #[doc(hidden)]
     pub matrix_cores: Option<MatrixCores>,
@@ -54,6 +56,7 @@ impl Capabilities {
             let usage = properties.features.type_usage(element_type(*precision));
             usage.contains(TypeUsage::Buffer) && usage.contains(TypeUsage::Conversion)
         };
+        let geometry = Geometry::of(client);
         Self {
             compute_units: hardware
                 .num_streaming_multiprocessors
@@ -65,7 +68,8 @@ impl Capabilities {
             buffer_bytes: properties.memory.max_page_size,
             bindings: hardware.max_bindings as usize,
             precisions: Precision::ALL.into_iter().filter(is_supported).collect(),
-            register_mma: has_register_mma(client),
+            register_mma: geometry == Some(Geometry::Mma),
+            geometry,
             matrix_cores: MatrixCores::of(client),
             is_software,
         }
@@ -90,20 +94,4 @@ fn is_software(name: &str) -> bool {
     ["llvmpipe", "lavapipe", "swiftshader", "basic render driver"]
         .iter()
         .any(|driver| name.contains(driver))
-}
-
-fn has_register_mma(client: &Client) -> bool {
-    let has_product = |operands| {
-        let (operands, cd_type) = (element_type(operands), element_type(Precision::F32));
-        let product = MmaConfig { a_type: operands, b_type: operands, cd_type, m: 16, n: 8, k: 16 };
-        client.features().matmul.mma.contains(&product)
-    };
-    let fragments = &client.target_properties().mma;
-    has_product(Precision::F16)
-        && has_product(Precision::Bf16)
-        && fragments.const_plane_size == 32
-        && fragments.register_layout_a == MatrixLayout::RowMajor
-        && fragments.register_layout_b == MatrixLayout::ColMajor
-        && fragments.register_layout_acc == MatrixLayout::RowMajor
-        && fragments.register_duplication_a == 1
 }

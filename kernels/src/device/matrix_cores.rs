@@ -28,6 +28,10 @@ impl MatrixCores {
     /// The routine has to know how many planes a cube has, so their width must be fixed.
     pub(crate) fn of(client: &Client) -> Option<Self> {
         let hardware = &client.properties().hardware;
+        // The MI cards offer theirs only through rocWMMA, which is untested. They have the MMA routines.
+        if client.name() == "hip" && hardware.plane_size_max == 64 {
+            return None;
+        }
         let is_offered = |&edge: &u32| {
             let (half, cd_type) = (element_type(Precision::F16), element_type(Precision::F32));
             let product =

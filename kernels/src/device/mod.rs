@@ -3,6 +3,7 @@
 mod amd;
 mod capabilities;
 mod error;
+mod geometry;
 mod gpu;
 mod matrix_cores;
 mod runtime;
@@ -11,6 +12,7 @@ pub use amd::{check_amd_architecture, check_device};
 pub use capabilities::Capabilities;
 pub(crate) use capabilities::{BINDINGS, LEAST_BINDINGS};
 pub use error::GpuError;
+pub use geometry::Geometry;
 pub use gpu::Gpu;
 pub use matrix_cores::MatrixCores;
 pub use runtime::Runtime;

@@ -60,10 +60,11 @@ fn tests(gpu: &Gpu) -> impl Iterator<Item = Test> {
     })
 }
 
-fn unused_name() -> PathBuf {
+/// For the report of a command, in the working folder.
+pub fn unused_name(command: &str) -> PathBuf {
     let numbers = [String::new()].into_iter().chain((2..).map(|number| format!("-{number}")));
     let mut names =
-        numbers.map(|number| PathBuf::from(format!("turboquant-selftest{number}.json")));
+        numbers.map(|number| PathBuf::from(format!("turboquant-{command}{number}.json")));
     names.find(|name| !name.exists()).expect("there is no last name")
 }
 
@@ -97,7 +98,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
             arguments.only
         )))?;
     }
-    let out = arguments.out.unwrap_or_else(unused_name);
+    let out = arguments.out.unwrap_or_else(|| unused_name("selftest"));
     let mut report = Report::new(gpu, rows);
     report.save(&out)?;
 

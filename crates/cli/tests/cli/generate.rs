@@ -73,7 +73,7 @@ fn the_models_own_tensors_give_the_cpus_attention(gpu: &Gpu) -> Outcome {
     );
     let [file, out] =
         ["in", "out"].map(|name| folder.path().join(name).with_extension("safetensors"));
-    let staged = if gpu.capabilities.register_mma { "staged-mma" } else { "portable" };
+    let staged = if gpu.capabilities.geometry.is_some() { "staged-mma" } else { "portable" };
     let calls = [
         ("00", 2, routine_of(gpu)),
         ("15", 2, routine_of(gpu)),

@@ -9,7 +9,7 @@ use turboquant_testkit::{Outcome, Suite, register};
 
 pub fn register(suite: &mut Suite) {
     register!(suite.test: compile_writes_source_with_no_gpu, compile_refuses_bad_usage);
-    register!(suite.on_each_gpu: selftest_writes_a_report);
+    register!(suite.on_each_gpu: selftest_writes_a_report, a_survey_has_all_three_parts_even_if_one_fails);
     if Runtime::Hip.devices().is_empty() {
         register!(suite.test: hip_without_a_card_says_what_is_missing);
     } else {
@@ -84,6 +84,51 @@ fn selftest_writes_a_report(gpu: &Gpu) -> Outcome {
     let output = selftest("portable/number/zeros").args(["--timeout", "0.001"]).output()?;
     assert_eq!(output.status.code(), Some(1));
     assert!(saved()["cases"][0]["reason"].as_str().unwrap().contains("had not ended"));
+    Ok(())
+}
+
+fn a_survey_has_all_three_parts_even_if_one_fails(gpu: &Gpu) -> Outcome {
+    let folder = TempDir::new()?;
+    let [out, matrix, own] =
+        ["survey.json", "matrix.toml", "own"].map(|name| folder.path().join(name));
+    let survey = |cases, budget| {
+        let mut command = turboquant([
+            "survey",
+            "--device",
+            &gpu.label(),
+            "--heads",
+            "2/1x32",
+            "--cases",
+            cases,
+            "--budget",
+            budget,
+        ]);
+        command
+            .arg("--out")
+            .arg(&out)
+            .arg("--matrix")
+            .arg(&matrix)
+            .env("TURBOQUANT_PROFILE_DIR", &own);
+        command
+    };
+    assert!(refusal(&mut survey("", "1"), 2).contains("matrix.toml") && !out.exists());
+
+    fs::write(&matrix, "[[group]]\ntitle = 'A'\nheads = ['2/1x32']\nbatches = ['1x500']")?;
+    let printed = json(&mut survey("portable/number/zeros", "20"));
+    assert_eq!(printed, serde_json::from_slice::<Value>(&fs::read(&out)?)?);
+    assert_eq!(number(&printed["selftest"]["passed"]), 1.0);
+    assert!(printed["profile"].as_str().unwrap().contains("measured = true") && !own.exists());
+    assert!(
+        printed["bench"]["rows"][0]["plan_source"].as_str().unwrap().contains("profile.toml"),
+        "{printed}"
+    );
+
+    assert_eq!(survey("no such case", "0.001").output()?.status.code(), Some(1));
+    let saved: Value = serde_json::from_slice(&fs::read(&out)?)?;
+    assert!(saved["failures"][0]["said"].to_string().contains("can run no case"), "{saved}");
+    assert!(
+        saved["selftest"].is_null() && saved["bench"]["rows"][0]["time"]["measured"].is_object()
+    );
     Ok(())
 }
 

@@ -1,9 +1,11 @@
 //! AMD code objects, and what their metadata says.
 
-use crate::{CompileError, Kernel, Output, Resources};
+use super::hot_loop::cost_of_tile;
+use crate::{CompileError, HotLoop, Kernel, Output, Resources};
 use cubecl::ir::amd::GfxArch;
 use cubecl_llvm::{LlvmTarget, PlironArtifact, PlironCompiler, PlironOptions};
 use std::path::Path;
+use std::process::Command;
 use turboquant_kernels::{Routine, check_amd_architecture};
 
 pub(super) fn write(kernel: &Kernel, folder: &Path) -> Result<Output, CompileError> {
@@ -11,14 +13,6 @@ pub(super) fn write(kernel: &Kernel, folder: &Path) -> Result<Output, CompileErr
     check_amd_architecture(&name)
         .map_err(|error| kernel.unavailable(format!("more than this build has: {error}")))?;
     let architecture = GfxArch::parse(&name);
-    if architecture.wmma().is_none()
-        && kernel.plan().is_some_and(|plan| plan.routine == Routine::Cooperative)
-    {
-        return Err(CompileError::Unavailable {
-            what: format!("the cooperative routine on {name}"),
-            needs: "HIP's own compiler and rocWMMA, since CubeCL's LLVM one has no MFMA".into(),
-        });
-    }
     let options = PlironOptions { arch: Some(architecture), ..Default::default() };
     let module = match kernel.compile(PlironCompiler { target: LlvmTarget::AmdGpu }, &options) {
         Ok(PlironArtifact::AmdGpuCode(module)) => module,
@@ -31,7 +25,31 @@ pub(super) fn write(kernel: &Kernel, folder: &Path) -> Result<Output, CompileErr
     let resources = resources(&module.code_object)
         .ok_or_else(|| kernel.failure("its code object has no metadata"))?;
     let output = kernel.write(folder, "hsaco", &module.code_object, module.shared_memory_size)?;
-    Ok(Output { resources: Some(resources), ..output })
+    Ok(Output { resources: Some(resources), hot_loop: hot_loop(kernel, &output.file), ..output })
+}
+
+/// Only the register routine is meant to be bound by memory.
+fn hot_loop(kernel: &Kernel, object: &Path) -> Option<HotLoop> {
+    let (plan, layout) =
+        (kernel.plan().filter(|plan| plan.routine == Routine::RegisterMma)?, kernel.layout);
+    let disassemble = |tool| {
+        Command::new(tool)
+            .arg("--disassemble")
+            .arg(object)
+            .output()
+            .ok()
+            .filter(|output| output.status.success())
+    };
+    let listing = ["llvm-objdump-22", "llvm-objdump"].into_iter().find_map(disassemble)?.stdout;
+    let page_tiles = layout.page_tokens() / plan.tile_tokens;
+    let cost = cost_of_tile(&String::from_utf8_lossy(&listing), page_tiles)?;
+    let (keys, values) = (layout.keys(), layout.values());
+    let tokens = plan.tile_tokens as f64;
+    let lines = tokens * (keys.row_bytes + values.row_bytes) as f64 / 64.0;
+    let vector_cycles = cost.vector_cycles / lines;
+    let bytes = tokens * (4 * layout.block_words()) as f64 / layout.page_tokens() as f64;
+    let estimated_share = cost.vector_cycles * kernel.target.bytes_a_cycle()? / bytes;
+    Some(HotLoop { instructions: cost.instructions / lines, vector_cycles, estimated_share })
 }
 
 fn resources(object: &[u8]) -> Option<Resources> {

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "hip")]
 mod amd;
+#[cfg(feature = "hip")]
+mod hot_loop;
 #[cfg(feature = "cuda")]
 mod nvidia;
 

@@ -6,15 +6,18 @@ use std::ptr::null_mut;
 use tempfile::TempDir;
 use turboquant_compile::{Kernel, kernels};
 use turboquant_core::{Format, Precision};
+use turboquant_kernels::Routine;
 use turboquant_runtime::plans::Heads;
 use turboquant_testkit::Outcome;
 
-/// In f32, and without the cooperative routine: the others need headers that only ROCm itself has.
+/// In f32, since the other types need headers that only ROCm itself has. That compiler gets the portable routine.
 pub fn takes_the_source() -> Outcome {
     assert!(compile("__global__ void broken() { return 1; }").is_err());
     let (folder, heads) = (TempDir::new()?, Heads { query: 32, kv: 8, dim: 128 });
     let kernels = kernels("gfx942".parse()?, Format::default(), heads, Some(Precision::F32))?;
-    for kernel in kernels.into_iter().filter(Kernel::is_default) {
+    let is_portable =
+        |kernel: &Kernel| kernel.plan().is_none_or(|plan| plan.routine == Routine::Portable);
+    for kernel in kernels.into_iter().filter(is_portable) {
         let source = std::fs::read_to_string(kernel.write_source(folder.path())?.file)?;
         compile(&source).map_err(|log| format!("{}: {log}", kernel.name()))?;
     }

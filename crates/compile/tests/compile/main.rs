@@ -31,10 +31,11 @@ fn main() -> ExitCode {
     }
     with_tools(&mut suite, "hips_own_compiler_takes_the_source".into(), hiprtc::takes_the_source);
     with_tools(&mut suite, "rdna_gets_its_matrix_cores".into(), rdna_gets_its_matrix_cores);
-    suite.test(
-        "cdna_source_has_rocwmma_only_in_the_cooperative_routine",
-        cdna_source_has_rocwmma_only_in_the_cooperative_routine,
-    );
+    for (name, depth) in [("gfx942", 16), ("gfx950", 32)] {
+        with_tools(&mut suite, format!("mfma_leaves_the_vector_alu_time::{name}"), move || {
+            mfma_leaves_the_vector_alu_time(name, depth)
+        });
+    }
     if cfg!(feature = "wgpu") {
         suite.test(
             "portable_kernels_know_nothing_of_planes",
@@ -66,11 +67,8 @@ fn binaries_fit(name: &str, format: &str, dim: usize) -> Outcome {
     let (target, folder): (Target, _) = (name.parse()?, TempDir::new()?);
     let (mut built, mut faults) = (Vec::new(), Vec::new());
     for kernel in kernels(target, format.parse()?, Heads { query: 32, kv: 8, dim }, None)? {
-        // The other routines are built at one dim, to keep this short. CDNA has no compiler for one.
-        if !kernel.is_default()
-            && ((format, dim) != ("k4v4", 128)
-                || is_cooperative(&kernel) && name.starts_with("gfx9"))
-        {
+        // The other routines are built at one dim, to keep this short.
+        if !kernel.is_default() && (format, dim) != ("k4v4", 128) {
             continue;
         }
         let Output { kernel: label, shared_bytes, resources, .. } =
@@ -81,6 +79,11 @@ fn binaries_fit(name: &str, format: &str, dim: usize) -> Outcome {
         {
             faults.push(format!("{label}: {resources:?}, {shared_bytes} bytes shared"));
         }
+        let is_portable = kernel.plan().is_some_and(|plan| plan.routine == Routine::Portable);
+        assert!(
+            !(is_portable && kernel.is_default()) || name == "gfx1100",
+            "{label} is the default"
+        );
         assert!(resources.registers > 0);
         built.push(label);
     }
@@ -115,16 +118,21 @@ fn rdna_gets_its_matrix_cores() -> Outcome {
     Ok(())
 }
 
-fn cdna_source_has_rocwmma_only_in_the_cooperative_routine() -> Outcome {
-    let (folder, kernels) = (TempDir::new()?, kernels_of("gfx942", 64)?);
-    assert_eq!(kernels.iter().filter(|kernel| is_cooperative(kernel)).count(), 2);
-    for kernel in kernels.iter().filter(|kernel| kernel.plan().is_some()) {
-        let output = kernel.write_source(folder.path())?;
-        assert_eq!(
-            fs::read_to_string(output.file)?.contains("rocwmma::mma_sync"),
-            is_cooperative(kernel)
+fn mfma_leaves_the_vector_alu_time(name: &str, depth: usize) -> Outcome {
+    let folder = TempDir::new()?;
+    for (format, query) in [("k4v4", 32), ("k4v4", 64), ("vllm-4bit", 32)] {
+        let kernels =
+            kernels(name.parse()?, format.parse()?, Heads { query, kv: 8, dim: 128 }, None)?;
+        assert!(!kernels.iter().any(is_cooperative));
+        let decode = kernels.iter().find(|kernel| kernel.name() == "decode-register-mma").unwrap();
+        let output = decode.write_binary(folder.path())?.unwrap();
+        assert!(disassemble(&output.file)?.contains(&format!("v_mfma_f32_16x16x{depth}_bf16")));
+        // A look-up for each byte takes one cycle, and each lane has one of 64 bytes.
+        let count = output.hot_loop.unwrap();
+        assert!(
+            count.vector_cycles > 1.0 && count.estimated_share < 0.7,
+            "{format}, {query} heads: {count:?}"
         );
-        assert!((1..=64 << 10).contains(&output.shared_bytes));
     }
     Ok(())
 }

@@ -5,8 +5,6 @@ use turboquant_kernels::{AttentionPlan, Footprint, KernelError, Kernels, MAX_SPL
 
 /// Tokens that take a cube about as long as its start and end do.
 pub(crate) const OVERHEAD_TOKENS: usize = 384;
-/// Of a compute unit, on every GPU that has the routines whose registers are estimated.
-const REGISTERS: usize = 1 << 16;
 const MAX_UNIT_REGISTERS: usize = 255;
 /// Units that a compute unit keeps busy when registers are not the limit.
 const RESIDENT_UNITS: usize = 1024;
@@ -19,6 +17,8 @@ pub struct Occupancy {
     plan: AttentionPlan,
     footprint: Footprint,
     compute_units: usize,
+    /// Of a compute unit.
+    registers: usize,
     /// Cubes that share a compute unit.
     resident: usize,
     /// Cubes for each split.
@@ -35,16 +35,18 @@ impl Occupancy {
     ) -> Result<Self, KernelError> {
         let (footprint, device) = (kernels.check_plan(plan)?, kernels.capabilities());
         let by_units = RESIDENT_UNITS / plan.units;
+        let registers = device.geometry.unwrap_or_default().registers();
         // Under wgpu a cube's limit of shared memory says nothing of a compute unit's.
-        let resident = footprint.registers.map_or(by_units, |registers| {
+        let resident = footprint.registers.map_or(by_units, |each| {
             let by_memory = device.shared_bytes / footprint.shared_bytes;
-            by_units.min(by_memory).min(REGISTERS / (registers * plan.units))
+            by_units.min(by_memory).min(registers / (each * plan.units))
         });
         let streams = workload.sequences * kernels.layout().kv_heads();
         Ok(Self {
             plan,
             footprint,
             compute_units: device.compute_units,
+            registers,
             resident: resident.max(1),
             cubes: (streams * workload.queries.rows().div_ceil(plan.rows)).max(1),
             context: workload.context,
@@ -53,7 +55,7 @@ impl Occupancy {
 
     /// Whether it is worth compiling: it keeps its data in registers, and has planes to switch to.
     pub fn is_promising(&self) -> bool {
-        let most = MAX_UNIT_REGISTERS.min(REGISTERS / self.plan.units);
+        let most = MAX_UNIT_REGISTERS.min(self.registers / self.plan.units);
         self.footprint.registers.is_none_or(|registers| registers <= most)
             && self.resident * self.plan.units >= 256
     }

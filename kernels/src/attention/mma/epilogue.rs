@@ -1,23 +1,32 @@
 //! Merging a cube's planes into one partial result for each row.
 
-use super::softmax::{Softmax, by_column, row_sum};
-use super::{
-    LANES, block_rows, blocks, fragment_column, fragment_row, own_row, sums_per_block, value_run,
+use super::lanes::{
+    by_sum, fragment_column, fragment_row, is_first_of_row, own_row, own_share, row_sum,
+    sum_of_shares,
 };
+use super::softmax::Softmax;
+use super::values::sum_of_channel;
+use super::{block_rows, blocks, planes, sums_per_block, value_run};
 use crate::attention::NO_LOGIT;
 use crate::attention::blueprint::Blueprint;
 use crate::attention::work::{Call, Work};
 use cubecl::prelude::*;
 
-/// A row of the scratch is `[channels of a run, fragment rows]`. The padding puts the rows of the
-/// four fragment columns eight banks from each other.
-fn row_words(blueprint: Blueprint) -> usize {
-    blueprint.spec.values.part.padded_dim + 32 / block_rows(blueprint)
+/// Rows that are merged at once. More would not fit the LDS of an MI300.
+fn round_rows(blueprint: Blueprint) -> usize {
+    if blueprint.geometry.is_mfma() { 4 } else { block_rows(blueprint) }
 }
 
-/// A row for each plane and each row of a block.
+/// A row of the scratch is `[channels of a run, fragment rows]`. The padding puts the rows that lanes
+/// write together in different banks.
+fn row_words(blueprint: Blueprint) -> usize {
+    let padding = if blueprint.geometry.is_mfma() { 1 } else { 32 / block_rows(blueprint) };
+    blueprint.spec.values.part.padded_dim + padding
+}
+
+/// A row for each plane and each row of a round.
 pub(super) fn scratch_words(blueprint: Blueprint) -> usize {
-    blueprint.units / LANES * block_rows(blueprint) * row_words(blueprint)
+    planes(blueprint) * round_rows(blueprint) * row_words(blueprint)
 }
 
 /// Sums that a row has beside its values': of its weights, and of any centres.
@@ -27,7 +36,7 @@ fn totals(blueprint: Blueprint) -> usize {
 
 /// A reference and those totals for each plane and row.
 pub(super) fn stats_floats(blueprint: Blueprint) -> usize {
-    (1 + totals(blueprint)) * blueprint.units / LANES * blueprint.rows
+    (1 + totals(blueprint)) * planes(blueprint) * blueprint.rows
 }
 
 #[cube]
@@ -42,26 +51,25 @@ pub(super) fn write_partials(
     let spec = comptime!(blueprint.spec);
     let dim = comptime!(spec.values.part.padded_dim);
     let rows = comptime!(blueprint.rows);
-    let planes = comptime!(blueprint.units / LANES);
+    let planes = comptime!(planes(blueprint));
     let channels = comptime!(2 * value_run(blueprint).pairs);
     let stride = comptime!(row_words(blueprint));
-    let block_rows = comptime!(block_rows(blueprint));
-    let rows_per_column = comptime!(block_rows / 4);
+    let (round_rows, runs) = comptime!((round_rows(blueprint), blueprint.geometry.rows()));
     let plane = UNIT_POS_Y as usize;
-    let is_first_of_row = UNIT_POS_X as usize % comptime!(LANES / block_rows) == 0;
+    let is_first_of_row = is_first_of_row(blueprint);
 
     let each = comptime!(1 + totals(blueprint));
     let mut stats = Shared::<[f32]>::new_slice(comptime!(stats_floats(blueprint)));
     #[unroll]
     for block in 0..comptime!(blocks(blueprint)) {
-        let total = row_sum(softmax.totals[block]);
+        let total = row_sum(softmax.totals[block], blueprint);
         let at = each * (plane * rows + own_row(block, blueprint));
         if is_first_of_row {
             stats[at] = softmax.reference[block];
             stats[at + 1] = total;
         }
         if comptime!(spec.has_centres()) {
-            let centres = row_sum(softmax.centres[block]);
+            let centres = row_sum(softmax.centres[block], blueprint);
             if is_first_of_row {
                 stats[at + 2] = centres;
             }
@@ -69,7 +77,8 @@ pub(super) fn write_partials(
     }
 
     #[unroll]
-    for block in 0..comptime!(blocks(blueprint)) {
+    for round in 0..comptime!(rows / round_rows) {
+        let block = comptime!(round * round_rows / block_rows(blueprint));
         // The stats are written, and no plane still reads the scratch.
         sync_cube();
         let own_row = own_row(block, blueprint);
@@ -78,17 +87,17 @@ pub(super) fn write_partials(
         for other in 0..planes {
             reference = max(reference, stats[each * (other * rows + own_row)]);
         }
-        let factors = by_column((softmax.reference[block] - reference).exp());
-        let first =
-            (plane * block_rows + rows_per_column * fragment_column()) * stride + fragment_row();
-        #[unroll]
-        for index in 0..comptime!(2 * sums_per_block(blueprint)) {
-            let sums =
-                softmax.sums[comptime!(block * sums_per_block(blueprint) + index / 2)] * factors;
-            let at = comptime!(index / rows_per_column * 8 + index % rows_per_column * stride);
-            scratch[first + at] = u32::reinterpret(sums.extract(comptime!(index % 2)));
+        let factor = (softmax.reference[block] - reference).exp();
+        if comptime!(blueprint.geometry.is_mfma()) {
+            write_own_row(scratch, softmax, factor, round, blueprint);
+        } else {
+            write_column(scratch, softmax, factor, block, blueprint);
         }
-        if plane == 0 && is_first_of_row && work.has_row(call, own_row) {
+        if comptime!(round * round_rows % block_rows(blueprint) == 0)
+            && plane == 0
+            && is_first_of_row
+            && work.has_row(call, own_row)
+        {
             let start = work.partial_start(call, own_row, spec);
             partials[start + dim] = reference;
             #[unroll]
@@ -105,21 +114,71 @@ pub(super) fn write_partials(
         sync_cube();
 
         #[unroll]
-        for pass in 0..comptime!((block_rows * dim).div_ceil(blueprint.units)) {
+        for pass in 0..comptime!((round_rows * dim).div_ceil(blueprint.units)) {
             let index = comptime!(pass * blueprint.units) + UNIT_POS as usize;
-            let row = block * block_rows + index / dim;
-            if index < block_rows * dim && work.has_row(call, row) {
+            let row = round * round_rows + index / dim;
+            if index < round_rows * dim && work.has_row(call, row) {
                 let word = index % dim;
                 let mut sum = f32::new(0.0f32);
                 #[unroll]
                 for other in 0..planes {
                     sum += f32::reinterpret(
-                        scratch[(other * block_rows + index / dim) * stride + word],
+                        scratch[(other * round_rows + index / dim) * stride + word],
                     );
                 }
-                let channel = word % 8 * channels + word / 8;
+                let channel = word % runs * channels + word / runs;
                 partials[work.partial_start(call, row, spec) + channel] = sum;
             }
         }
+    }
+}
+
+/// Under MFMA, puts the lane's sums in the scratch if its query is in this round.
+#[cube]
+fn write_own_row(
+    scratch: &mut Shared<[u32]>,
+    softmax: &Softmax,
+    factor: f32,
+    #[comptime] round: usize,
+    #[comptime] blueprint: Blueprint,
+) {
+    let (rows, channels) = comptime!((round_rows(blueprint), 2 * value_run(blueprint).pairs));
+    let row = own_row(0usize, blueprint);
+    let first = (UNIT_POS_Y as usize * rows + row % rows) * comptime!(row_words(blueprint))
+        + 4 * fragment_column(comptime!(blueprint.geometry));
+    let mut sums = Array::<f32>::new(comptime!(4 * channels));
+    #[unroll]
+    for channel in 0..comptime!(4 * channels) {
+        sums[channel] =
+            sum_of_shares(sum_of_channel(&softmax.sums, 0usize, channel, blueprint), blueprint);
+    }
+    if row / rows == round && own_share(blueprint) == 0 {
+        #[unroll]
+        for channel in 0..comptime!(4 * channels) {
+            scratch[first + comptime!(channel % channels * 16 + channel / channels)] =
+                u32::reinterpret(sums[channel] * factor);
+        }
+    }
+}
+
+/// On NVIDIA's cards, puts there its sums for the queries of its column in a block.
+#[cube]
+fn write_column(
+    scratch: &mut Shared<[u32]>,
+    softmax: &Softmax,
+    factor: f32,
+    #[comptime] block: usize,
+    #[comptime] blueprint: Blueprint,
+) {
+    let (geometry, stride) = comptime!((blueprint.geometry, row_words(blueprint)));
+    let (rows, rows_per_column) = comptime!((block_rows(blueprint), block_rows(blueprint) / 4));
+    let factors = by_sum(factor, geometry);
+    let first = (UNIT_POS_Y as usize * rows + rows_per_column * fragment_column(geometry)) * stride
+        + fragment_row(geometry);
+    #[unroll]
+    for index in 0..comptime!(2 * sums_per_block(blueprint)) {
+        let sums = softmax.sums[comptime!(block * sums_per_block(blueprint) + index / 2)] * factors;
+        let at = comptime!(index / rows_per_column * 8 + index % rows_per_column * stride);
+        scratch[first + at] = u32::reinterpret(sums.extract(comptime!(index % 2)));
     }
 }

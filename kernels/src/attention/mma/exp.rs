@@ -1,7 +1,7 @@
 //! The exponential of the tensor-core routines, which a prefill takes once for every score.
 //!
-//! CUDA's own is eight instructions. This one is two, and within 2^-22 plus the rounding of a product. CubeCL
-//! has no base-2 exponential, so it is an operation of our own, with a lowering for each of the CUDA compilers.
+//! CUDA's own is eight instructions, and AMD's fourteen. This one is two, and within 2^-22 plus the rounding of a product. CubeCL
+//! has no base-2 exponential, so it is an operation of our own, with a lowering for each compiler.
 
 use cubecl::prelude::*;
 
@@ -44,7 +44,7 @@ mod operation {
         }
     }
 
-    #[cfg(feature = "cuda")]
+    #[cfg(any(feature = "cuda", feature = "hip"))]
     #[op_interface_impl]
     impl cubecl_llvm::shared::to_llvm::ToLLVMDialect for Exp2Op {
         fn rewrite(
@@ -53,14 +53,12 @@ mod operation {
             rewriter: &mut DialectConversionRewriter,
             _: &OperandsInfo,
         ) -> Result<()> {
-            use cubecl_llvm::shared::intrinsic::call_op;
-            use cubecl_llvm::shared::to_llvm::insert::insert;
-            let input = self.input(ctx);
-            let float = input.get_type(ctx);
-            let call = call_op(ctx, "llvm.nvvm.ex2.approx.ftz.f32", float, vec![input]);
-            let result = insert(ctx, rewriter, &call);
-            rewriter.replace_operation_with_values(ctx, self.get_operation(), vec![result]);
-            Ok(())
+            let intrinsic = match cubecl_llvm::target::CtxTarget::target(ctx) {
+                #[cfg(feature = "hip")]
+                cubecl_llvm::LlvmTarget::AmdGpu => "llvm.amdgcn.exp2.f32",
+                _ => "llvm.nvvm.ex2.approx.ftz.f32",
+            };
+            crate::common::lowering::replace_with_value_of(self, ctx, rewriter, intrinsic)
         }
     }
 }

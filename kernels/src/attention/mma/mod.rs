@@ -1,32 +1,40 @@
-//! The decode routine for tensor cores with the `m16n8k16` fragment layout.
+//! The decode routine for matrix instructions whose fragment layout is known: NVIDIA's `m16n8k16`, and AMD's MFMA.
 //!
 //! Codes go from global memory into registers, through the pair table, and straight into the
 //! operands of a matrix product: no decoded value is ever stored. Each plane walks its own span of
 //! tokens with no barrier, and the planes are merged once at the end.
 //!
-//! A lane is `(row, column) = (lane / 4, lane % 4)` of a fragment, and the products are
+//! The lanes of a plane are 8 or 16 fragment rows of four columns, as the [`Geometry`](crate::Geometry) has it. A row
+//! takes a key and a query, and a column takes every fourth value. The products are
 //!
 //! ```text
-//! scores [query, token]   = queries [query, channel] × keys    [channel, token]
+//! scores [query, token]   = queries [query, channel] × keys    [channel, token]    on NVIDIA
+//! scores [token, query]   = keys    [token, channel] × queries [channel, query]    on AMD
 //! output [channel, query] = values  [channel, token] × weights [token, query]
 //! ```
 //!
-//! A lane's scores are exactly the weights that it must supply, so nothing moves between the two.
+//! Either way a lane's scores are exactly the weights that it must supply, so nothing moves between the two.
 //! The order of channels, and of tokens, within a product is free. It is chosen so that each lane
 //! loads one contiguous run of a row of codes, and the queries are permuted to match.
 
+mod amd;
+mod emulated;
 mod epilogue;
 mod exp;
+mod lanes;
+mod lds;
 mod offsets;
 mod prefetch;
 mod products;
 pub(super) mod routine;
+mod scores;
 mod softmax;
 mod spans;
 pub(super) mod staged;
 mod storing;
 mod tables;
 mod tile;
+mod values;
 mod walk;
 
 use super::blueprint::Blueprint;
@@ -37,35 +45,43 @@ use crate::common::codes::Run;
 use crate::common::tokens::{Strided, row_start};
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
+use lanes::own_row;
 use offsets::Offsets;
-
-use products::QueryOperands;
+use scores::QueryOperands;
 use softmax::Softmax;
 use tile::Tile;
 use walk::PageWalk;
 
-const LANES: usize = 32;
-
 /// Two neighbouring results of a product.
 type Results = Vector<f32, Const<2>>;
 
-/// Query rows go in blocks: half a fragment of queries, which is a whole fragment of weights. Four
-/// rows are each doubled to fill one.
+fn planes(blueprint: Blueprint) -> usize {
+    blueprint.units / blueprint.geometry.lanes()
+}
+
+/// Query rows go in blocks, one to a fragment row. Fewer are each repeated to fill one.
 fn block_rows(blueprint: Blueprint) -> usize {
-    blueprint.rows.min(8)
+    blueprint.rows.min(blueprint.geometry.rows())
 }
 
 fn blocks(blueprint: Blueprint) -> usize {
-    blueprint.rows.div_ceil(8)
+    blueprint.rows.div_ceil(blueprint.geometry.rows())
 }
 
+/// Whether the two copies of a query each take one channel of every pair.
 fn is_doubled(blueprint: Blueprint) -> bool {
-    blueprint.rows == 4
+    blueprint.rows == 4 && !blueprint.geometry.is_mfma()
+}
+
+/// A lane's scores in one block, for a tile.
+fn scores_per_block(blueprint: Blueprint) -> usize {
+    blueprint.tile_tokens / 4 / lanes::shares(blueprint)
 }
 
 /// A lane's [`Results`] in the output of one block.
 fn sums_per_block(blueprint: Blueprint) -> usize {
-    value_run(blueprint).pairs * block_rows(blueprint) / 4
+    value_run(blueprint).pairs * blueprint.geometry.rows()
+        / if is_doubled(blueprint) { 8 } else { 4 }
 }
 
 /// The four lanes of a fragment row share a key.
@@ -74,10 +90,10 @@ fn key_run(blueprint: Blueprint) -> Run {
     Run::new(part, part.padded_dim / 2 / 4, blueprint.vector_words)
 }
 
-/// The eight lanes of a fragment column share a value.
+/// The lanes of a fragment column share a value.
 fn value_run(blueprint: Blueprint) -> Run {
     let part = blueprint.spec.values.part;
-    Run::new(part, part.padded_dim / 2 / 8, blueprint.vector_words)
+    Run::new(part, part.padded_dim / 2 / blueprint.geometry.rows(), blueprint.vector_words)
 }
 
 /// Registers for a lane's share of the queries and of the sums.
@@ -99,22 +115,6 @@ fn shared_bytes(blueprint: Blueprint) -> usize {
     super::queries::shared_bytes(blueprint)
         + super::sparse::shared_bytes(blueprint)
         + 4 * (scratch_words(blueprint) + epilogue::stats_floats(blueprint))
-}
-
-#[cube]
-fn fragment_row() -> usize {
-    UNIT_POS_X as usize / 4
-}
-
-#[cube]
-fn fragment_column() -> usize {
-    UNIT_POS_X as usize % 4
-}
-
-/// The query row of a block whose scores this lane gets.
-#[cube]
-fn own_row(#[comptime] block: usize, #[comptime] blueprint: Blueprint) -> usize {
-    8 * block + fragment_row() / comptime!(8 / block_rows(blueprint))
 }
 
 #[cube(launch_unchecked)]
@@ -180,7 +180,7 @@ fn attend<E: Float, K: Size, V: Size>(
         spans::even(work, &coded, blueprint)
     };
     let balance = load_balance::<E>(exact, work, blueprint);
-    let mut walk = PageWalk::new(&call.descriptor, work.stream, span.start, layout);
+    let mut walk = PageWalk::new(&call.descriptor, work.stream, span.start, blueprint);
 
     // An empty span loads a tile that it never uses.
     let mut next = Tile::new(blueprint);
@@ -232,8 +232,12 @@ fn attend<E: Float, K: Size, V: Size>(
         if comptime!(!blueprint.sparse) {
             next.load_values(value_codes, walk.block, ahead % page_tokens);
         }
+        if comptime!(blueprint.geometry.is_mfma()) {
+            // AMD's scheduler would put the loads off, to save registers.
+            sync_plane();
+        }
 
-        let mut scores = products::scores(&tile, &query_operands, &scratch, blueprint);
+        let mut scores = scores::scores(&tile, &query_operands, &scratch, blueprint);
         let scales = tile.scales_by_score(start, coded.start, coded.stop);
         softmax.make_logits(call, &mut scores, &scales, &offsets.logits, start);
         if comptime!(blueprint.sparse) {
@@ -242,7 +246,7 @@ fn attend<E: Float, K: Size, V: Size>(
                 next.load_values(value_codes, block, start % page_tokens);
             }
             if owes_values {
-                products::add_values(&tile, &weights, &scratch, &mut softmax.sums, blueprint);
+                values::add_values(&tile, &weights, &scratch, &mut softmax.sums, blueprint);
             }
             owes_values = is_needed;
             softmax.admit(&scores);
@@ -250,12 +254,12 @@ fn attend<E: Float, K: Size, V: Size>(
         } else {
             softmax.admit(&scores);
             softmax.weigh(&scores, &scales, &mut weights);
-            products::add_values(&tile, &weights, &scratch, &mut softmax.sums, blueprint);
+            values::add_values(&tile, &weights, &scratch, &mut softmax.sums, blueprint);
         }
     }
     if comptime!(blueprint.sparse) {
         if owes_values {
-            products::add_values(&next, &weights, &scratch, &mut softmax.sums, blueprint);
+            values::add_values(&next, &weights, &scratch, &mut softmax.sums, blueprint);
         }
     }
 
@@ -266,6 +270,7 @@ fn attend<E: Float, K: Size, V: Size>(
             row_start(work.exact_row, layout),
             comptime!(layout.exact_elements_per_head()),
             comptime!(blueprint.units),
+            comptime!(blueprint.geometry),
         );
     }
     epilogue::write_partials(partials, call, work, &mut scratch, &softmax, blueprint);

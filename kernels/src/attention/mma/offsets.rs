@@ -1,16 +1,17 @@
 //! Each query's logits for a page's key offset and its direction. The first can be far larger than the
 //! scores, so they are computed in f32 and not on the tensor cores.
 
-use super::{LANES, block_rows, blocks};
+use super::lanes::{fragment_column, own_row, own_share, row_sum, shares, shuffle};
+use super::{block_rows, blocks};
 use crate::attention::blueprint::Blueprint;
 use crate::attention::queries::add_dot;
-use crate::common::Quad;
 use crate::common::bits::bf16_quad;
+use crate::common::{Quad, is_within};
 use cubecl::prelude::*;
 
 #[derive(CubeType)]
 pub(super) struct Offsets {
-    /// For each of the next page's vectors, two words for every [`LANES`]th quad.
+    /// For each of the next page's vectors, two words for each of the lane's quads.
     words: Array<u32>,
     /// For the lane's own row in each block: the offset's logits, and then the direction's.
     pub logits: Array<f32>,
@@ -18,8 +19,23 @@ pub(super) struct Offsets {
     blueprint: Blueprint,
 }
 
+/// Lanes that share out a vector's quads: under MFMA those of one query, and otherwise all.
+fn readers(blueprint: Blueprint) -> usize {
+    if blueprint.geometry.is_mfma() { 4 * shares(blueprint) } else { blueprint.geometry.lanes() }
+}
+
 fn passes(blueprint: Blueprint) -> usize {
-    blueprint.spec.keys.quads().div_ceil(LANES)
+    blueprint.spec.keys.quads().div_ceil(readers(blueprint))
+}
+
+#[cube]
+fn own_quad(#[comptime] pass: usize, #[comptime] blueprint: Blueprint) -> usize {
+    let reader = if comptime!(blueprint.geometry.is_mfma()) {
+        4 * own_share(blueprint) + fragment_column(comptime!(blueprint.geometry))
+    } else {
+        UNIT_POS_X as usize
+    };
+    comptime!(pass * readers(blueprint)) + reader
 }
 
 #[cube]
@@ -42,7 +58,7 @@ impl Offsets {
             let first =
                 comptime!(spec.layout.offset_start() + index / passes * spec.layout.offset_words());
             let quad = min(
-                comptime!(index % passes * LANES) + UNIT_POS_X as usize,
+                own_quad(comptime!(index % passes), self.blueprint),
                 comptime!(spec.keys.quads() - 1),
             );
             self.words[2 * index] = pool[block + first + 2 * quad];
@@ -52,10 +68,40 @@ impl Offsets {
 
     /// Computes the logits of those last loaded.
     pub fn update_logits(&mut self, plain: &Shared<[Quad]>) {
+        if comptime!(self.blueprint.geometry.is_mfma()) {
+            self.of_own_row(plain);
+        } else {
+            self.of_every_row(plain);
+        }
+    }
+
+    fn of_own_row(&mut self, plain: &Shared<[Quad]>) {
+        let (quads, passes) = comptime!((self.blueprint.spec.keys.quads(), passes(self.blueprint)));
+        #[unroll]
+        for vector in 0..comptime!(self.blueprint.spec.page_vectors()) {
+            let mut sums = Quad::new(0.0f32);
+            #[unroll]
+            for pass in 0..passes {
+                let quad = own_quad(pass, self.blueprint);
+                let first = comptime!(2 * (vector * passes + pass));
+                if is_within(quad, quads, comptime!(readers(self.blueprint))) {
+                    sums += plain[own_row(0usize, self.blueprint) * quads + quad]
+                        * bf16_quad(self.words[first], self.words[first + 1]);
+                }
+            }
+            let sum = (sums.extract(0usize) + sums.extract(2usize))
+                + (sums.extract(1usize) + sums.extract(3usize));
+            self.logits[vector] = row_sum(sum, self.blueprint);
+        }
+    }
+
+    fn of_every_row(&mut self, plain: &Shared<[Quad]>) {
         let quads = comptime!(self.blueprint.spec.keys.quads());
         let vectors = comptime!(self.blueprint.spec.page_vectors());
         let passes = comptime!(passes(self.blueprint));
         let rows = comptime!(block_rows(self.blueprint));
+        let (geometry, lanes) =
+            comptime!((self.blueprint.geometry, self.blueprint.geometry.lanes()));
         let lane = UNIT_POS_X as usize;
         #[unroll]
         for block in 0..comptime!(if vectors > 0 { blocks(self.blueprint) } else { 0 }) {
@@ -67,7 +113,7 @@ impl Offsets {
             }
             #[unroll]
             for pass in 0..passes {
-                let quad = pass * LANES + lane;
+                let quad = pass * lanes + lane;
                 if quad < quads {
                     #[unroll]
                     for index in 0..comptime!(rows * vectors) {
@@ -85,9 +131,9 @@ impl Offsets {
             // In each round a lane keeps half of its sums and sends the other half to the lane that keeps
             // those. That leaves it with one vector of its own row, in a shuffle for each.
             #[unroll]
-            for round in 1..6usize {
+            for round in 1..comptime!(lanes.ilog2() as usize + 1) {
                 let kept = comptime!((rows * vectors) >> round);
-                let partner = comptime!(LANES >> round);
+                let partner = comptime!(lanes >> round);
                 let keeps_upper = lane & partner != 0;
                 #[unroll]
                 for index in 0..comptime!(kept.max(1)) {
@@ -97,10 +143,10 @@ impl Offsets {
                 }
             }
             if comptime!(vectors == 2) {
-                let partner = comptime!((LANES / rows / 2) as u32);
+                let partner = comptime!((lanes / rows / 2) as u32);
                 let direction = comptime!(blocks(self.blueprint) + block);
-                self.logits[direction] = plane_shuffle(dots[0], UNIT_POS_X | partner);
-                dots[0] = plane_shuffle(dots[0], UNIT_POS_X & comptime!(!partner));
+                self.logits[direction] = shuffle::<f32>(dots[0], UNIT_POS_X | partner, geometry);
+                dots[0] = shuffle::<f32>(dots[0], UNIT_POS_X & comptime!(!partner), geometry);
             }
             self.logits[block] = dots[0];
         }

@@ -1,7 +1,9 @@
 //! Asking for memory early, into the second-level cache, which takes no register and waits for nothing.
 //!
-//! CubeCL has no such hint, so it is an operation of our own, with a lowering for each of the CUDA compilers.
+//! CubeCL has no such hint, so it is an operation of our own, with a lowering for each of the CUDA compilers. AMD's
+//! cards have none.
 
+use crate::Geometry;
 use cubecl::prelude::*;
 
 /// Bytes that one hint is sure to bring.
@@ -14,11 +16,13 @@ pub(super) fn to_l2<T: Scalar>(
     first: usize,
     #[comptime] elements: usize,
     #[comptime] units: usize,
+    #[comptime] geometry: Geometry,
 ) {
     let size = T::size();
     let stride = comptime!(HINT_BYTES / size);
     #[unroll]
-    for pass in 0..comptime!(elements.div_ceil(stride * units)) {
+    for pass in 0..comptime!(if geometry.is_amd() { 0 } else { elements.div_ceil(stride * units) })
+    {
         let at = first
             + min(
                 (comptime!(pass * units) + UNIT_POS as usize % units) * stride,

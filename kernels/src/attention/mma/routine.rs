@@ -1,7 +1,7 @@
 //! The register routine, as the host sees it.
 
 use super::storing::store_and_decode_mma;
-use super::{LANES, decode_mma, key_run, registers, shared_bytes, value_run};
+use super::{decode_mma, key_run, planes, registers, shared_bytes, value_run};
 use crate::attention::blueprint::Blueprint;
 use crate::attention::routine::{
     Check, Implementation, Launch, Store, by_rows_and_tiles, is_quantized, launch_routine, require,
@@ -12,19 +12,33 @@ use crate::common::spec::Spec;
 use crate::common::{element_type, whole};
 use crate::store::launch::Source;
 use crate::store::{Phase, StoreBlueprint};
-use crate::{AttentionPlan, Capabilities, Routine};
+use crate::{AttentionPlan, Capabilities, Geometry, Routine};
 use cubecl::prelude::*;
 
 pub(in crate::attention) struct RegisterMma;
 
 pub(super) fn cube_dim(blueprint: Blueprint) -> CubeDim {
-    CubeDim::new_2d(LANES as u32, (blueprint.units / LANES) as u32)
+    CubeDim::new_2d(blueprint.geometry.lanes() as u32, planes(blueprint) as u32)
+}
+
+pub(super) fn require_geometry(device: &Capabilities) -> Check {
+    require(
+        device.geometry.is_some(),
+        "NVIDIA's m16n8k16 tensor cores, or AMD's MFMA under CubeCL's LLVM compiler",
+    )
+}
+
+/// What a plan of either routine needs.
+pub(super) fn check_fragments(Blueprint { units, tile_tokens, geometry, .. }: Blueprint) -> Check {
+    require(units.is_multiple_of(geometry.lanes()), "whole planes")?;
+    require(tile_tokens >= geometry.depth(), "a tile of at least 32 tokens on this card")?;
+    require(tile_tokens <= 64, "a tile of at most 64 tokens")
 }
 
 impl Implementation for RegisterMma {
     /// The limits on a head are those of a plane's registers, which hold its sums and queries.
     fn check_capabilities(&self, spec: Spec, device: &Capabilities) -> Check {
-        require(device.register_mma, "m16n8k16 tensor cores")?;
+        require_geometry(device)?;
         require(
             is_quantized(spec) || widest_head(spec) <= 128,
             "a head dim of at most 128 at 16 bits",
@@ -33,7 +47,7 @@ impl Implementation for RegisterMma {
     }
 
     fn check_plan(&self, blueprint: Blueprint) -> Check {
-        require(blueprint.tile_tokens <= 64, "a tile of at most 64 tokens")?;
+        check_fragments(blueprint)?;
         require(matches!(blueprint.rows, 4 | 8 | 16), "4, 8 or 16 rows")
     }
 
@@ -50,7 +64,7 @@ impl Implementation for RegisterMma {
     }
 
     fn step_tokens(&self, blueprint: Blueprint) -> usize {
-        blueprint.tile_tokens * blueprint.units / LANES
+        blueprint.tile_tokens * planes(blueprint)
     }
 
     fn store(
@@ -63,19 +77,29 @@ impl Implementation for RegisterMma {
         let fits = shared_bytes(blueprint) + store.shared_bytes() <= device.shared_bytes;
         // With it a unit takes over 128 registers, so a compute unit runs only 256.
         let is_one_wave = cubes <= device.compute_units * (256 / blueprint.units);
-        (fits && !blueprint.sparse && store.slice_quads == 1 && is_one_wave).then_some(store)
+        // Only NVIDIA's barrier is known to order a cube's stores to memory.
+        let is_ordered = !blueprint.geometry.is_mfma();
+        (fits && !blueprint.sparse && store.slice_quads == 1 && is_one_wave && is_ordered)
+            .then_some(store)
     }
 
     fn default_plans(
         &self,
         Spec { layout, .. }: Spec,
-        _: &Capabilities,
+        device: &Capabilities,
         rows: usize,
     ) -> Vec<AttentionPlan> {
         // A lane's registers hold its share of two tiles and of each row's sums. Up to 128 of them,
         // two cubes fit on a compute unit; 16 rows need more whatever the tile.
         let is_wide = layout.values().padded_dim > 128 || layout.token_bytes() > 384;
         let rows = rows.next_power_of_two().clamp(4, if is_wide { 8 } else { 16 });
+        if device.geometry.is_some_and(Geometry::is_mfma) {
+            // The tables leave an MI300 room for one cube, so that has as many planes as the registers allow.
+            let (units, tile) =
+                (if is_wide { 256 } else { 512 }, if layout.token_bytes() <= 80 { 64 } else { 32 });
+            let plan = AttentionPlan::new(Routine::RegisterMma, rows, units, tile);
+            return [32, 16, 8].map(|copies| plan.with_copies(copies)).into();
+        }
         let is_small = layout.token_bytes() <= if rows == 16 { 160 } else { 80 };
         let plan = |rows, units| {
             AttentionPlan::new(Routine::RegisterMma, rows, units, if is_small { 32 } else { 16 })

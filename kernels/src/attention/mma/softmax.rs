@@ -1,9 +1,10 @@
 //! A plane's running softmax.
 
 use super::exp::exp;
-use super::tables::{Operand, operand};
+use super::lanes::{by_sum, in_every_lane, own_row, own_share, row_max, shares};
+use super::tables::{Operand, bf16_operand};
 use super::tile::{field_words, token_of_score};
-use super::{Results, blocks, fragment_column, own_row, sums_per_block};
+use super::{Results, amd, blocks, scores_per_block, sums_per_block};
 use crate::attention::blueprint::Blueprint;
 use crate::attention::work::{Call, Work};
 use crate::attention::{MASKED, NO_LOGIT};
@@ -24,7 +25,7 @@ pub(super) struct Softmax {
     pub totals: Array<f32>,
     /// The weighted sum of their centres, if they have any.
     pub centres: Array<f32>,
-    /// As `products::add_values` lays them out.
+    /// As `values::add_values` lays them out.
     pub sums: Array<Results>,
     begins: Array<u32>,
     ends: Array<u32>,
@@ -93,7 +94,7 @@ impl Softmax {
     ) {
         let tokens = comptime!(self.blueprint.tile_tokens);
         let blocks = comptime!(blocks(self.blueprint));
-        let count = comptime!(tokens / 4);
+        let count = comptime!(scores_per_block(self.blueprint));
 
         #[unroll]
         for index in 0..comptime!(blocks * count) {
@@ -108,7 +109,7 @@ impl Softmax {
         if start < self.common_begin || start + comptime!(tokens as u32) > self.common_end {
             #[unroll]
             for index in 0..comptime!(blocks * count) {
-                let position = start + token_of_score(comptime!(index % count));
+                let position = start + token_of_score(comptime!(index % count), self.blueprint);
                 let is_seen =
                     position >= self.begins[index / count] && position < self.ends[index / count];
                 scores[index] = select(is_seen, scores[index], MASKED);
@@ -118,12 +119,24 @@ impl Softmax {
 
     /// Whether all of the plane's logits are under their rows' references plus `margin`.
     pub fn is_all_under(&self, logits: &Array<f32>, margin: f32) -> bool {
-        let mut excess = f32::new(MASKED);
-        #[unroll]
-        for block in 0..comptime!(blocks(self.blueprint)) {
-            excess = max(excess, self.largest(logits, block) - self.reference[block]);
+        let geometry = comptime!(self.blueprint.geometry);
+        if comptime!(geometry.is_mfma()) {
+            // There a maximum takes two more instructions, to quieten NaNs.
+            let count = comptime!(scores_per_block(self.blueprint));
+            let mut is_over = false.runtime();
+            #[unroll]
+            for index in 0..logits.len() {
+                is_over |= logits[index] - self.reference[index / count] >= margin;
+            }
+            in_every_lane(!is_over, geometry)
+        } else {
+            let mut excess = f32::new(MASKED);
+            #[unroll]
+            for block in 0..comptime!(blocks(self.blueprint)) {
+                excess = max(excess, self.largest(logits, block) - self.reference[block]);
+            }
+            in_every_lane(excess < margin, geometry)
         }
-        plane_all(excess < margin)
     }
 
     /// Raises the references if a tile's logits are too far above them.
@@ -145,8 +158,52 @@ impl Softmax {
         scales: &Array<u32>,
         weights: &mut Array<Operand<bf16>>,
     ) {
+        if comptime!(shares(self.blueprint) > 1) {
+            self.weigh_share(logits, scales, weights);
+        } else {
+            self.weigh_pairs(logits, scales, weights);
+        }
+    }
+
+    /// The lane's operand has zeros for the tokens of the other shares.
+    fn weigh_share(
+        &mut self,
+        logits: &Array<f32>,
+        scales: &Array<u32>,
+        weights: &mut Array<Operand<bf16>>,
+    ) {
+        let (count, registers) =
+            comptime!((scores_per_block(self.blueprint), shares(self.blueprint) / 2));
+        let share = own_share(self.blueprint);
+        let into_own_half = select(share % 2 == 0, 0x0c0c_0302u32, 0x0302_0c0cu32);
+        #[unroll]
+        for index in 0..count {
+            let weight = exp(logits[index] - self.reference[0]);
+            self.totals[0] += weight;
+            if comptime!(self.blueprint.spec.has_centres()) {
+                self.centres[0] += weight
+                    * self.centre(
+                        scales[comptime!((field_words(self.blueprint) - 1) * count + index)],
+                    );
+            }
+            let rounded = amd::round_to_high_half(weight * high_bf16(scales[index]));
+            #[unroll]
+            for register in 0..registers {
+                let choices = select(share / 2 == register, into_own_half, 0x0c0c_0c0cu32);
+                weights[index * registers + register] =
+                    Operand::<bf16>::reinterpret(amd::permute(rounded, rounded, choices));
+            }
+        }
+    }
+
+    fn weigh_pairs(
+        &mut self,
+        logits: &Array<f32>,
+        scales: &Array<u32>,
+        weights: &mut Array<Operand<bf16>>,
+    ) {
         let blocks = comptime!(blocks(self.blueprint));
-        let count = comptime!(self.blueprint.tile_tokens / 4);
+        let count = comptime!(scores_per_block(self.blueprint));
         #[unroll]
         for index in 0..comptime!(blocks * count / 2) {
             let block = comptime!(2 * index / count);
@@ -159,9 +216,10 @@ impl Softmax {
                 self.centres[block] += low * self.centre(scales[first]);
                 self.centres[block] += high * self.centre(scales[first + 1]);
             }
-            weights[index] = operand::<bf16>(
+            weights[index] = bf16_operand(
                 low * high_bf16(scales[2 * index % count]),
                 high * high_bf16(scales[2 * index % count + 1]),
+                comptime!(self.blueprint.geometry),
             );
         }
     }
@@ -176,7 +234,7 @@ impl Softmax {
     }
 
     fn largest(&self, logits: &Array<f32>, #[comptime] block: usize) -> f32 {
-        let count = comptime!(self.blueprint.tile_tokens / 4);
+        let count = comptime!(scores_per_block(self.blueprint));
         let mut largest = logits[block * count];
         #[unroll]
         for index in 1..count {
@@ -187,41 +245,17 @@ impl Softmax {
 
     fn raise(&mut self, largest: f32, #[comptime] block: usize) {
         let channels = comptime!(sums_per_block(self.blueprint));
-        let raised = row_max(max(self.reference[block], largest));
+        let raised = row_max(max(self.reference[block], largest), self.blueprint);
         let factor = exp(self.reference[block] - raised);
         self.reference[block] = raised;
         self.totals[block] *= factor;
         if comptime!(self.blueprint.spec.has_centres()) {
             self.centres[block] *= factor;
         }
-        let factors = by_column(factor);
+        let factors = by_sum(factor, comptime!(self.blueprint.geometry));
         #[unroll]
         for channel in 0..channels {
             self.sums[block * channels + channel] *= factors;
         }
     }
-}
-
-/// The sum over the four lanes of a fragment row.
-#[cube]
-pub(super) fn row_sum(value: f32) -> f32 {
-    let half = value + plane_shuffle_xor(value, 1u32);
-    half + plane_shuffle_xor(half, 2u32)
-}
-
-/// The largest over them.
-#[cube]
-pub(super) fn row_max(value: f32) -> f32 {
-    let half = max(value, plane_shuffle_xor(value, 1u32));
-    max(half, plane_shuffle_xor(half, 2u32))
-}
-
-/// Queries are the rows of the scores but the columns of the sums. From a value for each fragment
-/// row, this gives those of the two queries in the lane's sums.
-#[cube]
-pub(super) fn by_column(value: f32) -> Results {
-    let mut pair = Results::empty();
-    pair.insert(0usize, plane_shuffle(value, 8 * fragment_column() as u32));
-    pair.insert(1usize, plane_shuffle(value, 8 * fragment_column() as u32 + 4));
-    pair
 }

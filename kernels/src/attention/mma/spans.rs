@@ -1,6 +1,7 @@
 //! Dividing a stream's tiles among the planes of its splits.
 
-use super::LANES;
+use super::lanes::own_plane;
+use super::planes;
 use crate::attention::blueprint::Blueprint;
 use crate::attention::work::{Call, Span, Work, share};
 use crate::common::excess;
@@ -49,8 +50,7 @@ pub(super) fn beside_store(work: &Work, coded: &Span, #[comptime] blueprint: Blu
 
 #[cube]
 fn of_plane(begin: u32, end: u32, cube: u32, cubes: u32, #[comptime] blueprint: Blueprint) -> Span {
-    let planes = comptime!((blueprint.units / LANES) as u32);
-    // The broadcast shows the compiler that a plane's lanes all take the same branches.
-    let part = cube * planes + plane_broadcast(UNIT_POS_Y, 0u32);
+    let planes = comptime!(planes(blueprint) as u32);
+    let part = cube * planes + own_plane(comptime!(blueprint.geometry));
     share(begin, end, part, cubes * planes, comptime!(blueprint.tile_tokens as u32))
 }

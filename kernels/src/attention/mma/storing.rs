@@ -6,8 +6,7 @@
 //!
 //! They do read the balance while it may be being taken. Until then every coded key is zero, so either value will do.
 
-use super::prefetch;
-use super::{LANES, attend};
+use super::{attend, prefetch};
 use crate::attention::blueprint::Blueprint;
 use crate::attention::work::{Call, Work};
 use crate::common::tokens::{Strided, block_start, coded_end};
@@ -46,7 +45,8 @@ pub(super) fn store_and_decode_mma<E: Float, N: Size, K: Size, V: Size>(
                 &*pool,
                 block_start(page, work.stream, layout),
                 comptime!(layout.block_words()),
-                LANES,
+                comptime!(blueprint.geometry.lanes()),
+                comptime!(blueprint.geometry),
             );
         }
         append(

@@ -1,26 +1,51 @@
 //! A tile's codes and scales, in the registers of a plane.
 //!
-//! Tokens go in groups of eight, one for each column of a scores fragment. Column `2c + e` is token
-//! `4e + c` of its group, so the lanes of fragment column `c` get the scores of tokens `c` and
-//! `4 + c`, and each load of values covers four neighbouring rows.
+//! Tokens go in groups, with one for each fragment row. A product gives the lanes of column `c` the scores of `n`
+//! neighbouring rows, two on NVIDIA and four on AMD. So row `nc + e` has token `4e + c` of its group: then a column gets
+//! every fourth token, and each load of values covers four neighbouring ones.
 
-use super::{LANES, fragment_column, fragment_row, key_run, value_run};
+use super::lanes::{fragment_column, fragment_row, own_share, shares, shuffle};
+use super::{key_run, scores_per_block, value_run};
 use crate::attention::blueprint::Blueprint;
-use crate::common::codes::{load_run, run_start, take_run};
+use crate::common::codes::{Run, load_run, run_start, take_run};
 use crate::common::copy;
 use cubecl::prelude::*;
 
-/// The token of a tile behind a lane's `index`th score, which is also its `index`th value.
+/// Tokens whose scales one load brings: those of the smallest page.
+const SCALE_LANES: usize = 32;
+
+/// The token of a tile behind a lane's `index`th score.
 #[cube]
-pub(super) fn token_of_score(#[comptime] index: usize) -> u32 {
-    comptime!(4 * index as u32) + fragment_column() as u32
+pub(super) fn token_of_score(#[comptime] index: usize, #[comptime] blueprint: Blueprint) -> u32 {
+    let first = comptime!((4 * index * shares(blueprint)) as u32);
+    first + (4 * own_share(blueprint) + fragment_column(comptime!(blueprint.geometry))) as u32
+}
+
+#[cube]
+fn scale_lane(#[comptime] blueprint: Blueprint) -> u32 {
+    if comptime!(blueprint.geometry.lanes() > SCALE_LANES) {
+        UNIT_POS_X % comptime!(SCALE_LANES as u32)
+    } else {
+        UNIT_POS_X
+    }
+}
+
+/// The vector at which a lane's first run of a tile starts, unchanged. AMD's compiler must see that no later one's
+/// wraps, or it works out each address anew.
+#[cube]
+fn bounded(first: usize, #[comptime] run: Run, #[comptime] blueprint: Blueprint) -> usize {
+    if comptime!(blueprint.geometry.is_mfma()) {
+        min(first, comptime!(u32::MAX as usize - blueprint.tile_tokens * run.row_vectors()))
+    } else {
+        first
+    }
 }
 
 pub(super) fn registers(blueprint: Blueprint) -> usize {
     let tokens = blueprint.tile_tokens;
-    tokens / 8 * key_run(blueprint).words()
+    tokens / blueprint.geometry.rows() * key_run(blueprint).words()
         + tokens / 4 * value_run(blueprint).words()
-        + field_words(blueprint) * tokens.div_ceil(LANES)
+        + field_words(blueprint) * tokens.div_ceil(SCALE_LANES)
 }
 
 /// The words of a block at which the planes of corrections and of centres start, of those that it has.
@@ -50,9 +75,11 @@ impl Tile {
     pub fn new(#[comptime] blueprint: Blueprint) -> Tile {
         let tokens = comptime!(blueprint.tile_tokens);
         Tile {
-            keys: Array::new(comptime!(tokens / 8 * key_run(blueprint).words())),
+            keys: Array::new(comptime!(
+                tokens / blueprint.geometry.rows() * key_run(blueprint).words()
+            )),
             values: Array::new(comptime!(tokens / 4 * value_run(blueprint).words())),
-            scales: Array::new(comptime!(field_words(blueprint) * tokens.div_ceil(LANES))),
+            scales: Array::new(comptime!(field_words(blueprint) * tokens.div_ceil(SCALE_LANES))),
             blueprint,
         }
     }
@@ -67,29 +94,36 @@ impl Tile {
     ) {
         let spec = comptime!(self.blueprint.spec);
         let tokens = comptime!(self.blueprint.tile_tokens);
+        let geometry = comptime!(self.blueprint.geometry);
         let first_row = first_row as usize;
 
         let run = comptime!(key_run(self.blueprint));
-        let token = first_row + fragment_row() % 2 * 4 + fragment_row() / 2;
-        let first = run_start(block, token, fragment_column(), run);
+        let each = comptime!(geometry.rows() / 4);
+        let token = first_row + fragment_row(geometry) % each * 4 + fragment_row(geometry) / each;
+        let first =
+            bounded(run_start(block, token, fragment_column(geometry), run), run, self.blueprint);
         #[unroll]
-        for group in 0..comptime!(tokens / 8) {
+        for group in 0..comptime!(tokens / geometry.rows()) {
             load_run(
                 key_codes,
-                first + comptime!(8 * group * run.row_vectors()),
+                first + comptime!(geometry.rows() * group * run.row_vectors()),
                 &mut self.keys,
                 group,
                 run,
             );
         }
-        let first_scale = block + comptime!(spec.layout.scales_start()) + first_row / LANES * LANES;
+        let first_scale =
+            block + comptime!(spec.layout.scales_start()) + first_row / SCALE_LANES * SCALE_LANES;
         #[unroll]
-        for word in 0..comptime!(tokens.div_ceil(LANES)) {
-            self.scales[word] = pool[first_scale + word * LANES + UNIT_POS_X as usize];
+        for word in 0..comptime!(tokens.div_ceil(SCALE_LANES)) {
+            self.scales[word] =
+                pool[first_scale + word * SCALE_LANES + scale_lane(self.blueprint) as usize];
             #[unroll]
             for kind in 1..comptime!(field_words(self.blueprint)) {
-                let row = first_row / LANES * LANES + word * LANES + UNIT_POS_X as usize;
-                self.scales[comptime!(kind * tokens.div_ceil(LANES) + word)] =
+                let row = first_row / SCALE_LANES * SCALE_LANES
+                    + word * SCALE_LANES
+                    + scale_lane(self.blueprint) as usize;
+                self.scales[comptime!(kind * tokens.div_ceil(SCALE_LANES) + word)] =
                     pool[block + comptime!(planes(self.blueprint)[kind - 1]) + row / 2];
             }
         }
@@ -103,9 +137,11 @@ impl Tile {
         first_row: u32,
     ) {
         let tokens = comptime!(self.blueprint.tile_tokens);
+        let geometry = comptime!(self.blueprint.geometry);
         let run = comptime!(value_run(self.blueprint));
+        let token = (first_row + fragment_column(geometry) as u32) as usize;
         let first =
-            run_start(block, (first_row + token_of_score(0usize)) as usize, fragment_row(), run);
+            bounded(run_start(block, token, fragment_row(geometry), run), run, self.blueprint);
         #[unroll]
         for index in 0..comptime!(tokens / 4) {
             load_run(
@@ -130,38 +166,44 @@ impl Tile {
 
     /// This lane's run of its key in a group of tokens.
     pub fn key(&self, #[comptime] group: usize) -> Array<u32> {
-        take_run(&self.keys, fragment_column(), group, comptime!(key_run(self.blueprint)))
+        let geometry = comptime!(self.blueprint.geometry);
+        take_run(&self.keys, fragment_column(geometry), group, comptime!(key_run(self.blueprint)))
     }
 
     /// This lane's run of its `index`th value.
     pub fn value(&self, #[comptime] index: usize) -> Array<u32> {
-        take_run(&self.values, fragment_row(), index, comptime!(value_run(self.blueprint)))
+        let geometry = comptime!(self.blueprint.geometry);
+        take_run(&self.values, fragment_row(geometry), index, comptime!(value_run(self.blueprint)))
     }
 
     /// The scale word of each of this lane's scores, and then any corrections and centres, as f32. They
     /// are zero for a token outside `begin..end`, whose words may be anything, NaN included.
     pub fn scales_by_score(&self, start: u32, begin: u32, end: u32) -> Array<u32> {
         let tokens = comptime!(self.blueprint.tile_tokens);
-        let first_lane = if comptime!(tokens < LANES) {
-            start % comptime!(LANES as u32)
+        let first_lane = if comptime!(tokens < SCALE_LANES) {
+            start % comptime!(SCALE_LANES as u32)
         } else {
             0u32.runtime()
         };
         let kinds = comptime!(field_words(self.blueprint));
-        let mut by_score = Array::<u32>::new(comptime!(kinds * tokens / 4));
+        let count = comptime!(scores_per_block(self.blueprint));
+        let mut by_score = Array::<u32>::new(comptime!(kinds * count));
         #[unroll]
-        for place in 0..comptime!(kinds * tokens / 4) {
-            let kind = comptime!(place / (tokens / 4));
-            let index = comptime!(place % (tokens / 4));
-            let word = comptime!(4 * index / LANES);
-            let position = start - first_lane + comptime!((word * LANES) as u32) + UNIT_POS_X;
-            let mut own = self.scales[comptime!(kind * tokens.div_ceil(LANES) + word)];
+        for place in 0..comptime!(kinds * count) {
+            let kind = comptime!(place / count);
+            let index = comptime!(place % count);
+            let word = comptime!(4 * index * shares(self.blueprint) / SCALE_LANES);
+            let position = start - first_lane
+                + comptime!((word * SCALE_LANES) as u32)
+                + scale_lane(self.blueprint);
+            let mut own = self.scales[comptime!(kind * tokens.div_ceil(SCALE_LANES) + word)];
             if comptime!(kind > 0) {
                 own = select(UNIT_POS_X % 2 == 0, own << 16, own & 0xffff_0000u32);
             }
-            by_score[place] = plane_shuffle(
+            by_score[place] = shuffle::<u32>(
                 select(position >= begin && position < end, own, 0u32),
-                first_lane + token_of_score(index) % comptime!(LANES as u32),
+                first_lane + token_of_score(index, self.blueprint) % comptime!(SCALE_LANES as u32),
+                comptime!(self.blueprint.geometry),
             );
         }
         by_score

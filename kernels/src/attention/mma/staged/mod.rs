@@ -1,6 +1,6 @@
 //! The routine for long chunks of queries, which are bound by arithmetic and not by memory.
 //!
-//! Here the planes of a cube share the tokens and divide the rows. Each decodes 16 tokens into shared
+//! Here the planes of a cube share the tokens and divide the rows. Each decodes a slab of tokens into shared
 //! memory, already in the order of their fragments, and then all of them multiply all of those. So
 //! a code is decoded once for hundreds of rows, and the products are those of the register routine.
 
@@ -9,9 +9,11 @@ mod queries;
 pub(in crate::attention) mod routine;
 mod stage;
 
-use super::softmax::{Softmax, row_sum};
+use super::lanes::{fragment_column, fragment_row, own_plane, own_row, row_sum};
+use super::softmax::Softmax;
 use super::tile::Tile;
-use super::{LANES, blocks, fragment_column, fragment_row, own_row, sums_per_block, tables};
+use super::values::sum_of_channel;
+use super::{blocks, planes, sums_per_block, tables};
 use crate::attention::blueprint::Blueprint;
 use crate::attention::work::{Call, Work, share};
 use crate::common::tokens::{Strided, block_start};
@@ -19,15 +21,11 @@ use crate::common::{Quad, copy};
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 use offsets::OffsetLogits;
-use stage::{SLAB_TOKENS, Stage};
+use stage::{Stage, slab_tokens};
 
 /// The blueprint with the rows of one plane.
 fn of_plane(cube: Blueprint) -> Blueprint {
     Blueprint { rows: cube.rows / planes(cube), ..cube }
-}
-
-fn planes(blueprint: Blueprint) -> usize {
-    blueprint.units / LANES
 }
 
 fn shared_bytes(cube: Blueprint) -> usize {
@@ -63,7 +61,7 @@ fn decode_staged<E: Float, K: Size, V: Size, N: Size>(
     let layout = comptime!(blueprint.spec.layout);
     let page_tokens = comptime!(layout.page_tokens() as u32);
     let tokens = comptime!(blueprint.tile_tokens as u32);
-    let stage_tokens = comptime!((planes(blueprint) * SLAB_TOKENS) as u32);
+    let stage_tokens = comptime!((planes(blueprint) * slab_tokens(blueprint)) as u32);
 
     let tiles = comptime!((stage_tokens / tokens) as usize);
 
@@ -71,7 +69,7 @@ fn decode_staged<E: Float, K: Size, V: Size, N: Size>(
     let end = whole.coded_end(call, comptime!(cube.rows - 1), layout);
     let begin = whole.coded_start(call, 0usize, layout);
     let span = share(begin, end, whole.split, whole.splits, stage_tokens);
-    let plane = plane_broadcast(UNIT_POS_Y, 0u32);
+    let plane = own_plane(comptime!(blueprint.geometry));
     let work = whole.skip_rows(plane * comptime!(blueprint.rows as u32));
 
     let mut pair_tables =
@@ -84,7 +82,7 @@ fn decode_staged<E: Float, K: Size, V: Size, N: Size>(
     let mut offsets = OffsetLogits::new(comptime!(offsets::terms(element)), blueprint);
 
     // Codes are loaded a stage ahead, and page ids two.
-    let mut position = span.start + plane * comptime!(SLAB_TOKENS as u32);
+    let mut position = span.start + plane * comptime!(slab_tokens(blueprint) as u32);
     let mut slab = Tile::new(comptime!(stage::of_slab(blueprint)));
     let block = block_start(
         call.descriptor.page(work.stream, position as usize, layout),
@@ -141,33 +139,41 @@ fn write_partials(
     #[comptime] blueprint: Blueprint,
 ) {
     let spec = comptime!(blueprint.spec);
-    let channels = comptime!(sums_per_block(blueprint));
+    let (geometry, channels) = comptime!((blueprint.geometry, sums_per_block(blueprint)));
     #[unroll]
     for block in 0..comptime!(blocks(blueprint)) {
-        let mut stats = Quad::new(row_sum(softmax.totals[block]));
+        let mut stats = Quad::new(row_sum(softmax.totals[block], blueprint));
         stats.insert(0usize, softmax.reference[block]);
         if comptime!(spec.has_centres()) {
-            stats.insert(2usize, row_sum(softmax.centres[block]));
+            stats.insert(2usize, row_sum(softmax.centres[block], blueprint));
         }
         let row = own_row(block, blueprint);
-        if fragment_column() == 0 && work.has_row(call, row) {
+        if fragment_column(geometry) == 0 && work.has_row(call, row) {
             partials[work.partial_start(call, row, spec) / 4 + comptime!(spec.values.quads())] =
                 stats;
         }
+        // A lane has a quarter of its own row under MFMA, and otherwise an eighth of two rows.
+        let is_mfma = comptime!(geometry.is_mfma());
+        let (queries, channels) =
+            comptime!(if is_mfma { (1usize, 2 * channels) } else { (2, channels) });
+        let part = if is_mfma { fragment_column(geometry) } else { fragment_row(geometry) };
         #[unroll]
-        for query in 0..2usize {
-            let row = 8 * block + 2 * fragment_column() + query;
+        for query in 0..queries {
+            let row = if is_mfma { row } else { 8 * block + 2 * fragment_column(geometry) + query };
             if work.has_row(call, row) {
-                let first = (work.partial_start(call, row, spec) + fragment_row() * channels) / 4;
+                let first = (work.partial_start(call, row, spec) + part * channels) / 4;
                 #[unroll]
                 for quad in 0..comptime!(channels / 4) {
                     let mut sums = Quad::empty();
                     #[unroll]
                     for within in 0..4usize {
-                        sums.insert(
-                            within,
-                            softmax.sums[block * channels + 4 * quad + within].extract(query),
-                        );
+                        let channel = comptime!(4 * quad + within);
+                        let sum = if is_mfma {
+                            sum_of_channel(&softmax.sums, block, channel, blueprint)
+                        } else {
+                            softmax.sums[block * channels + channel].extract(query)
+                        };
+                        sums.insert(within, sum);
                     }
                     partials[first + quad] = sums;
                 }

@@ -3,11 +3,12 @@
 //! They can be far larger than the scores, so nothing may be rounded. An offset is bf16 as it is,
 //! and a query is the sum of up to three.
 
-use super::planes;
+use crate::Geometry;
 use crate::attention::blueprint::Blueprint;
+use crate::attention::mma::lanes::{fragment_column, fragment_row, own_row};
 use crate::attention::mma::products::accumulate;
-use crate::attention::mma::tables::{Operand, operand};
-use crate::attention::mma::{Results, blocks, fragment_column, fragment_row, own_row};
+use crate::attention::mma::tables::{Operand, bf16_operand};
+use crate::attention::mma::{Results, blocks, planes};
 use crate::attention::work::{Call, Work};
 use crate::common::bits::{high_bf16, low_bf16};
 use crate::common::rotation::SEGMENT_QUADS;
@@ -17,10 +18,9 @@ use cubecl::ir::FloatKind;
 use cubecl::prelude::*;
 use half::bf16;
 
-/// Vectors whose logits are computed at once, eight to a product: some pages' offsets, and then any
+/// Vectors whose logits are computed at once, a group to a product: some pages' offsets, and then any
 /// directions.
 const VECTORS: usize = 32;
-const GROUPS: usize = VECTORS / 8;
 
 /// The bf16 values that add up to any one of this type.
 pub(super) fn terms(element: ElemType) -> usize {
@@ -94,34 +94,36 @@ impl OffsetLogits {
     ) {
         let blueprint = comptime!(self.blueprint);
         let layout = comptime!(blueprint.spec.layout);
+        let geometry = comptime!(blueprint.geometry);
+        let (rows, groups) = comptime!((geometry.rows(), VECTORS / geometry.rows()));
         let width = K::value();
-        let mut starts = Array::<usize>::new(GROUPS);
+        let mut starts = Array::<usize>::new(groups);
         #[unroll]
-        for group in 0..GROUPS {
+        for group in 0..groups {
             let (vector, first) = comptime!((
-                8 * group / pages_at_once(blueprint),
-                8 * group % pages_at_once(blueprint)
+                rows * group / pages_at_once(blueprint),
+                rows * group % pages_at_once(blueprint)
             ));
-            let ahead = (first + fragment_row()) * comptime!(layout.page_tokens());
+            let ahead = (first + fragment_row(geometry)) * comptime!(layout.page_tokens());
             let id = call.descriptor.page(work.stream, position as usize + ahead, layout);
             starts[group] = block_start(id, work.stream, layout)
                 + comptime!(layout.offset_start() + vector * layout.offset_words());
         }
         sync_plane();
         // Unrolled, these loops would have their addresses kept in the hot loop's registers.
-        for fragment in 0..opaque(comptime!(blocks(blueprint) / 2)) {
-            let row = 16 * fragment + fragment_row();
-            let mut sums = Array::<Results>::new(comptime!(2 * GROUPS));
+        for fragment in 0..opaque(comptime!(blueprint.rows / 16)) {
+            let row = 16 * fragment + fragment_row(geometry);
+            let mut sums = Array::<Results>::new(comptime!(2 * groups));
             #[unroll]
-            for index in 0..comptime!(2 * GROUPS) {
+            for index in 0..comptime!(2 * groups) {
                 sums[index] = Results::new(0.0f32);
             }
             // The time is in the number of loads, so a lane takes two quads at once.
             for segment in 0..opaque(comptime!(layout.keys().segments())) {
-                let quad = SEGMENT_QUADS * segment + 2 * fragment_column();
-                let mut words = Array::<u32>::new(comptime!(4 * GROUPS));
+                let quad = SEGMENT_QUADS * segment + 2 * fragment_column(geometry);
+                let mut words = Array::<u32>::new(comptime!(4 * groups));
                 #[unroll]
-                for load in 0..comptime!(4 * GROUPS / width) {
+                for load in 0..comptime!(4 * groups / width) {
                     let (group, word) = comptime!((load * width / 4, load * width % 4));
                     let vector = pool[(starts[group] + 2 * quad + word) / width];
                     #[unroll]
@@ -131,27 +133,37 @@ impl OffsetLogits {
                 }
                 #[unroll]
                 for step in 0..2usize {
-                    let mut rest = Array::<Quad>::new(2usize);
-                    rest[0] = work.query(queries, call, row, quad + step, layout);
-                    rest[1] = work.query(queries, call, row + 8, quad + step, layout);
+                    let mut rest = Array::<Quad>::new(comptime!(16 / rows));
+                    #[unroll]
+                    for index in 0..comptime!(16 / rows) {
+                        rest[index] =
+                            work.query(queries, call, row + index * rows, quad + step, layout);
+                    }
                     #[unroll]
                     for _ in 0..comptime!(self.terms) {
-                        let term = take_term(&mut rest);
+                        let term = take_term(&mut rest, geometry);
                         #[unroll]
-                        for group in 0..GROUPS {
+                        for group in 0..groups {
                             let mut offset = Array::<Operand<bf16>>::new(2usize);
                             offset[0] = Operand::<bf16>::reinterpret(words[4 * group + 2 * step]);
                             offset[1] =
                                 Operand::<bf16>::reinterpret(words[4 * group + 2 * step + 1]);
-                            accumulate(&term, &offset, &mut sums, comptime!(2 * group));
+                            accumulate(&term, &offset, &mut sums, comptime!(2 * group), geometry);
                         }
                     }
                 }
             }
             #[unroll]
-            for index in 0..comptime!(4 * GROUPS) {
-                let vector = comptime!(index / 4 * 8 + index % 2) + 2 * fragment_column();
-                let at = self.index_of(vector, row + comptime!(index / 2 % 2 * 8));
+            for index in 0..comptime!(4 * groups) {
+                let at = if comptime!(geometry.is_mfma()) {
+                    let query =
+                        16 * fragment + 4 * fragment_column(geometry) + comptime!(index % 4);
+                    self.index_of(comptime!(index / 4 * 16) + fragment_row(geometry), query)
+                } else {
+                    let vector =
+                        comptime!(index / 4 * 8 + index % 2) + 2 * fragment_column(geometry);
+                    self.index_of(vector, row + comptime!(index / 2 % 2 * 8))
+                };
                 self.logits[at] = sums[index / 2].extract(comptime!(index % 2)) * call.scale;
             }
         }
@@ -182,19 +194,21 @@ impl OffsetLogits {
     }
 }
 
-/// The A operand nearest to a quad of two rows, which keep what is left of them.
+/// The A operand nearest to a quad of each of a lane's rows, which keep what is left of them.
 #[cube]
-fn take_term(rows: &mut Array<Quad>) -> Array<Operand<bf16>> {
-    let mut term = Array::<Operand<bf16>>::new(4usize);
+fn take_term(rows: &mut Array<Quad>, #[comptime] geometry: Geometry) -> Array<Operand<bf16>> {
+    let count = rows.len();
+    let mut term = Array::<Operand<bf16>>::new(comptime!(2 * count));
     #[unroll]
-    for register in 0..4usize {
-        let first = comptime!(register / 2 * 2);
-        let mut rest = rows[register % 2];
-        term[register] = operand::<bf16>(rest.extract(first), rest.extract(comptime!(first + 1)));
+    for register in 0..comptime!(2 * count) {
+        let first = comptime!(register / count * 2);
+        let mut rest = rows[register % count];
+        term[register] =
+            bf16_operand(rest.extract(first), rest.extract(comptime!(first + 1)), geometry);
         let taken = u32::reinterpret(term[register]);
         rest.insert(first, rest.extract(first) - low_bf16(taken));
         rest.insert(comptime!(first + 1), rest.extract(comptime!(first + 1)) - high_bf16(taken));
-        rows[register % 2] = rest;
+        rows[register % count] = rest;
     }
     term
 }

@@ -1,8 +1,9 @@
-//! A plane's queries, balanced and rotated with a segment in each lane of their fragment row.
+//! A plane's queries, balanced and rotated with a segment in each of four neighbouring lanes.
 
 use crate::attention::blueprint::Blueprint;
-use crate::attention::mma::products::QueryOperands;
-use crate::attention::mma::{blocks, fragment_column, own_row};
+use crate::attention::mma::blocks;
+use crate::attention::mma::lanes::fragment_row;
+use crate::attention::mma::scores::QueryOperands;
 use crate::attention::work::{Call, Work};
 use crate::common::Quad;
 use crate::common::rotation::{Exchange, Rotator, SEGMENT_QUADS, quad_of, set_quad};
@@ -22,7 +23,9 @@ pub(super) fn load<E: Float, N: Size>(
     #[comptime] blueprint: Blueprint,
 ) -> QueryOperands {
     let side = comptime!(blueprint.spec.keys);
-    let rotator = Rotator::new(constants, fragment_column(), side);
+    let geometry = comptime!(blueprint.geometry);
+    let segment = UNIT_POS_X as usize % 4;
+    let rotator = Rotator::new(constants, segment, side);
     let mut exchange = Exchange::over(scratch.clone(), comptime!(blueprint.units));
     let mut operands = QueryOperands::new(blueprint);
     let scratch_row = UNIT_POS as usize / 4;
@@ -35,7 +38,7 @@ pub(super) fn load<E: Float, N: Size>(
             let query = work.query(
                 queries,
                 call,
-                own_row(block, blueprint),
+                comptime!(geometry.rows() * block) + UNIT_POS_X as usize / 4,
                 column,
                 comptime!(blueprint.spec.layout),
             );
@@ -60,15 +63,20 @@ pub(super) fn load<E: Float, N: Size>(
             rotator.finish_forward(&mut channels, &exchange);
         }
         sync_cube();
-        if fragment_column() < comptime!(side.part.segments()) {
-            let first = scratch_row * comptime!(side.quads()) + fragment_column() * SEGMENT_QUADS;
+        if segment < comptime!(side.part.segments()) {
+            let first = scratch_row * comptime!(side.quads()) + segment * SEGMENT_QUADS;
             #[unroll]
             for quad in 0..SEGMENT_QUADS {
                 scratch[first + quad] = quad_of(&channels, quad);
             }
         }
         sync_cube();
-        operands.fill(&*scratch, scratch_row, block);
+        let own_row = if comptime!(geometry.is_mfma()) {
+            16 * UNIT_POS_Y as usize + fragment_row(geometry)
+        } else {
+            scratch_row
+        };
+        operands.fill(&*scratch, own_row, block);
     }
     operands
 }

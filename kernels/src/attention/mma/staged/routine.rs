@@ -1,32 +1,35 @@
 //! The staged routine, as the host sees it.
 
-use super::stage::SLAB_TOKENS;
 use super::{decode_staged, registers, shared_bytes};
 use crate::attention::blueprint::Blueprint;
-use crate::attention::mma::routine::cube_dim;
-use crate::attention::mma::{LANES, key_run, value_run};
+use crate::attention::mma::routine::{check_fragments, cube_dim, require_geometry};
+use crate::attention::mma::{key_run, planes, value_run};
 use crate::attention::routine::{
     Check, Implementation, Launch, UNITS, launch_routine, require, require_matrix_products,
 };
 use crate::common::codes::Run;
 use crate::common::element_type;
 use crate::common::spec::Spec;
-use crate::{AttentionPlan, Capabilities, Routine, vary};
+use crate::{AttentionPlan, Capabilities, Geometry, Routine, vary};
 
 pub(in crate::attention) struct StagedMma;
 
 impl Implementation for StagedMma {
     fn check_capabilities(&self, spec: Spec, device: &Capabilities) -> Check {
-        require(device.register_mma, "m16n8k16 tensor cores")?;
+        require_geometry(device)?;
         require_matrix_products(spec, device, 128, "a head dim of at most 128")
     }
 
-    fn check_plan(&self, Blueprint { rows, units, tile_tokens, .. }: Blueprint) -> Check {
-        require(tile_tokens <= 64, "a tile of at most 64 tokens")?;
-        require(rows == units / 2 || rows == units, "16 or 32 rows for each plane")?;
+    fn check_plan(&self, blueprint: Blueprint) -> Check {
+        check_fragments(blueprint)?;
+        let planes = planes(blueprint);
         require(
-            (units / LANES * SLAB_TOKENS).is_multiple_of(tile_tokens),
-            "a tile that divides 16 tokens for each plane",
+            [16 * planes, 32 * planes].contains(&blueprint.rows),
+            "16 or 32 rows for each plane",
+        )?;
+        require(
+            (planes * blueprint.geometry.depth()).is_multiple_of(blueprint.tile_tokens),
+            "a tile that divides the tokens that the planes decode at once",
         )
     }
 
@@ -46,16 +49,18 @@ impl Implementation for StagedMma {
         blueprint.units
     }
 
-    fn default_plans(&self, _: Spec, _: &Capabilities, _: usize) -> Vec<AttentionPlan> {
-        [32, 8]
-            .map(|copies| AttentionPlan::new(Routine::StagedMma, 128, 256, 32).with_copies(copies))
-            .into()
+    fn default_plans(&self, _: Spec, device: &Capabilities, _: usize) -> Vec<AttentionPlan> {
+        let copies: &[usize] =
+            if device.geometry.is_some_and(Geometry::is_mfma) { &[32, 8, 4] } else { &[32, 8] };
+        let plan = AttentionPlan::new(Routine::StagedMma, 128, 256, 32);
+        copies.iter().map(|&copies| plan.with_copies(copies)).collect()
     }
 
     fn plan_space(&self, start: AttentionPlan, _: usize) -> Vec<AttentionPlan> {
         let mut plans = vec![start];
         vary(&mut plans, &UNITS, |plan, units| plan.units = units);
-        vary(&mut plans, &[16, 32], |plan, plane_rows| plan.rows = plane_rows * plan.units / LANES);
+        // Two of these are 16 and 32 rows for each plane, whatever its width.
+        vary(&mut plans, &[4, 2, 1], |plan, row_units| plan.rows = plan.units / row_units);
         vary(&mut plans, &[16, 32, 64], |plan, tokens| plan.tile_tokens = tokens);
         plans
     }

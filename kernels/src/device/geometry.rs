@@ -1,0 +1,89 @@
+//! The matrix instructions that a device has, for the routines that feed them from registers.
+
+use crate::common::element_type;
+use cubecl::cmma::MatrixLayout;
+use cubecl::features::MmaConfig;
+use cubecl::prelude::*;
+use turboquant_core::Precision;
+
+/// How the lanes of a plane hold the fragments of a 16-bit matrix product.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Geometry {
+    /// NVIDIA's `m16n8k16`, in 32 lanes.
+    #[default]
+    Mma,
+    /// The same, made of plain arithmetic in each half of an AMD wave. It is slow, and only for tests.
+    EmulatedMma,
+    /// AMD's MFMA `16x16x16`, in 64 lanes: MI200 and MI300.
+    Mfma16,
+    /// MFMA `16x16x32`: MI350 and MI355.
+    Mfma32,
+}
+
+impl Geometry {
+    pub(crate) fn of(client: &Client) -> Option<Self> {
+        if has_mma(client) { Some(Self::Mma) } else { mfma_of(client) }
+    }
+
+    pub(crate) fn is_mfma(self) -> bool {
+        matches!(self, Self::Mfma16 | Self::Mfma32)
+    }
+
+    pub(crate) fn is_amd(self) -> bool {
+        self != Self::Mma
+    }
+
+    pub(crate) fn lanes(self) -> usize {
+        4 * self.rows()
+    }
+
+    /// The lanes are so many rows of four columns.
+    pub(crate) fn rows(self) -> usize {
+        if self.is_mfma() { 16 } else { 8 }
+    }
+
+    /// Terms that a product sums.
+    pub(crate) fn depth(self) -> usize {
+        if self == Self::Mfma32 { 32 } else { 16 }
+    }
+
+    /// The 32-bit registers of a compute unit that has it.
+    pub fn registers(self) -> usize {
+        if self.is_amd() { 1 << 17 } else { 1 << 16 }
+    }
+}
+
+fn has_mma(client: &Client) -> bool {
+    let has_product = |operands| {
+        let (operands, cd_type) = (element_type(operands), element_type(Precision::F32));
+        let product = MmaConfig { a_type: operands, b_type: operands, cd_type, m: 16, n: 8, k: 16 };
+        client.features().matmul.mma.contains(&product)
+    };
+    let fragments = &client.target_properties().mma;
+    has_product(Precision::F16)
+        && has_product(Precision::Bf16)
+        && fragments.const_plane_size == 32
+        && fragments.register_layout_a == MatrixLayout::RowMajor
+        && fragments.register_layout_b == MatrixLayout::ColMajor
+        && fragments.register_layout_acc == MatrixLayout::RowMajor
+        && fragments.register_duplication_a == 1
+}
+
+/// CubeCL has no feature for MFMA. LLVM ends the process at an intrinsic that the card lacks, so only the cards named
+/// here get one, and only under that compiler.
+#[cfg(feature = "hip")]
+fn mfma_of(client: &Client) -> Option<Geometry> {
+    use cubecl::hip::compiler::HipBackend;
+    let target = client.properties().identity.fingerprint.strip_prefix("hip-kernel_")?;
+    let geometry = match cubecl_ir::amd::GfxArch::parse(target).name() {
+        "gfx90a" | "gfx942" => Geometry::Mfma16,
+        "gfx950" => Geometry::Mfma32,
+        _ => return None,
+    };
+    (HipBackend::default() == HipBackend::Llvm).then_some(geometry)
+}
+
+#[cfg(not(feature = "hip"))]
+fn mfma_of(_: &Client) -> Option<Geometry> {
+    None
+}
