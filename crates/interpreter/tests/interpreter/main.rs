@@ -49,6 +49,7 @@ fn main() -> io::Result<ExitCode> {
     }
     let _library = stand_in_for_hip()?;
     let wants_all = env::var_os("TURBOQUANT_TEST_INTERPRETED").is_some();
+    let clients = [0, 1, 2].map(|card| open(card).device.client());
     let mut left_out = FEW.to_vec();
     // Each card compiles on a thread of its own, so they take turns.
     for case in Case::all() {
@@ -59,7 +60,7 @@ fn main() -> io::Result<ExitCode> {
                 if (wants_all || FEW.contains(&&*name))
                     && !(is_emulated && routine == Routine::Portable)
                 {
-                    let mut subject = GpuSubject::new(open(card).device.client(), routine);
+                    let mut subject = GpuSubject::new(clients[card].clone(), routine);
                     subject.has_emulated_mma = is_emulated;
                     add_case(&mut suite, name, subject, case.clone());
                 }
@@ -69,7 +70,7 @@ fn main() -> io::Result<ExitCode> {
     assert!(left_out.is_empty(), "there are no such cases: {left_out:?}");
     for (label, card, _) in DEVICES.into_iter().take(if wants_all { 2 } else { 0 }) {
         for plan in other_plans() {
-            let mut subject = GpuSubject::new(open(card).device.client(), plan.routine);
+            let mut subject = GpuSubject::new(clients[card].clone(), plan.routine);
             subject.plan = Some(plan);
             add_case(
                 &mut suite,

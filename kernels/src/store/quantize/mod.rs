@@ -6,7 +6,7 @@ mod sums;
 
 use super::StoreBlueprint;
 use super::header::Header;
-use crate::common::bits::round_to_bf16;
+use crate::common::bits::{magnitude_bits, round_to_bf16};
 use crate::common::projection::projection_quad;
 use crate::common::rotation::{Exchange, Rotator, quad_of};
 use crate::common::spec::{Coding, SideSpec, Spec};
@@ -194,6 +194,14 @@ impl Quantizer {
         }
         if comptime!(spec.is_qjl()) {
             second = self.add_signs(&*channels, &mut words, constants, target, spec);
+        }
+        if comptime!(spec.part.codec.is_rotated()) {
+            // The sign of a NaN depends on the order of operands, and so would its code.
+            let is_finite = magnitude_bits(norm) < comptime!(f32::INFINITY.to_bits());
+            #[unroll]
+            for word in 0..words.len() {
+                words[word] = select(is_finite, words[word], 0u32);
+            }
         }
         if target.active {
             self.partials[FIRST_WORD * units + unit] = words[0];

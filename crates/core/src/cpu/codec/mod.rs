@@ -46,6 +46,16 @@ pub(super) struct VectorCodec {
     coder: Coder,
 }
 
+/// Rows of codes that each name a point of a table.
+#[derive(Clone, Copy)]
+pub(super) struct PairCodes<'a> {
+    pub points: &'a [[f32; 2]; 256],
+    pub bits: usize,
+    /// From the first row to the end of its block.
+    pub rows: &'a [u8],
+    pub row_bytes: usize,
+}
+
 impl VectorCodec {
     pub fn new(layout: &Layout, side: Side) -> Self {
         let (part, format) = (layout.side(side), layout.format());
@@ -166,6 +176,15 @@ impl VectorCodec {
         for (row, scale) in (first_row..).zip(scales) {
             *scale = field.map_or(1.0, |field| read(field, block, row));
         }
+    }
+
+    /// Those of `block` from `first_row`, if a look-up is all that [`decode`](Self::decode) does.
+    #[inline(always)]
+    pub fn pair_codes<'a>(&self, block: &'a [u32], first_row: usize) -> Option<PairCodes<'a>> {
+        let Coder::Table(table) = self.coder else { return None };
+        let SideLayout { codec, row_bytes, codes_start, .. } = self.part;
+        let rows = &bytemuck::cast_slice(block)[4 * codes_start + first_row * row_bytes..];
+        Some(PairCodes { points: table.points(), bits: codec.code_bits(), rows, row_bytes })
     }
 
     /// Decodes consecutive tokens of `block` from `first_row`, still rotated and without their

@@ -57,9 +57,7 @@ fn decode_bytes(bytes: &[u8], points: &[[f32; 2]; 256], vector: &mut [f32]) {
 #[inline(always)]
 fn decode_pairs<const BITS: usize>(bytes: &[u8], points: &[[f32; 2]; 256], vector: &mut [f32]) {
     for (values, group) in vector.as_chunks_mut::<16>().0.iter_mut().zip(bytes.chunks_exact(BITS)) {
-        let mut packed = [0; 8];
-        packed[..BITS].copy_from_slice(group);
-        let packed = u64::from_le_bytes(packed);
+        let packed = group.iter().rfold(0, |packed, &byte| packed << 8 | u64::from(byte));
         for (index, pair) in values.as_chunks_mut::<2>().0.iter_mut().enumerate() {
             *pair = points[(packed >> (index * BITS)) as usize % (1 << BITS)];
         }

@@ -1,10 +1,13 @@
 //! Attention over the codes, a tile at a time, and then over the exact tokens.
 
+mod code_pass;
+mod pairs;
+
 use super::simd::{self, ROWS};
 use super::{Buffers, Chunk, Engine, Originals, widen_into};
-use crate::codebook::unpack_bf16;
-use crate::{Element, NO_LOGIT, QueryShape, Side, SparseValues};
-use pulp::{Arch, Simd, WithSimd};
+use crate::{Element, NO_LOGIT, QueryShape, Side, SparseValues, StepSequence};
+use code_pass::CodePass;
+use pulp::Arch;
 use rayon::prelude::*;
 use std::ops::Range;
 
@@ -135,7 +138,7 @@ impl Engine {
                 if queries.sparse_values.is_some() {
                     self.start_at_sinks(&originals, &mut block);
                 }
-                let mut partial = self.attend_codes(cache, &block);
+                let mut partial = self.attend_codes(cache.pool, cache.sequences, &block);
                 self.attend_exact(&originals, &block, &mut partial);
                 partial
             })
@@ -206,14 +209,15 @@ impl Engine {
         }
     }
 
-    /// The result is in the model's basis.
-    fn attend_codes<E: Element>(&self, cache: &Buffers<E>, block: &RowBlock) -> Partial {
+    /// The result is in the model's basis. It is not generic, so it is optimized with this crate whatever calls it.
+    fn attend_codes(&self, pool: &[u32], sequences: &[StepSequence], block: &RowBlock) -> Partial {
         let (rows, dim) = (block.visible.len(), self.values.part.padded_dim);
         let most_visible = block.visible.iter().copied().max().unwrap_or(0);
         let coded = self.layout.coded_seen(block.visible[0]).start
             ..self.layout.coded_seen(most_visible).end;
-        let pass =
-            |positions| Arch::new().dispatch(CodePass { engine: self, cache, block, positions });
+        let pass = |positions| {
+            Arch::new().dispatch(CodePass { engine: self, pool, sequences, block, positions })
+        };
         let mut merged = if rows == ROWS_PER_TASK || coded.len() <= TOKENS_PER_TASK {
             pass(coded)
         } else {
@@ -256,116 +260,4 @@ impl Engine {
 /// Where a stream's query row lies in a `[sequences, heads, tokens]` tensor.
 fn tensor_row(shape: QueryShape, stream: usize, row: usize) -> usize {
     (stream * shape.group + row % shape.group) * shape.tokens + row / shape.group
-}
-
-/// One block of rows over a range of coded positions.
-struct CodePass<'a, E> {
-    engine: &'a Engine,
-    cache: &'a Buffers<'a, E>,
-    block: &'a RowBlock,
-    positions: Range<usize>,
-}
-
-impl<E> WithSimd for CodePass<'_, E> {
-    type Output = Partial;
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) -> Partial {
-        let Self { engine, cache, block, positions } = self;
-        let layout = &engine.layout;
-        let (key_dim, value_dim) = (layout.keys().padded_dim, layout.values().padded_dim);
-        let rows = block.visible.len();
-        let mut partial = Partial::new(&block.floors, value_dim);
-        let mut storage = Vec::new();
-        let buffers = simd::aligned(&mut storage, (TILE + rows) * key_dim + TILE * value_dim);
-        let (rotated, tiles) = buffers.split_at_mut(rows * key_dim);
-        let (keys, values) = tiles.split_at_mut(TILE * key_dim);
-        rotated.copy_from_slice(&block.rotated);
-        // The page's offset and then its direction, and each group of rows' logits for the two.
-        let mut header = vec![0.0; 2 * key_dim];
-        let mut header_logits = vec![[[0.0; ROWS]; 2]; rows / ROWS];
-
-        let mut start = positions.start;
-        while start < positions.end {
-            let tokens = (TILE - start % TILE).min(positions.end - start);
-            let words = engine.block(cache, block.stream, start);
-            let first_row = start % layout.page_tokens();
-            if first_row == 0 || start == positions.start {
-                let stored = &words[layout.offset_start()..]
-                    [..layout.offset_words() + layout.direction_words()];
-                for (pair, &word) in header.as_chunks_mut::<2>().0.iter_mut().zip(stored) {
-                    *pair = unpack_bf16(word);
-                }
-                for (logits, queries) in
-                    header_logits.iter_mut().zip(block.plain.chunks(ROWS * key_dim))
-                {
-                    *logits = simd::dots(simd, queries, header.split_at(key_dim).into());
-                }
-            }
-            let (mut key_scales, mut value_scales) = ([0.0; TILE], [0.0; TILE]);
-            engine.keys.scales(words, first_row, &mut key_scales[..tokens]);
-            engine.values.scales(words, first_row, &mut value_scales[..tokens]);
-            let mut corrections = [0.0; TILE];
-            for (row, correction) in (first_row..).zip(&mut corrections[..tokens]) {
-                *correction = engine.keys.correction(words, row);
-            }
-            engine.keys.decode(words, first_row, &mut keys[..tokens * key_dim]);
-            let mut has_values = false;
-
-            for (group, queries) in rotated.chunks_exact(ROWS * key_dim).enumerate() {
-                let mut weights = [[f32::NEG_INFINITY; TILE]; ROWS];
-                // After an odd token comes an earlier tile's key, whose logit is masked below.
-                for (pair, both) in
-                    keys.chunks_exact(2 * key_dim).take(tokens.div_ceil(2)).enumerate()
-                {
-                    let dots = simd::dots(simd, queries, [&both[..key_dim], &both[key_dim..]]);
-                    for row in 0..ROWS {
-                        weights[row][2 * pair] = dots[0][row];
-                        weights[row][2 * pair + 1] = dots[1][row];
-                    }
-                }
-                let [offsets, directions] = header_logits[group];
-                for (row, logits) in weights.iter_mut().enumerate() {
-                    for ((logit, scale), correction) in
-                        logits.iter_mut().zip(key_scales).zip(corrections)
-                    {
-                        *logit = *logit * scale + correction * directions[row] + offsets[row];
-                    }
-                }
-                let mut needs_values = false;
-                for (index, logits) in weights.iter_mut().enumerate() {
-                    let row = group * ROWS + index;
-                    let coded = layout.coded_seen(block.visible[row]);
-                    let [behind, seen] =
-                        [coded.start, coded.end].map(|edge| edge.saturating_sub(start).min(tokens));
-                    if block.soft_cap.is_some() {
-                        logits.iter_mut().for_each(|logit| *logit = block.capped(*logit));
-                    }
-                    logits[..behind].fill(f32::NEG_INFINITY);
-                    logits[seen..].fill(f32::NEG_INFINITY);
-                    let largest = simd::max(simd, logits);
-                    let is_negligible = largest - partial.max[row] < block.negligible;
-                    needs_values |= seen > behind && !is_negligible;
-                    partial.raise(row, largest);
-                    for logit in logits.iter_mut() {
-                        *logit = simd::exp(*logit - partial.max[row]);
-                    }
-                    partial.total[row] += simd::sum(simd, logits);
-                    for (weight, scale) in logits[..seen].iter_mut().zip(value_scales) {
-                        *weight *= scale;
-                    }
-                }
-                if !needs_values {
-                    continue;
-                }
-                if !std::mem::replace(&mut has_values, true) {
-                    engine.values.decode(words, first_row, &mut values[..tokens * value_dim]);
-                }
-                let sums = &mut partial.sums[group * ROWS * value_dim..][..ROWS * value_dim];
-                simd::accumulate(simd, &weights, &values[..tokens * value_dim], sums);
-            }
-            start += tokens;
-        }
-        partial
-    }
 }
