@@ -31,6 +31,9 @@ pub struct Kernel {
     pub(crate) target: Target,
     #[cfg_attr(not(feature = "hip"), allow(dead_code, reason = "only AMD's loops are counted"))]
     pub(crate) layout: Layout,
+    /// In one step of a cube, if it has a plan.
+    #[cfg_attr(not(feature = "hip"), allow(dead_code, reason = "the same"))]
+    pub(crate) step_tokens: Option<usize>,
     pub(crate) code: Box<dyn CubeKernel>,
 }
 
@@ -93,6 +96,8 @@ pub fn kernels(
     let mut found: Vec<Kernel> = Vec::new();
     let mut add = |name: String, code: Box<dyn CubeKernel>, plan, source, is_default| {
         if !found.iter().any(|kernel| kernel.code.id() == code.id() && kernel.plan == plan) {
+            let step_tokens =
+                plan.and_then(|plan| Some(kernels.check_plan(plan).ok()?.step_tokens));
             found.push(Kernel {
                 name,
                 plan,
@@ -100,6 +105,7 @@ pub fn kernels(
                 is_default,
                 target,
                 layout: kernels.layout(),
+                step_tokens,
                 code,
             });
         }

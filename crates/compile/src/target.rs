@@ -107,7 +107,7 @@ impl Target {
         }
     }
 
-    fn plane_width(self) -> u32 {
+    pub(crate) fn plane_width(self) -> u32 {
         match self.family {
             Family::Amd(architecture) => architecture.plane_dim().expect("each target's is known"),
             Family::Nvidia { .. } | Family::Wgsl => 32,

@@ -1,6 +1,6 @@
 //! AMD code objects, and what their metadata says.
 
-use super::hot_loop::cost_of_tile;
+use super::hot_loop::cost_of_pass;
 use crate::{CompileError, HotLoop, Kernel, Output, Resources};
 use cubecl::ir::amd::GfxArch;
 use cubecl_llvm::{LlvmTarget, PlironArtifact, PlironCompiler, PlironOptions};
@@ -41,10 +41,10 @@ fn hot_loop(kernel: &Kernel, object: &Path) -> Option<HotLoop> {
             .filter(|output| output.status.success())
     };
     let listing = ["llvm-objdump-22", "llvm-objdump"].into_iter().find_map(disassemble)?.stdout;
-    let page_tiles = layout.page_tokens() / plan.tile_tokens;
-    let cost = cost_of_tile(&String::from_utf8_lossy(&listing), page_tiles)?;
+    let tokens = kernel.step_tokens? * kernel.target.plane_width() as usize / plan.units;
+    let cost = cost_of_pass(&String::from_utf8_lossy(&listing), layout.page_tokens() / tokens)?;
     let (keys, values) = (layout.keys(), layout.values());
-    let tokens = plan.tile_tokens as f64;
+    let tokens = tokens as f64;
     let lines = tokens * (keys.row_bytes + values.row_bytes) as f64 / 64.0;
     let vector_cycles = cost.vector_cycles / lines;
     let bytes = tokens * (4 * layout.block_words()) as f64 / layout.page_tokens() as f64;

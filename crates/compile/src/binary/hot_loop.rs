@@ -21,15 +21,15 @@ struct Instruction<'a> {
 /// From an instruction on, the cheapest way round the loop, and the cheapest of those that load the most.
 type Ways = [Cost; 2];
 
-/// The mean cost of a tile. The first of a page takes the branches that load more. Masks and rescaling the sums, which
+/// The mean cost of a pass of the loop. One in each page takes the branches that load more. Masks and rescaling the sums, which
 /// are rare, are left out.
-pub(super) fn cost_of_tile(listing: &str, page_tiles: usize) -> Option<Cost> {
+pub(super) fn cost_of_pass(listing: &str, page_passes: usize) -> Option<Cost> {
     let code: Vec<Instruction> = listing.lines().filter_map(Instruction::parse).collect();
     // The compiler may have put a copy of the first pass before the loop.
     let mut products = (0..code.len()).filter(|&index| code[index].name.starts_with("v_mfma"));
     let [usual, first] =
         products.find_map(|product| ways(&code, product, product, &mut HashMap::new()))?;
-    let mean = |of: fn(Cost) -> f64| of(usual) + (of(first) - of(usual)) / page_tiles as f64;
+    let mean = |of: fn(Cost) -> f64| of(usual) + (of(first) - of(usual)) / page_passes as f64;
     Some(Cost {
         instructions: mean(|cost| cost.instructions),
         vector_cycles: mean(|cost| cost.vector_cycles),
@@ -122,8 +122,8 @@ fn a_branch_that_loads_is_charged_once_in_a_page() {
     let line = |(index, text)| format!("\t{text} // {:X}: 0\n", 4 * index);
     let listing: String = code.iter().enumerate().map(line).collect();
     assert_eq!(
-        cost_of_tile(&listing, 4),
+        cost_of_pass(&listing, 4),
         Some(Cost { instructions: 5.5, vector_cycles: 3.0, loads: 0.25 })
     );
-    assert_eq!(cost_of_tile(&listing.replace("65528", "0"), 4), None);
+    assert_eq!(cost_of_pass(&listing.replace("65528", "0"), 4), None);
 }

@@ -32,6 +32,9 @@ fn main() -> ExitCode {
     with_tools(&mut suite, "hips_own_compiler_takes_the_source".into(), hiprtc::takes_the_source);
     with_tools(&mut suite, "rdna_gets_its_matrix_cores".into(), rdna_gets_its_matrix_cores);
     for (name, depth) in [("gfx942", 16), ("gfx950", 32)] {
+        with_tools(&mut suite, format!("large_groups_do_not_spill::{name}"), move || {
+            large_groups_do_not_spill(name)
+        });
         with_tools(&mut suite, format!("mfma_leaves_the_vector_alu_time::{name}"), move || {
             mfma_leaves_the_vector_alu_time(name, depth)
         });
@@ -118,20 +121,41 @@ fn rdna_gets_its_matrix_cores() -> Outcome {
     Ok(())
 }
 
+fn compile_decode(
+    name: &str,
+    format: &str,
+    heads: &str,
+    folder: &Path,
+) -> Result<Output, CompileError> {
+    let kernels = kernels(name.parse()?, format.parse().unwrap(), heads.parse().unwrap(), None)?;
+    assert!(!kernels.iter().any(is_cooperative));
+    let decode =
+        kernels.iter().find(|kernel| kernel.name() == "decode-register-mma" && kernel.is_default());
+    Ok(decode.unwrap().write_binary(folder)?.unwrap())
+}
+
+/// These take the most registers.
+fn large_groups_do_not_spill(name: &str) -> Outcome {
+    let folder = TempDir::new()?;
+    for (format, heads) in [("k3.5v3", "56/8x64"), ("k3.5v3", "128/8x128"), ("k8v8", "71/1x256")] {
+        let resources = compile_decode(name, format, heads, folder.path())?.resources.unwrap();
+        assert_eq!(resources.spill_bytes, 0, "{format} at {heads}");
+    }
+    Ok(())
+}
+
 fn mfma_leaves_the_vector_alu_time(name: &str, depth: usize) -> Outcome {
     let folder = TempDir::new()?;
-    for (format, query) in [("k4v4", 32), ("k4v4", 64), ("vllm-4bit", 32)] {
-        let kernels =
-            kernels(name.parse()?, format.parse()?, Heads { query, kv: 8, dim: 128 }, None)?;
-        assert!(!kernels.iter().any(is_cooperative));
-        let decode = kernels.iter().find(|kernel| kernel.name() == "decode-register-mma").unwrap();
-        let output = decode.write_binary(folder.path())?.unwrap();
+    for (format, heads) in
+        [("k4v4", "32/8x128"), ("k4v4", "64/8x128"), ("k4v4", "32/8x64"), ("vllm-4bit", "64/8x128")]
+    {
+        let output = compile_decode(name, format, heads, folder.path())?;
         assert!(disassemble(&output.file)?.contains(&format!("v_mfma_f32_16x16x{depth}_bf16")));
         // A look-up for each byte takes one cycle, and each lane has one of 64 bytes.
         let count = output.hot_loop.unwrap();
         assert!(
             count.vector_cycles > 1.0 && count.estimated_share < 0.7,
-            "{format}, {query} heads: {count:?}"
+            "{format} at {heads}: {count:?}"
         );
     }
     Ok(())

@@ -96,6 +96,12 @@ fn value_run(blueprint: Blueprint) -> Run {
     Run::new(part, part.padded_dim / 2 / blueprint.geometry.rows(), blueprint.vector_words)
 }
 
+/// Tokens in one pass of a plane's loop. AMD's compiler copies each tile to other registers, unless two take turns.
+fn pass_tokens(blueprint: Blueprint) -> usize {
+    let tiles = if blueprint.geometry.is_mfma() { 2 } else { 1 };
+    (tiles * blueprint.tile_tokens).min(blueprint.spec.layout.page_tokens())
+}
+
 /// Registers for a lane's share of the queries and of the sums.
 fn row_registers(blueprint: Blueprint) -> usize {
     blocks(blueprint) * (key_run(blueprint).pairs + 2 * sums_per_block(blueprint))
@@ -216,45 +222,52 @@ fn attend<E: Float, K: Size, V: Size>(
 
     // A plane cannot wait for one of its loads without waiting for all of them. So it takes a whole
     // tile, and at once starts every load of the next.
-    for start in range_stepped(span.start, span.stop, tokens) {
-        let tile = next.take();
-        let block = walk.block;
-        if start == span.start || start % page_tokens == 0 {
-            offsets.update_logits(&queries.plain);
-        }
-        // The last tile is loaded again, since a branch here would cost a second copy of the tile.
-        let ahead = min(start + tokens, span.stop - tokens);
-        if ahead % page_tokens == 0 && ahead != start {
-            walk.advance(&call.descriptor, ahead);
-            offsets.load(pool, walk.block);
-        }
-        next.load_keys(key_codes, pool, walk.block, ahead % page_tokens);
-        if comptime!(!blueprint.sparse) {
-            next.load_values(value_codes, walk.block, ahead % page_tokens);
-        }
-        if comptime!(blueprint.geometry.is_mfma()) {
-            // AMD's scheduler would put the loads off, to save registers.
-            sync_plane();
-        }
-
-        let mut scores = scores::scores(&tile, &query_operands, &scratch, blueprint);
-        let scales = tile.scales_by_score(start, coded.start, coded.stop);
-        softmax.make_logits(call, &mut scores, &scales, &offsets.logits, start);
-        if comptime!(blueprint.sparse) {
-            let is_needed = !softmax.is_all_under(&scores, negligible);
-            if is_needed {
-                next.load_values(value_codes, block, start % page_tokens);
+    for first in range_stepped(span.start, span.stop, comptime!(pass_tokens(blueprint) as u32)) {
+        #[unroll]
+        for turn in 0..comptime!(pass_tokens(blueprint) as u32 / tokens) {
+            let start = first + comptime!(turn * tokens);
+            let tile = next.take();
+            let block = walk.block;
+            if comptime!(turn == 0) && (start == span.start || start % page_tokens == 0) {
+                offsets.update_logits(&queries.plain);
             }
-            if owes_values {
+            // The last tile is loaded again, since a branch here would cost a second copy of the tile.
+            let ahead = min(start + tokens, span.stop - tokens);
+            if comptime!((turn + 1) * tokens == pass_tokens(blueprint) as u32)
+                && ahead % page_tokens == 0
+                && ahead != start
+            {
+                walk.advance(&call.descriptor, ahead);
+                offsets.load(pool, walk.block);
+            }
+            next.load_keys(key_codes, pool, walk.block, ahead % page_tokens);
+            if comptime!(!blueprint.sparse) {
+                next.load_values(value_codes, walk.block, ahead % page_tokens);
+            }
+            if comptime!(blueprint.geometry.is_mfma()) {
+                // AMD's scheduler would put the loads off, to save registers.
+                sync_plane();
+            }
+
+            let mut scores = scores::scores(&tile, &query_operands, &scratch, blueprint);
+            let scales = tile.scales_by_score(start, coded.start, coded.stop);
+            softmax.make_logits(call, &mut scores, &scales, &offsets.logits, start);
+            if comptime!(blueprint.sparse) {
+                let is_needed = !softmax.is_all_under(&scores, negligible);
+                if is_needed {
+                    next.load_values(value_codes, block, start % page_tokens);
+                }
+                if owes_values {
+                    values::add_values(&tile, &weights, &scratch, &mut softmax.sums, blueprint);
+                }
+                owes_values = is_needed;
+                softmax.admit(&scores);
+                softmax.weigh(&scores, &scales, &mut weights);
+            } else {
+                softmax.admit(&scores);
+                softmax.weigh(&scores, &scales, &mut weights);
                 values::add_values(&tile, &weights, &scratch, &mut softmax.sums, blueprint);
             }
-            owes_values = is_needed;
-            softmax.admit(&scores);
-            softmax.weigh(&scores, &scales, &mut weights);
-        } else {
-            softmax.admit(&scores);
-            softmax.weigh(&scores, &scales, &mut weights);
-            values::add_values(&tile, &weights, &scratch, &mut softmax.sums, blueprint);
         }
     }
     if comptime!(blueprint.sparse) {

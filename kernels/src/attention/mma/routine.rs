@@ -1,7 +1,7 @@
 //! The register routine, as the host sees it.
 
 use super::storing::store_and_decode_mma;
-use super::{decode_mma, key_run, planes, registers, shared_bytes, value_run};
+use super::{decode_mma, key_run, pass_tokens, planes, registers, shared_bytes, value_run};
 use crate::attention::blueprint::Blueprint;
 use crate::attention::routine::{
     Check, Implementation, Launch, Store, by_rows_and_tiles, is_quantized, launch_routine, require,
@@ -64,7 +64,7 @@ impl Implementation for RegisterMma {
     }
 
     fn step_tokens(&self, blueprint: Blueprint) -> usize {
-        blueprint.tile_tokens * planes(blueprint)
+        pass_tokens(blueprint) * planes(blueprint)
     }
 
     fn store(
@@ -94,9 +94,10 @@ impl Implementation for RegisterMma {
         let is_wide = layout.values().padded_dim > 128 || layout.token_bytes() > 384;
         let rows = rows.next_power_of_two().clamp(4, if is_wide { 8 } else { 16 });
         if device.geometry.is_some_and(Geometry::is_mfma) {
+            let is_narrow =
+                layout.token_bytes() <= 80 && layout.values().padded_dim <= 64 && rows <= 8;
             // The tables leave an MI300 room for one cube, so that has as many planes as the registers allow.
-            let (units, tile) =
-                (if is_wide { 256 } else { 512 }, if layout.token_bytes() <= 80 { 64 } else { 32 });
+            let (units, tile) = (if is_wide { 256 } else { 512 }, if is_narrow { 64 } else { 32 });
             let plan = AttentionPlan::new(Routine::RegisterMma, rows, units, tile);
             return [32, 16, 8].map(|copies| plan.with_copies(copies)).into();
         }

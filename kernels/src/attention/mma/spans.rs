@@ -1,7 +1,7 @@
 //! Dividing a stream's tiles among the planes of its splits.
 
 use super::lanes::own_plane;
-use super::planes;
+use super::{pass_tokens, planes};
 use crate::attention::blueprint::Blueprint;
 use crate::attention::work::{Call, Span, Work, share};
 use crate::common::excess;
@@ -52,5 +52,5 @@ pub(super) fn beside_store(work: &Work, coded: &Span, #[comptime] blueprint: Blu
 fn of_plane(begin: u32, end: u32, cube: u32, cubes: u32, #[comptime] blueprint: Blueprint) -> Span {
     let planes = comptime!(planes(blueprint) as u32);
     let part = cube * planes + own_plane(comptime!(blueprint.geometry));
-    share(begin, end, part, cubes * planes, comptime!(blueprint.tile_tokens as u32))
+    share(begin, end, part, cubes * planes, comptime!(pass_tokens(blueprint) as u32))
 }

@@ -10,7 +10,9 @@
 //! On AMD's cards they are `[sides, codes, copies]`. A row is then at most 128 bytes, and one dot product of bytes picks
 //! a code from its word, multiplies it by that, and adds the rest of the address.
 
-use super::{Results, amd, lds};
+use super::lanes::fragment_row;
+use super::tile::keeps_its_word;
+use super::{Results, amd, lds, value_run};
 use crate::Geometry;
 use crate::attention::blueprint::Blueprint;
 use crate::common::bits::{fp8_to_f16_pair, high_bf16, low_bf16, low_f16, low_i8};
@@ -208,7 +210,13 @@ fn read_lds(
         let (word, bit) = comptime!((pair * bits / 32, (pair * bits % 32) as u32));
         let codes =
             (taken[word] >> comptime!(bit % 8)) & comptime!(((1u32 << bits) - 1) * 0x0101_0101);
-        amd::dot_of_bytes(codes, comptime!(row_bytes << (bit / 8 * 8)), own)
+        let mut weights = comptime!(row_bytes << (bit / 8 * 8)).runtime();
+        if comptime!(side == Side::Values && keeps_its_word(blueprint)) {
+            weights <<= fragment_row(comptime!(blueprint.geometry)) as u32
+                * comptime!(value_run(blueprint).bits() as u32)
+                % 32;
+        }
+        amd::dot_of_bytes(codes, weights, own)
     } else {
         code_of(taken, pair, bits) * row_bytes + own
     };

@@ -5,7 +5,7 @@
 //! every fourth token, and each load of values covers four neighbouring ones.
 
 use super::lanes::{fragment_column, fragment_row, own_share, shares, shuffle};
-use super::{key_run, scores_per_block, value_run};
+use super::{amd, key_run, scores_per_block, value_run};
 use crate::attention::blueprint::Blueprint;
 use crate::common::codes::{Run, load_run, run_start, take_run};
 use crate::common::copy;
@@ -39,6 +39,12 @@ fn bounded(first: usize, #[comptime] run: Run, #[comptime] blueprint: Blueprint)
     } else {
         first
     }
+}
+
+/// Whether a run of values that is some bytes of a word stays where it is, since AMD's look-ups can take any byte.
+pub(super) fn keeps_its_word(blueprint: Blueprint) -> bool {
+    let run = value_run(blueprint);
+    blueprint.geometry.is_mfma() && run.code_bits == 8 && run.words() == 1
 }
 
 pub(super) fn registers(blueprint: Blueprint) -> usize {
@@ -173,7 +179,12 @@ impl Tile {
     /// This lane's run of its `index`th value.
     pub fn value(&self, #[comptime] index: usize) -> Array<u32> {
         let geometry = comptime!(self.blueprint.geometry);
-        take_run(&self.values, fragment_row(geometry), index, comptime!(value_run(self.blueprint)))
+        let run = if comptime!(keeps_its_word(self.blueprint)) {
+            0usize.runtime()
+        } else {
+            fragment_row(geometry)
+        };
+        take_run(&self.values, run, index, comptime!(value_run(self.blueprint)))
     }
 
     /// The scale word of each of this lane's scores, and then any corrections and centres, as f32. They
@@ -197,11 +208,23 @@ impl Tile {
                 + comptime!((word * SCALE_LANES) as u32)
                 + scale_lane(self.blueprint);
             let mut own = self.scales[comptime!(kind * tokens.div_ceil(SCALE_LANES) + word)];
-            if comptime!(kind > 0) {
+            if comptime!(kind > 0 && self.blueprint.geometry.is_mfma()) {
+                own = amd::permute(
+                    own,
+                    own,
+                    select(UNIT_POS_X % 2 == 0, 0x0100_0c0cu32, 0x0302_0c0cu32),
+                );
+            } else if comptime!(kind > 0) {
                 own = select(UNIT_POS_X % 2 == 0, own << 16, own & 0xffff_0000u32);
             }
+            // One comparison in place of two. `end` is past `begin` wherever there is a tile.
+            let is_read = if comptime!(self.blueprint.geometry.is_mfma()) {
+                position - begin < end - begin
+            } else {
+                position >= begin && position < end
+            };
             by_score[place] = shuffle::<u32>(
-                select(position >= begin && position < end, own, 0u32),
+                select(is_read, own, 0u32),
                 first_lane + token_of_score(index, self.blueprint) % comptime!(SCALE_LANES as u32),
                 comptime!(self.blueprint.geometry),
             );
