@@ -220,7 +220,7 @@ fn attend<E: Float, K: Size, V: Size>(
         negligible = threshold;
     }
 
-    // A plane cannot wait for one of its loads without waiting for all of them. So it takes a whole
+    // An NVIDIA plane cannot wait for one of its loads without waiting for all. So it takes a whole
     // tile, and at once starts every load of the next.
     for first in range_stepped(span.start, span.stop, comptime!(pass_tokens(blueprint) as u32)) {
         #[unroll]

@@ -75,9 +75,16 @@ mod operation {
             rewriter: &mut DialectConversionRewriter,
             _: &OperandsInfo,
         ) -> Result<()> {
-            use crate::common::lowering::{GLOBAL_SPACE, in_space, replace_with_call};
+            use crate::common::lowering::{GLOBAL_SPACE, in_space};
+            use pliron_llvm::{ops::InlineAsmOp, types::VoidType};
             let address = in_space(ctx, rewriter, self.address(ctx), GLOBAL_SPACE);
-            replace_with_call(self, ctx, rewriter, "llvm.nvvm.prefetch.global.L2", vec![address])
+            // Every card has the instruction, but LLVM's intrinsic for it is a fatal error before `sm_90`.
+            let void = VoidType::get(ctx).into();
+            let hint =
+                InlineAsmOp::new(ctx, void, vec![address], "prefetch.global.L2 [$0];", "l", true);
+            rewriter.insert_op(ctx, &hint);
+            rewriter.erase_operation(ctx, self.get_operation());
+            Ok(())
         }
     }
 }
