@@ -44,7 +44,7 @@ pub(crate) fn replace_with_call(
 
 /// For an operation with one result, whose operands are the intrinsic's.
 pub(crate) fn replace_with_value_of(
-    operation: &(impl Op + OneResultInterface),
+    operation: &impl OneResultInterface,
     ctx: &mut Context,
     rewriter: &mut DialectConversionRewriter,
     intrinsic: &str,
