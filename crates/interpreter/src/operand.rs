@@ -74,6 +74,8 @@ impl Operand {
             Some(Self::at(place))
         } else if let Some(rest) = inside("neg(", ")").or(inside("-", "")) {
             Some(Self { is_negated: true, ..Self::parse(rest)? })
+        } else if let Some(rest) = inside("lit(", ")") {
+            Self::parse(rest)
         } else if let Some(rest) = inside("|", "|") {
             Some(Self { is_absolute: true, ..Self::parse(rest)? })
         } else {

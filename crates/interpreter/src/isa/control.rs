@@ -12,6 +12,15 @@ pub fn decode(line: &mut Line) -> Option<Effect> {
         "s_barrier" => return Some(Box::new(|_, _| Ok(Flow::Barrier))),
         "s_nop" => return on_registers(|_| ()),
         "s_waitcnt" => return wait(line),
+        // A branch of over 128 KiB is made of these two.
+        "s_getpc_b64" => {
+            let ([to], next) = (line.operands()?, line.end);
+            return on_registers(move |wave| wave.set_scalar(&to, next));
+        }
+        "s_setpc_b64" => {
+            let [target] = line.operands()?;
+            return Some(Box::new(move |wave, _| Ok(Flow::Jump(wave.scalar(&target)))));
+        }
         "s_branch" => |_| true,
         "s_cbranch_scc0" => |wave| !wave.scc,
         "s_cbranch_scc1" => |wave| wave.scc,
