@@ -38,6 +38,8 @@ pub struct Capabilities {
     /// That of its matrix instructions, if the two MMA routines know it.
     #[doc(hidden)]
     pub geometry: Option<Geometry>,
+    /// Whether those take a subnormal operand as zero, as an MI200's do.
+    pub(crate) flushes_subnormals: bool,
     /// Those of the cooperative routine, if it has any.
     #[doc(hidden)]
     pub matrix_cores: Option<MatrixCores>,
@@ -70,6 +72,7 @@ impl Capabilities {
             precisions: Precision::ALL.into_iter().filter(is_supported).collect(),
             register_mma: geometry == Some(Geometry::Mma),
             geometry,
+            flushes_subnormals: properties.identity.fingerprint.contains("gfx90a"),
             matrix_cores: MatrixCores::of(client),
             is_software,
         }

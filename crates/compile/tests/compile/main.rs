@@ -39,6 +39,11 @@ fn main() -> ExitCode {
             mfma_leaves_the_vector_alu_time(name, depth)
         });
     }
+    with_tools(
+        &mut suite,
+        "an_mi200_keeps_fp8_off_its_matrix_cores".into(),
+        an_mi200_keeps_fp8_off_its_matrix_cores,
+    );
     if cfg!(feature = "wgpu") {
         suite.test(
             "portable_kernels_know_nothing_of_planes",
@@ -132,6 +137,14 @@ fn compile_decode(
     let decode =
         kernels.iter().find(|kernel| kernel.name() == "decode-register-mma" && kernel.is_default());
     Ok(decode.unwrap().write_binary(folder)?.unwrap())
+}
+
+fn an_mi200_keeps_fp8_off_its_matrix_cores() -> Outcome {
+    for (name, routine) in [("gfx90a", Routine::Portable), ("gfx942", Routine::RegisterMma)] {
+        let kernels = kernels(name.parse()?, "vllm-k8v4".parse()?, "32/8x128".parse()?, None)?;
+        assert_eq!(kernels.iter().find_map(Kernel::plan).unwrap().routine, routine);
+    }
+    Ok(())
 }
 
 /// These take the most registers.

@@ -127,7 +127,7 @@ fn integers(name: &str, line: &mut Line) -> Option<Effect> {
 }
 
 fn floats(name: &str, line: &mut Line) -> Option<Effect> {
-    // The transcendental unit takes and gives no subnormal.
+    // The transcendental unit takes and gives no subnormal, nor does the unfused multiply-add.
     let normal = |a: f32| if a.is_subnormal() { 0f32.copysign(a) } else { a };
     match name {
         "add_f32" => float(line, |[a, b]| a + b),
@@ -136,6 +136,9 @@ fn floats(name: &str, line: &mut Line) -> Option<Effect> {
         "mul_f32" => float(line, |[a, b]| a * b),
         "fma_f32" | "fmamk_f32" | "fmaak_f32" | "div_fmas_f32" => {
             float(line, |[a, b, c]| a.mul_add(b, c))
+        }
+        "mad_f32" => {
+            float(line, move |[a, b, c]| normal(normal(normal(a) * normal(b)) + normal(c)))
         }
         "fmac_f32" => {
             line.operands.push(*line.operands.first()?);

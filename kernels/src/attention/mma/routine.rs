@@ -8,7 +8,7 @@ use crate::attention::routine::{
     require_matrix_products, widest_head,
 };
 use crate::common::codes::Run;
-use crate::common::spec::Spec;
+use crate::common::spec::{Coding, Spec};
 use crate::common::{element_type, whole};
 use crate::store::launch::Source;
 use crate::store::{Phase, StoreBlueprint};
@@ -21,10 +21,15 @@ pub(super) fn cube_dim(blueprint: Blueprint) -> CubeDim {
     CubeDim::new_2d(blueprint.geometry.lanes() as u32, planes(blueprint) as u32)
 }
 
-pub(super) fn require_geometry(device: &Capabilities) -> Check {
+pub(super) fn require_geometry(spec: Spec, device: &Capabilities) -> Check {
     require(
         device.geometry.is_some(),
         "NVIDIA's m16n8k16 tensor cores, or AMD's MFMA under CubeCL's LLVM compiler",
+    )?;
+    // A small FP8 is decoded to a subnormal f16.
+    require(
+        !(device.flushes_subnormals && spec.keys.coding == Coding::Fp8),
+        "keys that are not FP8 on this card",
     )
 }
 
@@ -38,7 +43,7 @@ pub(super) fn check_fragments(Blueprint { units, tile_tokens, geometry, .. }: Bl
 impl Implementation for RegisterMma {
     /// The limits on a head are those of a plane's registers, which hold its sums and queries.
     fn check_capabilities(&self, spec: Spec, device: &Capabilities) -> Check {
-        require_geometry(device)?;
+        require_geometry(spec, device)?;
         require(
             is_quantized(spec) || widest_head(spec) <= 128,
             "a head dim of at most 128 at 16 bits",

@@ -16,7 +16,7 @@ pub(in crate::attention) struct StagedMma;
 
 impl Implementation for StagedMma {
     fn check_capabilities(&self, spec: Spec, device: &Capabilities) -> Check {
-        require_geometry(device)?;
+        require_geometry(spec, device)?;
         require_matrix_products(spec, device, 128, "a head dim of at most 128")
     }
 
