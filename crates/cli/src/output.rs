@@ -1,9 +1,12 @@
 //! Results go to stdout, and all else to stderr. Nothing here panics on a closed pipe.
 
+use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::Path;
+use turboquant_core::file::write_whole;
 
 #[derive(Clone, Copy)]
 pub struct Output {
@@ -31,6 +34,12 @@ impl Output {
         let mut stdout = io::stdout().lock();
         stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush())
     }
+}
+
+/// Writes a result to a file, as `--json` prints it.
+pub fn save(result: &impl Serialize, path: &Path) -> anyhow::Result<()> {
+    write_whole(path, &(serde_json::to_string_pretty(result)? + "\n"))
+        .with_context(|| format!("cannot write {}", path.display()))
 }
 
 pub fn note(message: impl Display) {

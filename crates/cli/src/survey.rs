@@ -4,7 +4,7 @@
 
 use crate::device::DeviceArgument;
 use crate::failure::BadInput;
-use crate::output::{Output, note};
+use crate::output::{Output, note, save};
 use crate::selftest::unused_name;
 use anyhow::Context;
 use serde::Serialize;
@@ -16,7 +16,6 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, fmt, fs};
 use tempfile::TempDir;
-use turboquant_core::file::write_whole;
 use turboquant_matrix::Matrix;
 use turboquant_runtime::plans::Heads;
 
@@ -73,7 +72,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     }
     let (out, folder) = (out.unwrap_or_else(|| unused_name("survey")), TempDir::new()?);
     let mut survey = Survey::default();
-    survey.save(&out)?;
+    save(&survey, &out)?;
 
     let (program, profile) = (env::current_exe()?, folder.path().join("profile.toml"));
     let command = |name: &str, file: &Path| {
@@ -91,7 +90,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         command("selftest", &report).args([format!("--only={cases}"), format!("--jobs={jobs}")]),
     )?;
     survey.selftest = saved(&report);
-    survey.save(&out)?;
+    save(&survey, &out)?;
 
     survey.run(
         "tune",
@@ -99,7 +98,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
             .args([format!("--heads={heads}"), format!("--budget={}", budget.as_secs_f64())]),
     )?;
     survey.profile = fs::read_to_string(&profile).ok();
-    survey.save(&out)?;
+    save(&survey, &out)?;
 
     let results = folder.path().join("bench.json");
     let mut bench = command("bench", &results);
@@ -111,7 +110,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         bench.envs(survey.profile.is_some().then_some(("TURBOQUANT_PROFILE", &profile))),
     )?;
     survey.bench = saved(&results);
-    survey.save(&out)?;
+    save(&survey, &out)?;
 
     output.result(&survey)?;
     note(format_args!("please send us {}, whether or not all went well", out.display()));
@@ -135,11 +134,6 @@ impl Survey {
             self.failures.push(Failure { command: name, status: status.to_string(), said });
         }
         Ok(())
-    }
-
-    fn save(&self, path: &Path) -> anyhow::Result<()> {
-        write_whole(path, &(serde_json::to_string_pretty(self)? + "\n"))
-            .with_context(|| format!("cannot write {}", path.display()))
     }
 }
 

@@ -159,9 +159,7 @@ impl Target {
                 CudaCmmaCompiler::Cpp.supported_cmma_combinations(&architecture)
             }
             Family::Amd(architecture) => {
-                // Only RDNA's can be built.
-                let matrices = HipCmmaCompiler::RocWmma.supported_cmma_combinations(&architecture);
-                if architecture.wmma_generation().is_some() { matrices } else { Vec::new() }
+                HipCmmaCompiler::RocWmma.supported_cmma_combinations(&architecture)
             }
             Family::Wgsl => {
                 device.register_address_type(AddressType::U32);

@@ -8,7 +8,7 @@ mod worker;
 
 use crate::device::DeviceArgument;
 use crate::failure::BadInput;
-use crate::output::{Output, note};
+use crate::output::{Output, note, save};
 use anyhow::Context;
 use indicatif::ProgressBar;
 use report::{Report, Row, Verdict};
@@ -100,7 +100,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     }
     let out = arguments.out.unwrap_or_else(|| unused_name("selftest"));
     let mut report = Report::new(gpu, rows);
-    report.save(&out)?;
+    save(&report, &out)?;
 
     note(format_args!("running {} cases on {chosen}", queue.len()));
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
@@ -120,7 +120,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         finished.into_iter().try_for_each(|row| {
             bar.inc(1);
             report.add(row, start.elapsed());
-            report.save(&out)
+            save(&report, &out)
         })
     })?;
     bar.finish_and_clear();

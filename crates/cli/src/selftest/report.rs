@@ -1,12 +1,9 @@
 //! What a user sends back. It has nothing of theirs but the card and the system.
 
-use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use std::env::consts::{ARCH, OS};
 use std::fmt;
-use std::path::Path;
 use std::time::Duration;
-use turboquant_core::file::write_whole;
 use turboquant_kernels::{Gpu, Routine};
 use turboquant_matrix::{COMMIT, driver_of};
 
@@ -68,11 +65,6 @@ impl Report {
         } += 1;
         self.cases.insert(self.cases.partition_point(|earlier| earlier.case < row.case), row);
         self.seconds = elapsed.as_secs_f64();
-    }
-
-    pub fn save(&self, path: &Path) -> anyhow::Result<()> {
-        write_whole(path, &(serde_json::to_string_pretty(self)? + "\n"))
-            .with_context(|| format!("cannot write {}", path.display()))
     }
 }
 
