@@ -28,8 +28,10 @@ impl Engine {
             if !coded.contains(&position) {
                 return vector.copy_from_slice(originals.get(side, stream, position));
             }
-            let (block, row) =
-                (self.block(cache, stream, position), position % layout.page_tokens());
+            let (block, row) = (
+                self.block(cache.pool, cache.sequences, stream, position),
+                position % layout.page_tokens(),
+            );
             codec.decode(block, row, decoded);
             codec.unrotate(decoded);
             let mut scale = 0.0;

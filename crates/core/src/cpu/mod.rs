@@ -110,9 +110,15 @@ impl Engine {
         page as usize * heads + stream % heads
     }
 
-    fn block<'a, E>(&self, cache: &'a Buffers<E>, stream: usize, position: usize) -> &'a [u32] {
+    fn block<'a>(
+        &self,
+        pool: &'a [u32],
+        sequences: &[StepSequence],
+        stream: usize,
+        position: usize,
+    ) -> &'a [u32] {
         let words = self.layout.block_words();
-        &cache.pool[self.block_index(cache.sequences, stream, position) * words..][..words]
+        &pool[self.block_index(sequences, stream, position) * words..][..words]
     }
 }
 

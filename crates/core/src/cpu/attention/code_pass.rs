@@ -70,9 +70,7 @@ impl WithSimd for CodePass<'_> {
         let mut start = positions.start;
         while start < positions.end {
             let tokens = (TILE - start % TILE).min(positions.end - start);
-            let words = &pool
-                [engine.block_index(sequences, block.stream, start) * layout.block_words()..]
-                [..layout.block_words()];
+            let words = engine.block(pool, sequences, block.stream, start);
             let first_row = start % layout.page_tokens();
             if first_row == 0 || start == positions.start {
                 let stored = &words[layout.offset_start()..]
