@@ -1,4 +1,4 @@
-"""Times PyTorch's attention on a dense bf16 cache, and vLLM's TurboQuant kernels.
+"""Times PyTorch's attention on a dense bf16 cache, vLLM's TurboQuant kernels, and those of `fp8.py`.
 
 `turboquant bench` runs it as `peers.py JOB ANSWERS`. The method is the one used for our own kernels:
 check the result, then replay a graph of calls that cycle through copies of the cache. Each kernel is
@@ -6,6 +6,7 @@ tried in every form that it has, and answers with its best.
 """
 
 import functools
+import importlib
 import json
 import math
 import sys
@@ -58,7 +59,7 @@ def check(output, queries, keys, values, bound):
         raise ValueError(f"its result is off by {error:.1e}")
 
 
-def attention_forms(queries, kv_heads):
+def attention_forms(queries, kv_heads, is_prompt):
     """For each of PyTorch's kernels, the ways to get causal attention that ends at the last key."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.attention.bias import causal_lower_right
@@ -68,10 +69,10 @@ def attention_forms(queries, kv_heads):
     packed = queries.view(batch, kv_heads, -1, dim)
 
     def sdpa(backend, rows, keys, values):
-        mask = causal_lower_right(tokens, keys.shape[2]) if tokens > 1 else None
+        mask = causal_lower_right(tokens, keys.shape[2]) if tokens > 1 and not is_prompt else None
         with sdpa_kernel(backend):
             attend = torch.nn.functional.scaled_dot_product_attention
-            return attend(rows, keys, values, mask, enable_gqa=True).reshape(queries.shape)
+            return attend(rows, keys, values, mask, is_causal=is_prompt, enable_gqa=True).reshape(queries.shape)
 
     def cudnn_in_two_parts(rows, keys, values):
         """PyTorch gives cuDNN only masks that start at the first key, so the chunk is apart."""
@@ -87,6 +88,11 @@ def attention_forms(queries, kv_heads):
     if tokens == 1:
         return {
             name: [functools.partial(sdpa, backend, rows) for rows in both]
+            for name, backend in (("flash", flash), ("cudnn", cudnn))
+        }
+    if is_prompt:
+        return {
+            name: [functools.partial(sdpa, backend, queries)]
             for name, backend in (("flash", flash), ("cudnn", cudnn))
         }
     return {
@@ -120,7 +126,7 @@ def pytorch(request):
         return torch.__version__, {"copy": [lambda: measure(append, caches, request.work)]}
     return torch.__version__, {
         kernel: [functools.partial(time_form, form) for form in forms]
-        for kernel, forms in attention_forms(queries, request.kv_heads).items()
+        for kernel, forms in attention_forms(queries, request.kv_heads, request.work == "prompt").items()
     }
 
 
@@ -177,6 +183,26 @@ def vllm(request):
     return __version__, {"turboquant": forms}
 
 
+def on_fp8(request):
+    """The same, for a library of `fp8.py`."""
+    import fp8
+
+    version = importlib.import_module(request.library).__version__
+    case = fp8.Case(request)
+    caches = [case.cache.clone() for _ in range(min(math.ceil(COLD_BYTES / case.cache.numel()), 256))]
+    stored = case.last_sequence()
+
+    def time_form(form):
+        output = form.call(caches[0]).fill_(math.nan)
+        # Its output is checked after the replays, which a launch that missed the graph would not have written.
+        timing = measure(form.call, caches, request.work)
+        check(output, case.queries, *stored, form.bound)
+        return timing
+
+    forms = getattr(fp8, f"{request.library}_forms")(case)
+    return version, {"FP8": [functools.partial(time_form, form) for form in forms]}
+
+
 def first_line(error):
     return f"{type(error).__name__}: {error}".splitlines()[0]
 
@@ -208,7 +234,7 @@ def open_device(name, index):
 def answers_to(job, request):
     try:
         open_device(job["device_name"], job["device_index"])
-        library = {"pytorch": pytorch, "vllm": vllm}[request["library"]]
+        library = {"pytorch": pytorch, "vllm": vllm}.get(request["library"], on_fp8)
         version, kernels = library(SimpleNamespace(**request))
     except Exception as error:
         yield {"version": None, "kernel": "any", "time": {"skipped": first_line(error)}}

@@ -40,14 +40,11 @@ pub fn wait(#[comptime] pending: usize) {
 }
 
 mod operations {
-    use crate::common::lowering::{GLOBAL_SPACE, SHARED_SPACE, in_space, replace_with_call};
     use cubecl::ir::attributes::IndexAttr;
     use cubecl::ir::prelude::*;
     use cubecl::ir::{CanMaterialize, HasSideEffects};
     use cubecl_cpp::shared::{CppValue, OpToCPP};
     use cubecl_cpp::target::Shared;
-    use cubecl_llvm::shared::intrinsic::i32_const_op;
-    use cubecl_llvm::shared::to_llvm::{ToLLVMDialect, insert::insert};
 
     #[cube_op(name = "turboquant.copy_start")]
     #[result_ty(none)]
@@ -102,51 +99,65 @@ mod operations {
         }
     }
 
-    #[op_interface_impl]
-    impl ToLLVMDialect for StartOp {
-        fn rewrite(
-            &self,
-            ctx: &mut Context,
-            rewriter: &mut DialectConversionRewriter,
-            _: &OperandsInfo,
-        ) -> Result<()> {
-            let pointers =
-                [(self.destination(ctx), SHARED_SPACE), (self.source(ctx), GLOBAL_SPACE)]
-                    .map(|(pointer, space)| in_space(ctx, rewriter, pointer, space));
-            replace_with_call(
-                self,
-                ctx,
-                rewriter,
-                "llvm.nvvm.cp.async.cg.shared.global.16",
-                pointers.into(),
-            )
-        }
-    }
+    #[cfg(feature = "cuda")]
+    mod lowering {
+        use super::*;
+        use crate::common::lowering::{GLOBAL_SPACE, SHARED_SPACE, in_space, replace_with_call};
+        use cubecl_llvm::shared::intrinsic::i32_const_op;
+        use cubecl_llvm::shared::to_llvm::{ToLLVMDialect, insert::insert};
 
-    #[op_interface_impl]
-    impl ToLLVMDialect for CommitOp {
-        fn rewrite(
-            &self,
-            ctx: &mut Context,
-            rewriter: &mut DialectConversionRewriter,
-            _: &OperandsInfo,
-        ) -> Result<()> {
-            replace_with_call(self, ctx, rewriter, "llvm.nvvm.cp.async.commit.group", Vec::new())
+        #[op_interface_impl]
+        impl ToLLVMDialect for StartOp {
+            fn rewrite(
+                &self,
+                ctx: &mut Context,
+                rewriter: &mut DialectConversionRewriter,
+                _: &OperandsInfo,
+            ) -> Result<()> {
+                let pointers =
+                    [(self.destination(ctx), SHARED_SPACE), (self.source(ctx), GLOBAL_SPACE)]
+                        .map(|(pointer, space)| in_space(ctx, rewriter, pointer, space));
+                replace_with_call(
+                    self,
+                    ctx,
+                    rewriter,
+                    "llvm.nvvm.cp.async.cg.shared.global.16",
+                    pointers.into(),
+                )
+            }
         }
-    }
 
-    #[op_interface_impl]
-    impl ToLLVMDialect for WaitOp {
-        fn rewrite(
-            &self,
-            ctx: &mut Context,
-            rewriter: &mut DialectConversionRewriter,
-            _: &OperandsInfo,
-        ) -> Result<()> {
-            let pending = self.pending(ctx).0 as i32;
-            let pending = i32_const_op(ctx, pending);
-            let arguments = vec![insert(ctx, rewriter, &pending)];
-            replace_with_call(self, ctx, rewriter, "llvm.nvvm.cp.async.wait.group", arguments)
+        #[op_interface_impl]
+        impl ToLLVMDialect for CommitOp {
+            fn rewrite(
+                &self,
+                ctx: &mut Context,
+                rewriter: &mut DialectConversionRewriter,
+                _: &OperandsInfo,
+            ) -> Result<()> {
+                replace_with_call(
+                    self,
+                    ctx,
+                    rewriter,
+                    "llvm.nvvm.cp.async.commit.group",
+                    Vec::new(),
+                )
+            }
+        }
+
+        #[op_interface_impl]
+        impl ToLLVMDialect for WaitOp {
+            fn rewrite(
+                &self,
+                ctx: &mut Context,
+                rewriter: &mut DialectConversionRewriter,
+                _: &OperandsInfo,
+            ) -> Result<()> {
+                let pending = self.pending(ctx).0 as i32;
+                let pending = i32_const_op(ctx, pending);
+                let arguments = vec![insert(ctx, rewriter, &pending)];
+                replace_with_call(self, ctx, rewriter, "llvm.nvvm.cp.async.wait.group", arguments)
+            }
         }
     }
 }

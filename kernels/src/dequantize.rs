@@ -1,19 +1,17 @@
-//! A dense copy of one side of the cache, for inspection. Attention never makes one.
+//! A dense copy of one side of the cache, for inspection.
 
-use crate::common::bits::{high_bf16, low_bf16};
-use crate::common::codes::{Run, code_of, read_run, signs_of};
-use crate::common::decoder::{Decoder, decode_pair, fill_tables};
+use crate::DeviceTensor;
+use crate::common::bits::low_bf16;
+use crate::common::decoder::{Decoder, fill_tables};
 use crate::common::descriptor::{Descriptor, FIRST_TOKEN, TOKENS};
-use crate::common::fields::{field_bits, key_scale};
-use crate::common::projection::{projection_quad, signed};
-use crate::common::rotation::{Exchange, Rotator, SEGMENT_QUADS};
+use crate::common::rotation::Exchange;
+use crate::common::segments::{decode_segment, segment_run};
 use crate::common::spec::Spec;
 use crate::common::tokens::{balance_of, block_start, coded_end, exact_start};
-use crate::common::{cube_index, element_type, opaque, whole};
+use crate::common::{cube_index, element_type, whole};
 use crate::inputs::CacheBuffers;
 use crate::launcher::Launcher;
 use crate::step::DeviceStep;
-use crate::{DeviceTensor, MAX_VECTOR_WORDS};
 use cubecl::prelude::*;
 use turboquant_core::{SEGMENT, Side};
 
@@ -40,8 +38,6 @@ fn dequantize<E: Float, N: Size>(
 ) {
     let layout = comptime!(spec.layout);
     let part = comptime!(layout.side(side));
-    let run = comptime!(Run::new(part, SEGMENT / 2, MAX_VECTOR_WORDS));
-    let decoder = comptime!(Decoder::new(spec, side, 1));
     let segments = comptime!(part.segments());
     let unit = UNIT_POS as usize;
     let segment = unit % segments;
@@ -62,52 +58,22 @@ fn dequantize<E: Float, N: Size>(
 
     let mut tables = Shared::<[u32]>::new_slice(comptime!(Decoder::shared_words(spec, 1)));
     let mut exchange = Exchange::new(UNITS);
-    let rotator = Rotator::new(constants, segment, comptime!(spec.side(side)));
-    fill_tables(constants, &mut tables, spec, 1usize, UNITS, false);
-    sync_cube();
-
-    let mut channels = Array::<f32>::new(SEGMENT);
-    let mut block = 0usize.runtime();
-    let mut second = f32::new(0.0f32);
-    if is_coded {
-        block = block_start(descriptor.page(stream, position, layout), stream, layout);
-        let taken = read_run(codes, block, row, segment, run);
-        let scales = pool[block + comptime!(layout.scales_start()) + row];
-        let scale =
-            if comptime!(side == Side::Keys) { key_scale(scales, spec) } else { high_bf16(scales) };
-        #[unroll]
-        for pair in 0..comptime!(run.pairs) {
-            let (x, y) =
-                decode_pair(&tables, code_of(&taken, pair, comptime!(run.code_bits)), decoder);
-            channels[2 * pair] = x * scale;
-            channels[2 * pair + 1] = y * scale;
-        }
-        if comptime!(part.second.is_some()) {
-            second = low_bf16(field_bits(pool, block, row, comptime!(part.second.unwrap())));
-            if comptime!(spec.side(side).is_qjl()) {
-                add_residual(codes, constants, block, row, second, &mut channels, run, spec);
-            } else if comptime!(side == Side::Values) {
-                #[unroll]
-                for channel in 0..SEGMENT {
-                    channels[channel] += second;
-                }
-            }
-        }
-        if comptime!(part.codec.is_rotated()) {
-            exchange.write(&channels);
-        }
-    }
-    sync_cube();
-    if is_coded {
-        if comptime!(part.codec.is_rotated()) {
-            rotator.finish_inverse(&mut channels, &exchange);
-        }
-    }
+    fill_tables(constants, &mut tables, spec, 1usize, UNITS);
+    let block = block_start(descriptor.page(stream, position, layout), stream, layout);
+    let (channels, second) = decode_segment(
+        codes,
+        pool,
+        constants,
+        &tables,
+        &mut exchange,
+        block,
+        row,
+        is_coded,
+        spec,
+        side,
+    );
     // Through the exchange once more, so that the rest can be a plain loop over channels.
-    sync_cube();
-    if is_coded {
-        exchange.write(&channels);
-    }
+    exchange.write(&channels);
     let first = segment * SEGMENT;
     let exact_row = descriptor.exact_row(stream, layout);
     let slot = exact_start(exact_row, position, part, layout);
@@ -143,41 +109,6 @@ fn channel_at(pool: &[u32], start: usize, channel: usize) -> f32 {
     low_bf16(pool[start + channel / 2] >> (channel as u32 % 2 * 16))
 }
 
-/// Adds this unit's segment of what a QJL key's signs say of its residual.
-#[cube]
-fn add_residual<N: Size>(
-    codes: &[Vector<u32, N>],
-    constants: &[u32],
-    block: usize,
-    row: usize,
-    norm: f32,
-    channels: &mut Array<f32>,
-    #[comptime] run: Run,
-    #[comptime] spec: Spec,
-) {
-    let segments = comptime!(spec.keys.part.segments());
-    let first_quad = UNIT_POS as usize % segments * SEGMENT_QUADS;
-    for source in 0..opaque(segments) {
-        let signs = signs_of(&read_run(codes, block, row, source, run), comptime!(run.code_bits));
-        for index in 0..opaque(SEGMENT) {
-            let weight = signed(norm, signs, index);
-            #[unroll]
-            for quad in 0..SEGMENT_QUADS {
-                let entries = projection_quad(
-                    constants,
-                    source * SEGMENT + index,
-                    first_quad + quad,
-                    comptime!(spec.keys),
-                );
-                #[unroll]
-                for within in 0..4usize {
-                    channels[4 * quad + within] += weight * entries.extract(within);
-                }
-            }
-        }
-    }
-}
-
 /// With no `output`, the tokens that are coded go to their exact slots.
 ///
 /// # Safety
@@ -203,7 +134,7 @@ pub(crate) unsafe fn launch(
             &launcher.client,
             launcher.grid((streams * length).div_ceil(UNITS / part.segments())),
             CubeDim::new_1d(UNITS as u32),
-            Run::new(part, SEGMENT / 2, MAX_VECTOR_WORDS).vector_words(),
+            segment_run(launcher.spec, side).vector_words(),
             whole(&cache.pages, 4),
             whole(&cache.pages, 4),
             whole(exact, bytes),

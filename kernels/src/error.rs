@@ -57,9 +57,6 @@ pub enum KernelError {
     /// The step is of another layout, or names a page or slot that the cache lacks.
     #[error("the cache is not the one that the step was planned for")]
     ForeignCache,
-    /// The matrix cores are not this device's.
-    #[error("those matrix cores are another device's")]
-    ForeignCores,
 }
 
 impl KernelError {

@@ -6,12 +6,11 @@ use crate::attention::{self, routines};
 use crate::common::spec::Spec;
 use crate::device::{BINDINGS, LEAST_BINDINGS};
 use crate::launcher::Launcher;
-use crate::step::{Outline, Written};
+use crate::step::{COUNTED_ROWS, Outline, Written};
 use crate::store::{self, Phase};
 use crate::{
     Attention, AttentionPlan, CacheBuffers, Capabilities, Chunk, DeviceStep, DeviceTensor,
-    Footprint, Geometry, KernelError, MatrixCores, Routine, Rows, StepPlan, StorePlan, dequantize,
-    pack, rows,
+    Footprint, Geometry, KernelError, Routine, Rows, StepPlan, StorePlan, dequantize, pack, rows,
 };
 use cubecl::bytes::Bytes;
 use cubecl::prelude::*;
@@ -39,18 +38,6 @@ impl Kernels {
             constants,
         };
         launcher.check_bindings(LEAST_BINDINGS).map(|()| Self(launcher))
-    }
-
-    /// The same kernels on other matrix cores, such as [emulated](MatrixCores::emulated) ones.
-    ///
-    /// # Errors
-    /// If they are neither emulated nor the device's own.
-    pub fn with_matrix_cores(mut self, cores: MatrixCores) -> Result<Self, KernelError> {
-        if !cores.is_emulated && Some(cores) != MatrixCores::of(self.client()) {
-            return Err(KernelError::ForeignCores);
-        }
-        self.0.capabilities.matrix_cores = Some(cores);
-        Ok(self)
     }
 
     /// The same kernels in NVIDIA's geometry, [emulated](Geometry::EmulatedMma). Only a device with MFMA can; any other
@@ -178,7 +165,8 @@ impl Kernels {
         plan: &StepPlan,
         lengths: Option<&Handle>,
     ) -> Result<DeviceStep, KernelError> {
-        let Written { outline, extent, mut words, room } = self.write(sequences, plan)?;
+        let Written { outline, extent, mut words, room } =
+            self.write(sequences, plan, lengths.is_some())?;
         let bytes = 4 * (outline.records * self.layout().kv_heads()) as u64;
         if lengths.is_some_and(|own| {
             own.size_in_used() < bytes || !own.offset_start.unwrap_or(0).is_multiple_of(4)
@@ -193,6 +181,7 @@ impl Kernels {
         Ok(DeviceStep {
             advances: lengths.is_some(),
             lengths: lengths.cloned().unwrap_or_else(|| upload(self.lengths(&outline, sequences))),
+            counters: upload(vec![0; bytes as usize / 4 * COUNTED_ROWS]),
             descriptor: upload(words),
             outline,
             extent,
@@ -207,7 +196,7 @@ impl Kernels {
         sequences: &[StepSequence],
         plan: &StepPlan,
     ) -> Result<(), KernelError> {
-        let Written { outline, extent, words, .. } = self.write(sequences, plan)?;
+        let Written { outline, extent, words, .. } = self.write(sequences, plan, false)?;
         if outline != step.outline
             || step.advances
             || 4 * words.len() as u64 > step.descriptor.size_in_used()
@@ -220,12 +209,19 @@ impl Kernels {
         Ok(())
     }
 
-    fn write(&self, sequences: &[StepSequence], plan: &StepPlan) -> Result<Written, KernelError> {
+    fn write(
+        &self,
+        sequences: &[StepSequence],
+        plan: &StepPlan,
+        grows: bool,
+    ) -> Result<Written, KernelError> {
+        let mut tile_bytes = Vec::new();
         for part in &plan.parts {
             self.check_store_plan(part.store)?;
-            part.attention.map(|plan| self.check_plan(plan)).transpose()?;
+            let footprint = part.attention.map(|plan| self.check_plan(plan)).transpose()?;
+            tile_bytes.push(footprint.and_then(|footprint| footprint.tile_bytes));
         }
-        let written = Written::new(self.0.spec, sequences, plan)?;
+        let written = Written::new(self.0.spec, sequences, plan, &tile_bytes, grows)?;
         self.0.buffer_bytes("a step's descriptor", &[written.room], 4)?;
         Ok(written)
     }
@@ -239,7 +235,7 @@ impl Kernels {
     }
 
     /// Runs a step on one layer. It takes a `chunk` if the step appends, and `attention` if it has queries. Each
-    /// part is up to three launches, or five if a sequence has more than 16 tokens.
+    /// part is up to three launches, or five if a sequence has more than 16 tokens. A staged routine takes two for each slab.
     pub fn run(
         &self,
         step: &DeviceStep,

@@ -16,7 +16,6 @@ extern crate alloc;
 use cubecl::ir::interfaces;
 
 mod arguments;
-#[cfg(feature = "cuda")]
 #[doc(hidden)]
 pub mod async_copy;
 mod attention;
@@ -42,14 +41,14 @@ pub use search::{DeviceIndex, SearchError};
 
 #[doc(hidden)]
 pub use {
-    device::{Geometry, MatrixCores, check_amd_architecture, check_device},
+    device::{Geometry, check_amd_architecture, check_device},
     inputs::{Attention, CacheBuffers, Chunk},
     kernels::Kernels,
-    plan::{Footprint, MAX_SPLITS, MAX_VECTOR_WORDS, STAGED_ROWS, vary},
+    plan::{Footprint, MAX_SPLITS, MAX_VECTOR_WORDS, STAGED_BYTES, STAGED_ROWS, vary},
     rows::Rows,
     step::{Bucket, DeviceStep, PartPlan, StepPlan},
     tensor::DeviceTensor,
 };
 
 /// Raised by a change that may move the best plans. `tune` starts a profile of an older version anew.
-pub const KERNEL_VERSION: u32 = 1;
+pub const KERNEL_VERSION: u32 = 2;

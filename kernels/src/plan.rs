@@ -16,29 +16,36 @@ pub const MAX_VECTOR_WORDS: usize = 4;
 pub enum Routine {
     /// f32 arithmetic and shared memory: any GPU, any format.
     Portable,
+    /// f32 arithmetic fed from registers, for planes of 32 units or more that have shuffles, at head dims up to 256.
+    Subgroup,
     /// Tensor cores fed from registers: NVIDIA's from Ampere on and AMD's from the MI200, at head dims up to 256.
     RegisterMma,
-    /// The same tensor cores, fed from tiles that a cube decodes once into shared memory: for long
-    /// chunks of queries, at head dims up to 128.
+    /// The same tensor cores, fed from 16-bit tiles that a slab of the codes is first expanded into: for long
+    /// chunks of queries, at head dims up to 256.
     StagedMma,
-    /// Any matrix cores that CubeCL reaches, at any plane width, fed from shared memory: at 2 to 8
-    /// bits and head dims up to 256.
-    Cooperative,
+    /// The staged routine on Hopper's `wgmma`, at head dims up to 128.
+    WarpgroupMma,
 }
 
 impl Routine {
     /// Every routine.
     pub const ALL: &[Self] =
-        &[Self::Portable, Self::RegisterMma, Self::StagedMma, Self::Cooperative];
+        &[Self::Portable, Self::Subgroup, Self::RegisterMma, Self::StagedMma, Self::WarpgroupMma];
+
+    /// Whether it expands the codes first, which pays only for many query rows.
+    pub fn is_staged(self) -> bool {
+        matches!(self, Self::StagedMma | Self::WarpgroupMma)
+    }
 }
 
 impl fmt::Display for Routine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Portable => "portable",
+            Self::Subgroup => "subgroup",
             Self::RegisterMma => "register-mma",
             Self::StagedMma => "staged-mma",
-            Self::Cooperative => "cooperative",
+            Self::WarpgroupMma => "warpgroup-mma",
         })
     }
 }
@@ -52,11 +59,11 @@ pub struct AttentionPlan {
     /// The way to read the codes.
     pub routine: Routine,
     /// Query rows that share a cube's pass over the codes: 4 or 8, or 16 on tensor cores. Staged, it
-    /// is 16 or 32 for each plane, and cooperative, a power of two from 4 to 64.
+    /// is 16 or 32 for each plane.
     pub rows: usize,
     /// Units in a cube.
     pub units: usize,
-    /// Tokens in one step of a cube if portable or cooperative, else of a plane.
+    /// Tokens in one step of a cube or, in the register routine, of a plane.
     pub tile_tokens: usize,
     /// Copies of the pair table in shared memory. More copies mean fewer bank conflicts.
     pub table_copies: usize,
@@ -77,8 +84,11 @@ impl fmt::Display for AttentionPlan {
     }
 }
 
-/// Query rows from which decoding a tile once for all of them pays.
-pub const STAGED_ROWS: usize = 96;
+/// Query rows from which expanding the codes once for all of them pays.
+pub const STAGED_ROWS: usize = 256;
+
+/// The scratch that a staged routine expands the codes into, at most. A longer context takes more slabs.
+pub const STAGED_BYTES: usize = 128 << 20;
 
 /// What a cube of a plan takes of its compute unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,6 +102,8 @@ pub struct Footprint {
     pub vector_words: usize,
     /// Tokens in one step of the cube. A split of fewer leaves some of its units idle.
     pub step_tokens: usize,
+    /// The scratch that one tile takes, if the routine is staged.
+    pub tile_bytes: Option<usize>,
 }
 
 impl AttentionPlan {

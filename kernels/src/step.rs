@@ -8,6 +8,9 @@ use cubecl::server::Handle;
 use std::cmp::Reverse;
 use turboquant_core::{Format, Layout, MAX_TOKENS, Masking, Operation, StepSequence};
 
+/// The most query rows of a stream whose splits a launch counts.
+pub(crate) const COUNTED_ROWS: usize = 16;
+
 /// How to run a step. Each part has launches of its own.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StepPlan {
@@ -28,6 +31,8 @@ pub struct PartPlan {
     pub attention: Option<AttentionPlan>,
     /// If any has more than 16 tokens.
     pub store: StorePlan,
+    /// What a staged routine may take for its tiles, beyond one for each stream.
+    pub staged_bytes: usize,
 }
 
 /// The sizes that a captured step has room for.
@@ -61,8 +66,22 @@ pub(crate) struct Part {
     pub most_tokens: usize,
     /// Partial results for each KV head.
     pub partials: usize,
+    /// If its routine is a staged one.
+    pub slabs: Option<Slabs>,
     pub attention: Option<AttentionPlan>,
     pub store: StorePlan,
+}
+
+/// How a staged routine goes through the codes of a part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Slabs {
+    pub count: usize,
+    /// Of one stream, in a slab.
+    pub most_tiles: usize,
+    /// Of a slab of every stream.
+    pub bytes: usize,
+    /// Whether a sequence has more than one split.
+    pub has_splits: bool,
 }
 
 /// All that the launches' grids and scalars depend on.
@@ -93,6 +112,8 @@ pub struct DeviceStep {
     pub(crate) lengths: Handle,
     /// Whether the store does count them.
     pub(crate) advances: bool,
+    /// `[records, kv_heads, COUNTED_ROWS]` zeros, on which a routine that writes the output counts a row's splits.
+    pub(crate) counters: Handle,
     pub(crate) scratch_bytes: usize,
 }
 
@@ -106,7 +127,7 @@ impl DeviceStep {
         self.outline.operation
     }
 
-    /// What its largest launch allocates.
+    /// What its largest part allocates.
     pub fn scratch_bytes(&self) -> usize {
         self.scratch_bytes
     }
@@ -126,18 +147,27 @@ fn require(holds: bool, reason: &'static str) -> Result<(), KernelError> {
 }
 
 impl Written {
+    /// `tile_bytes` has those of each part's routine, if it is staged. A step that `grows` is run again at any lengths.
     pub fn new(
         spec: Spec,
         sequences: &[StepSequence],
         plan: &StepPlan,
+        tile_bytes: &[Option<usize>],
+        grows: bool,
     ) -> Result<Self, KernelError> {
         check(sequences, plan)?;
         let (layout, bucket) = (spec.layout, plan.bucket);
         let records = bucket.map_or(sequences.len(), |bucket| bucket.tokens);
         let mut words = spec.values.rotation_words();
         words.resize(records_start(layout) + records * RECORD_WORDS, 0);
-        let mut writer = Writer { layout, words, sequences, operation: plan.operation, bucket };
-        let parts = plan.parts.iter().map(|part| writer.part(part)).collect::<Result<_, _>>()?;
+        let mut writer =
+            Writer { layout, words, sequences, operation: plan.operation, bucket, grows };
+        let parts = plan
+            .parts
+            .iter()
+            .zip(tile_bytes)
+            .map(|(part, &bytes)| writer.part(part, bytes))
+            .collect::<Result<_, _>>()?;
 
         let (lists_end, mut extent) = (writer.words.len(), Extent::default());
         for (index, StepSequence { slot, pages, tokens, .. }) in sequences.iter().enumerate() {
@@ -222,6 +252,7 @@ struct Writer<'a> {
     sequences: &'a [StepSequence],
     operation: Operation,
     bucket: Option<Bucket>,
+    grows: bool,
 }
 
 impl Writer<'_> {
@@ -231,8 +262,8 @@ impl Writer<'_> {
         }
     }
 
-    fn part(&mut self, plan: &PartPlan) -> Result<Part, KernelError> {
-        let PartPlan { ref splits, attention, store } = *plan;
+    fn part(&mut self, plan: &PartPlan, tile_bytes: Option<usize>) -> Result<Part, KernelError> {
+        let PartPlan { ref splits, attention, store, .. } = *plan;
         let (sequences, operation, bucket) = (self.sequences, self.operation, self.bucket);
         let tokens = |index: usize| sequences[index].tokens.len();
         let rows = |index| operation.queries(tokens(index)).map_or(0, |queries| queries.rows());
@@ -242,6 +273,16 @@ impl Writer<'_> {
             self.set(index, [(SPLITS, count), (FIRST_PARTIAL, partials)]);
             partials += rows(index) * count;
         }
+        require(
+            bucket.is_none() || tile_bytes.is_none(),
+            "a bucket has no room for a staged routine's slabs",
+        )?;
+        let slabs = attention
+            .zip(tile_bytes)
+            .map(|(tiling, bytes)| self.slabs(plan, tiling.tile_tokens, bytes));
+        if slabs.is_some_and(|slabs| slabs.count == 1 && !slabs.has_splits) {
+            partials = 0;
+        }
         let most_tokens = splits.iter().map(|&(index, _)| tokens(index)).fold(1, usize::max);
         let usual = attention.map_or(1, |plan| plan.splits);
         let is_even = |(rank, &(index, count)): (usize, &(usize, usize))| {
@@ -250,7 +291,16 @@ impl Writer<'_> {
         if bucket.is_none() && splits.iter().enumerate().all(is_even) {
             let [sequences, tiles, tokens] = [1, blocks(0) * usual, most_tokens]
                 .map(|each| List { start: 0, count: each * splits.len() });
-            return Ok(Part { sequences, tiles, tokens, most_tokens, partials, attention, store });
+            return Ok(Part {
+                sequences,
+                tiles,
+                tokens,
+                most_tokens,
+                partials,
+                slabs,
+                attention,
+                store,
+            });
         }
 
         // The longest splits start first, and the short ones fill the gaps that they leave.
@@ -277,9 +327,40 @@ impl Writer<'_> {
             partials: bucket
                 .zip(attention)
                 .map_or(partials, |(bucket, plan)| bucket.tiles * plan.rows),
+            slabs,
             attention,
             store,
         })
+    }
+
+    /// Each sequence gets a share of the scratch in proportion to its tokens, so all need about as many slabs.
+    fn slabs(&mut self, plan: &PartPlan, tile_tokens: usize, tile_bytes: usize) -> Slabs {
+        let (layout, of_heads) = (self.layout, self.layout.kv_heads() * tile_bytes);
+        let tiles_of = |&(index, _): &(usize, usize)| {
+            let StepSequence { pages, length, tokens, .. } = &self.sequences[index];
+            let longest = if self.grows {
+                MAX_TOKENS
+            } else {
+                length + if self.operation.appends() { tokens.len() } else { 0 }
+            };
+            // A window need not start where a tile does.
+            let in_reach =
+                layout.sliding_window().map_or(pages.len() * layout.page_tokens(), |window| {
+                    window + tokens.len() + tile_tokens
+                });
+            longest.min(in_reach).div_ceil(tile_tokens).max(1)
+        };
+        let tiles: Vec<usize> = plan.splits.iter().map(tiles_of).collect();
+        let most = tiles.iter().copied().fold(1, usize::max);
+        let room = (plan.staged_bytes / of_heads).max(1);
+        let count = tiles.iter().sum::<usize>().div_ceil(room).min(most);
+        let mut first = 0;
+        for (&(index, _), own) in plan.splits.iter().zip(tiles) {
+            self.set(index, [(FIRST_STAGED, first), (SLAB_TILES, own.div_ceil(count))]);
+            first += own.div_ceil(count);
+        }
+        let has_splits = plan.splits.iter().any(|&(_, splits)| splits > 1);
+        Slabs { count, most_tiles: most.div_ceil(count), bytes: first * of_heads, has_splits }
     }
 
     /// With `room`, it has just so many entries.

@@ -55,7 +55,7 @@ impl Space {
         let rows = workload.queries.rows();
         let others = Routine::ALL.iter().filter(|&&routine| routine != default.routine);
         let rivals: Vec<AttentionPlan> = others
-            .filter(|&&routine| routine != Routine::StagedMma || rows >= STAGED_ROWS / 3)
+            .filter(|&&routine| !routine.is_staged() || rows >= STAGED_ROWS / 3)
             .filter_map(|&routine| default_plan_of(kernels, routine, workload).ok())
             .collect();
 
@@ -64,9 +64,9 @@ impl Space {
             // Only near a crossover can another routine's tiling make up for its default.
             let is_contender = match start.routine {
                 routine if routine == default.routine => true,
-                Routine::Portable => false,
-                Routine::Cooperative => default.routine == Routine::Portable,
-                _ => (STAGED_ROWS / 3..=512).contains(&rows),
+                Routine::Portable => default.routine == Routine::Subgroup,
+                Routine::Subgroup => false,
+                _ => (STAGED_ROWS / 3..=4 * STAGED_ROWS).contains(&rows),
             };
             let plans = if is_contender { kernels.plan_space(start, rows)? } else { vec![start] };
             for plan in plans {

@@ -27,6 +27,8 @@ pub enum Work {
     Prefill,
     /// That for the first sequence, and in the same step one more token for each other.
     Mixed,
+    /// The whole context as one chunk, with its attention.
+    Prompt,
 }
 
 impl FromStr for Work {
@@ -100,13 +102,13 @@ pub struct Cell {
 }
 
 impl Cell {
-    /// One query for each of 32 heads over 8 of dim 128, on random data in `k4v4`.
+    /// One query for each of 32 heads over 8 of dim 128, on random data in `k4v4`. A prompt has one for each token.
     pub fn new(work: Work, batch: Batch) -> Self {
         let heads = Heads { query: 32, kv: 8, dim: 128 };
         Self {
             work,
+            queries: if work == Work::Prompt { batch.longest() } else { 1 },
             batch,
-            queries: 1,
             heads,
             format: Format::default(),
             data: Data::Random,
@@ -135,7 +137,7 @@ impl Cell {
         let most = match self.work {
             Work::Decode | Work::Step => Format::SPARE_TOKENS.min(shortest),
             Work::Store => 1,
-            Work::Prefill | Work::Mixed => Key::MAX_QUERIES,
+            Work::Prefill | Work::Mixed | Work::Prompt => Key::MAX_QUERIES,
         };
         require!(
             (1..=most).contains(&self.queries),
@@ -152,6 +154,11 @@ impl Cell {
             "expected a chunk of more than 16 queries for a mixed step, got {}",
             self.queries
         );
+        require!(
+            self.work != Work::Prompt || self.queries == shortest,
+            "a prompt has a query for each of its {shortest} tokens, not {}",
+            self.queries
+        );
         self.heads.layout(self.format)
     }
 
@@ -159,7 +166,7 @@ impl Cell {
     pub fn appended(&self) -> usize {
         match self.work {
             Work::Decode => 0,
-            Work::Step | Work::Prefill | Work::Mixed => self.queries,
+            Work::Step | Work::Prefill | Work::Mixed | Work::Prompt => self.queries,
             Work::Store => self.batch.longest(),
         }
     }
@@ -200,7 +207,7 @@ impl Cell {
         let group = self.heads.query / self.heads.kv;
         match self.work {
             Work::Decode => Operation::Attend { group, masking: Masking::Causal },
-            Work::Step | Work::Prefill | Work::Mixed => Operation::Forward { group },
+            Work::Step | Work::Prefill | Work::Mixed | Work::Prompt => Operation::Forward { group },
             Work::Store => Operation::Append,
         }
     }

@@ -50,7 +50,9 @@ impl GpuFixture {
         let rounds = match cell.work {
             _ if kernels.capabilities().is_software => Rounds { copies: 1, calls: 1 },
             Work::Decode | Work::Step => Rounds::new(cell.bytes(precision)?, Rounds::AMORTIZING),
-            Work::Store | Work::Prefill | Work::Mixed => Rounds::new(cell.bytes(precision)?, 1),
+            Work::Store | Work::Prefill | Work::Mixed | Work::Prompt => {
+                Rounds::new(cell.bytes(precision)?, 1)
+            }
         };
         let (sequences, pages) = (cell.batch.sequences(), layout.pages_for(context));
         let bytes = kernels.cache_bytes(sequences * pages, sequences, precision)?;

@@ -24,6 +24,20 @@ pub enum Library {
     Burn,
     /// vLLM's TurboQuant kernels, at 4 bits.
     Vllm,
+    /// FlashInfer's XQA on an FP8 cache.
+    Flashinfer,
+    /// Flash decoding in Triton, on an FP8 cache.
+    Triton,
+}
+
+impl Library {
+    pub(crate) fn is_dense(self) -> bool {
+        matches!(self, Self::Pytorch | Self::Burn)
+    }
+
+    pub(crate) fn is_fp8(self) -> bool {
+        matches!(self, Self::Flashinfer | Self::Triton)
+    }
 }
 
 impl FromStr for Library {
@@ -40,6 +54,8 @@ impl fmt::Display for Library {
             Self::Pytorch => "PyTorch",
             Self::Burn => "burn",
             Self::Vllm => "vLLM",
+            Self::Flashinfer => "FlashInfer",
+            Self::Triton => "Triton",
         })
     }
 }
@@ -111,7 +127,9 @@ impl Group {
         let cell = Cell::new(self.work.unwrap_or(Work::Decode), first.clone());
         let Self { title, on, peers, model, .. } = self;
         let mut entries = vec![Entry { group: title, on, cell, routine: None, peers, model }];
-        vary(&mut entries, Some(self.batches), |entry, batch| entry.cell.batch = batch)?;
+        vary(&mut entries, Some(self.batches), |entry, batch| {
+            entry.cell = Cell::new(entry.cell.work, batch)
+        })?;
         vary(&mut entries, self.queries, |entry, queries| entry.cell.queries = queries)?;
         vary(&mut entries, self.heads, |entry, heads| entry.cell.heads = heads)?;
         vary(&mut entries, self.formats, |entry, format| entry.cell.format = format.0)?;

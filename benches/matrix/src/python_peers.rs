@@ -87,6 +87,7 @@ impl PythonPeers {
         let [script, job, answers] =
             ["peers.py", "job.json", "answers.jsonl"].map(|name| folder.path().join(name));
         std::fs::write(&script, include_str!("../peers.py"))?;
+        std::fs::write(folder.path().join("fp8.py"), include_str!("../fp8.py"))?;
         std::fs::write(
             &job,
             serde_json::to_string(&Job { device_name: &gpu.name, device_index, requests })?,

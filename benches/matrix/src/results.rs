@@ -9,7 +9,6 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 use turboquant_autotune::trial::{Cell, Timing, TrialError};
-use turboquant_kernels::Routine;
 use turboquant_verify::Mismatch;
 
 const VERSION: u32 = 1;
@@ -30,9 +29,9 @@ pub struct Row {
     pub(crate) group: String,
     #[serde(flatten)]
     pub(crate) cell: Cell,
-    /// One that the matrix asked for.
+    /// One that the matrix asked for. It is a name, since results outlive routines.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) routine: Option<Routine>,
+    pub(crate) routine: Option<String>,
     pub(crate) plan: Option<String>,
     pub(crate) plan_source: Option<String>,
     pub(crate) bytes: usize,
@@ -150,7 +149,9 @@ impl Results {
 
 impl Row {
     pub(crate) fn label(&self) -> String {
-        self.routine.map_or(self.cell.to_string(), |routine| format!("{}, {routine}", self.cell))
+        self.routine
+            .as_ref()
+            .map_or(self.cell.to_string(), |routine| format!("{}, {routine}", self.cell))
     }
 
     /// The least time among the peers that `counts`.
@@ -164,7 +165,12 @@ impl Row {
 
     /// That of the fastest peer on a dense cache.
     pub(crate) fn baseline_us(&self) -> Option<f64> {
-        self.fastest_peer_us(|peer| peer.library != Library::Vllm)
+        self.fastest_peer_us(|peer| peer.library.is_dense())
+    }
+
+    /// That of the fastest one on an FP8 cache.
+    pub(crate) fn fp8_us(&self) -> Option<f64> {
+        self.fastest_peer_us(|peer| peer.library.is_fp8())
     }
 
     pub(crate) fn speed_up(&self) -> Option<f64> {

@@ -124,7 +124,7 @@ impl<'a> Run<'a> {
         self.results.rows.push(Row {
             group,
             cell,
-            routine,
+            routine: routine.map(|routine| routine.to_string()),
             plan,
             plan_source,
             bytes,

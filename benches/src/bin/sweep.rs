@@ -15,15 +15,15 @@ struct Arguments {
     /// wgpu, cuda or hip, with an optional :N
     #[arg(long, default_value = "cuda")]
     device: String,
-    /// decode, step, store or prefill
+    /// decode, step, store, prefill, prompt or mixed
     #[arg(long, default_value = "decode")]
     work: Work,
     /// The context of each sequence
     #[arg(long, default_value = "32x8K")]
     batch: Batch,
     /// Queries per sequence and head
-    #[arg(long, default_value_t = 1)]
-    queries: usize,
+    #[arg(long)]
+    queries: Option<usize>,
     #[arg(long, default_value = "32/8x128")]
     heads: Heads,
     #[arg(long, default_value = "k4v4")]
@@ -34,7 +34,7 @@ struct Arguments {
     /// Skip values whose weights are under 1e-6
     #[arg(long)]
     sparse_values: bool,
-    /// portable, register-mma or staged-mma
+    /// portable, register-mma, staged-mma or warpgroup-mma
     #[arg(long, value_parser = text::variant::<Routine>)]
     routine: Option<Routine>,
     #[arg(long, value_delimiter = ',')]
@@ -53,12 +53,16 @@ struct Arguments {
     /// Time a plan even if it is wrong
     #[arg(long, hide = true)]
     unchecked: bool,
+    /// Once all are checked, print `ready` and wait for a line: many sweeps can then compile at once, and be timed in turn
+    #[arg(long)]
+    wait: bool,
 }
 
 impl Arguments {
     fn cell(&self) -> Cell {
         let mut cell = Cell::new(self.work, self.batch.clone());
-        (cell.queries, cell.heads, cell.format) = (self.queries, self.heads, self.format);
+        (cell.queries, cell.heads, cell.format) =
+            (self.queries.unwrap_or(cell.queries), self.heads, self.format);
         (cell.data, cell.sparse_values) = (self.data.clone(), self.sparse_values);
         cell
     }
@@ -96,6 +100,7 @@ fn main() -> anyhow::Result<()> {
         Some(routine) => fixture.plan_of(routine)?,
         None => fixture.planned(&Planner::new(fixture.kernels(), None))?.plan,
     };
+    let mut checked = Vec::new();
     for plan in arguments.plans(default) {
         let error = match fixture.check(plan) {
             Err(TrialError::Unsupported(refusal)) => {
@@ -105,6 +110,13 @@ fn main() -> anyhow::Result<()> {
             Err(_) if arguments.unchecked => Some(f64::NAN),
             checked => checked?,
         };
+        checked.push((plan, error));
+    }
+    if arguments.wait {
+        println!("ready");
+        std::io::stdin().read_line(&mut String::new())?;
+    }
+    for (plan, error) in checked {
         let error = error.map_or(String::new(), |error| format!(", error {error:.0e}"));
         let timing = fixture.time(plan)?;
         println!(

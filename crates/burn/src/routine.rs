@@ -10,12 +10,14 @@ pub enum Routine {
     Cpu,
     /// f32 arithmetic, on any GPU.
     Portable,
-    /// Tensor cores fed from registers, on NVIDIA GPUs from Ampere on.
+    /// f32 arithmetic fed from registers, on GPUs whose subgroups have 32 lanes or more.
+    Subgroup,
+    /// Tensor cores fed from registers, on NVIDIA's GPUs from Ampere on and AMD's from the MI200.
     RegisterMma,
-    /// The same tensor cores, fed from shared memory, for long chunks of queries.
+    /// The same tensor cores, fed from a slab of the codes that is first expanded, for long chunks of queries.
     StagedMma,
-    /// Any other matrix cores, where a tuning profile has chosen them.
-    Cooperative,
+    /// The staged routine on Hopper's `wgmma`.
+    WarpgroupMma,
     /// burn's own operations, over a dense copy: see [`Mode::PreDequant`](crate::Mode::PreDequant).
     PreDequant,
 }
@@ -25,9 +27,10 @@ impl fmt::Display for Routine {
         f.pad(match self {
             Self::Cpu => "cpu",
             Self::Portable => "portable",
+            Self::Subgroup => "subgroup",
             Self::RegisterMma => "register-mma",
             Self::StagedMma => "staged-mma",
-            Self::Cooperative => "cooperative",
+            Self::WarpgroupMma => "warpgroup-mma",
             Self::PreDequant => "pre-dequant",
         })
     }
@@ -37,9 +40,10 @@ impl fmt::Display for Routine {
 impl From<turboquant_kernels::Routine> for Routine {
     fn from(routine: turboquant_kernels::Routine) -> Self {
         match routine {
+            turboquant_kernels::Routine::Subgroup => Self::Subgroup,
             turboquant_kernels::Routine::RegisterMma => Self::RegisterMma,
             turboquant_kernels::Routine::StagedMma => Self::StagedMma,
-            turboquant_kernels::Routine::Cooperative => Self::Cooperative,
+            turboquant_kernels::Routine::WarpgroupMma => Self::WarpgroupMma,
             _ => Self::Portable,
         }
     }

@@ -146,16 +146,16 @@ pub fn kernels(
 
         let Choice { plan: default, source, .. } = planner.attention(&kernels, workload)?;
         if call == "step" {
-            // It has a kernel of its own only where the routine also stores.
+            // It has a kernel of its own only where the routine also stores and merges.
             kernels.run(&step(default, forward)?, &cache, Some(&chunk), Some(&attention))?;
-            if let Ok([routine, _merge]) = <[_; 2]>::try_from(device.launched()) {
+            if let Ok([routine]) = <[_; 1]>::try_from(device.launched()) {
                 add(format!("{call}-{}", default.routine), routine, Some(default), source, true);
             }
             continue;
         }
-        let others = Routine::ALL.iter().filter(|&&routine| {
-            routine != default.routine && (routine != Routine::StagedMma || tokens > 1)
-        });
+        let others = Routine::ALL
+            .iter()
+            .filter(|&&routine| routine != default.routine && (!routine.is_staged() || tokens > 1));
         let others =
             others.filter_map(|&routine| default_plan_of(&kernels, routine, workload).ok());
         for plan in [default].into_iter().chain(others) {
@@ -171,18 +171,24 @@ pub fn kernels(
             let pack =
                 (kernels.capabilities().has_few_bindings()).then(|| ("pack", launched.remove(0)));
             // Only a long chunk of protected keys has that launch, which comes first.
-            let balance = (launched.len() == 5).then(|| ("balance", launched.remove(0)));
+            let balance =
+                (tokens > 1 && format.protects_keys()).then(|| ("balance", launched.remove(0)));
+            // A staged routine runs once for each slab, and once more for its splits.
+            let (routine, before_or_after) =
+                if plan.routine.is_staged() { (2, "expand") } else { (1, "merge") };
             add(
                 format!("{call}-{}", plan.routine),
-                launched.remove(1),
+                launched.remove(routine),
                 Some(plan),
                 if plan == default { source.clone() } else { PlanSource::Heuristic },
                 plan == default,
             );
             if plan == default {
-                for (role, code) in ["store", "merge", "commit"]
+                let commit = (tokens > 1).then(|| ("commit", launched.remove(launched.len() - 1)));
+                for (role, code) in ["store", before_or_after]
                     .into_iter()
                     .zip(launched)
+                    .chain(commit)
                     .chain(balance)
                     .chain(pack)
                 {
@@ -200,7 +206,7 @@ pub fn kernels(
 }
 
 impl Kernel {
-    /// Such as `decode-portable` or `prefill-merge`.
+    /// Such as `decode-portable` or `prefill-expand`.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -227,11 +233,7 @@ impl Kernel {
             Family::Nvidia { .. } => {
                 ("cu", self.compile(CppCompiler::<Cuda>::default(), &options)?)
             }
-            Family::Amd(_)
-                if self.plan.is_some_and(|plan| {
-                    matches!(plan.routine, Routine::RegisterMma | Routine::StagedMma)
-                }) =>
-            {
+            Family::Amd(_) if self.plan.is_some_and(|plan| !plan.routine.is_f32()) => {
                 return Err(CompileError::Unavailable {
                     what: "MFMA".into(),
                     needs: "CubeCL's LLVM compiler, so those kernels have no HIP C++".into(),

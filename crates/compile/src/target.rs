@@ -10,12 +10,8 @@ use cubecl::ir::{
 };
 use cubecl::profile::TimingMethod;
 use cubecl_cpp::cuda::arch::CudaArchitecture;
-use cubecl_cpp::cuda::mma::CudaCmmaCompiler;
 use cubecl_cpp::cuda::mma::manual::contiguous_elements_cuda;
-use cubecl_cpp::hip::mma::HipCmmaCompiler;
-use cubecl_cpp::shared::{
-    CompilationOptions, CppSupportedFeatures, register_mma_features, register_wmma_features,
-};
+use cubecl_cpp::shared::{CompilationOptions, CppSupportedFeatures, register_mma_features};
 use std::{fmt, str::FromStr};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -138,7 +134,10 @@ impl Target {
         };
         let identity = DeviceIdentity {
             name: self.card.into(),
-            fingerprint: format!("{}-kernel_{}", self.runtime(), self.name),
+            fingerprint: match self.family {
+                Family::Nvidia { version } => format!("ptx_sm{version}"),
+                _ => format!("{}-kernel_{}", self.runtime(), self.name),
+            },
             physical: None,
         };
         let memory = MemoryDeviceProperties::new(16 << 30, 256);
@@ -149,18 +148,15 @@ impl Target {
             TimingMethod::Device,
             identity,
         );
-        let matrices = match self.family {
+        match self.family {
             Family::Nvidia { version } => {
                 let architecture = CudaArchitecture { version, tensor_cores: true };
                 register_mma_features(
                     cubecl_cpp::cuda::supported_mma_combinations(&architecture),
                     &mut device,
                 );
-                CudaCmmaCompiler::Cpp.supported_cmma_combinations(&architecture)
             }
-            Family::Amd(architecture) => {
-                HipCmmaCompiler::RocWmma.supported_cmma_combinations(&architecture)
-            }
+            Family::Amd(_) => {}
             Family::Wgsl => {
                 device.register_address_type(AddressType::U32);
                 let numbers = [
@@ -173,8 +169,7 @@ impl Target {
                 }
                 return device;
             }
-        };
-        register_wmma_features(matrices, &mut device);
+        }
         cubecl_cpp::register_supported_types(&mut device);
         (device.features.memory_reinterpret, device.features.alignment) = (true, true);
         device.features.plane.insert(Plane::Ops);

@@ -8,6 +8,8 @@ use crate::fault::{Fault, require};
 struct Users {
     readers: u16,
     writers: u16,
+    /// Of atomic maxima, which race only with the other two.
+    raisers: u16,
 }
 
 pub struct Lds {
@@ -30,7 +32,7 @@ impl Lds {
         let word = self.word(address)?;
         let users = &mut self.users[word];
         users.readers |= 1 << wave;
-        match users.writers & !(1 << wave) {
+        match (users.writers | users.raisers) & !(1 << wave) {
             0 => Ok(self.words[word]),
             _ => Err(Fault::Race { address: 4 * word }),
         }
@@ -42,6 +44,17 @@ impl Lds {
         let users = &mut self.users[word];
         users.writers |= 1 << wave;
         self.words[word] = value;
+        match (users.readers | users.writers | users.raisers) & !(1 << wave) {
+            0 => Ok(()),
+            _ => Err(Fault::Race { address: 4 * word }),
+        }
+    }
+
+    pub fn raise(&mut self, address: u32, wave: usize, value: u32) -> Result<(), Fault> {
+        let word = self.word(address)?;
+        let users = &mut self.users[word];
+        users.raisers |= 1 << wave;
+        self.words[word] = self.words[word].max(value);
         match (users.readers | users.writers) & !(1 << wave) {
             0 => Ok(()),
             _ => Err(Fault::Race { address: 4 * word }),

@@ -39,6 +39,7 @@ pub struct Case {
     pub(super) precision: Precision,
     pub(super) stepping: Stepping,
     pub(super) splits: Option<usize>,
+    pub(super) staged_bytes: Option<usize>,
     pub(super) sparse_values: Option<SparseValues>,
     pub(super) sliding_window: Option<usize>,
     pub(super) soft_cap: Option<f32>,
@@ -105,6 +106,7 @@ impl Case {
             precision: self.precision,
             stepping: self.stepping,
             splits: self.splits,
+            staged_bytes: self.staged_bytes,
             sparse_values: self.sparse_values,
             soft_cap: self.soft_cap,
             sink_logits: self.sink_logit.map(|first| {

@@ -20,6 +20,7 @@ fn case(name: impl Into<String>) -> Case {
         precision: Precision::F32,
         stepping: Stepping::Whole,
         splits: None,
+        staged_bytes: None,
         sparse_values: None,
         sliding_window: None,
         soft_cap: None,
@@ -52,6 +53,7 @@ impl Case {
             numbers(),
             protection(),
             lengths(),
+            slabs(),
             variants(),
             mixed(),
             sparse(),
@@ -292,6 +294,27 @@ fn lengths() -> Vec<Case> {
             keys: |[_, _, token, channel], _| if channel == 0 && token != 50 { -14.0 } else { 0.0 },
             values: |[_, _, token, channel], _| f32::from(channel == usize::from(token == 50)),
             ..case("length/many_small_weights")
+        },
+    ]
+}
+
+/// A few tiles at a time, in one split and in several, for rows that end in different slabs.
+fn slabs() -> Vec<Case> {
+    let slabs = |name: &str, splits| Case {
+        staged_bytes: Some(300 << 10),
+        splits: Some(splits),
+        steps: vec![Append(500), Forward(400), Forward(1)],
+        ..case(format!("slabs/{name}"))
+    };
+    vec![
+        slabs("one_split", 1),
+        slabs("three_splits", 3),
+        Case { stepping: Stepping::Mixed, sequences: 5, ..slabs("mixed", 2) },
+        Case {
+            sliding_window: Some(17),
+            staged_bytes: Some(0),
+            sequences: 1,
+            ..slabs("a_tile_of_a_window", 1)
         },
     ]
 }

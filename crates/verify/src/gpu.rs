@@ -7,8 +7,8 @@ use cubecl::prelude::Client;
 use cubecl::server::ServerError;
 use turboquant_core::{Format, Precision, Side, Workload};
 use turboquant_kernels::{
-    Attention, AttentionPlan, CacheBuffers, Chunk, DeviceTensor, KernelError, Kernels, MatrixCores,
-    Routine,
+    Attention, AttentionPlan, CacheBuffers, Chunk, DeviceTensor, KernelError, Kernels, Routine,
+    STAGED_BYTES,
 };
 use turboquant_runtime::gpu::{BucketPlan, Plans, schedule};
 use turboquant_runtime::{BucketSize, Request, Softmax};
@@ -44,8 +44,6 @@ pub struct GpuSubject {
     pub routine: Routine,
     /// One of its plans, in place of the heuristic's.
     pub plan: Option<AttentionPlan>,
-    /// Cores to use in place of the device's own.
-    pub matrix_cores: Option<MatrixCores>,
     /// Whether an AMD card runs the MMA routines in NVIDIA's geometry.
     pub has_emulated_mma: bool,
     /// Whether to bind only as many buffers as WebGPU promises.
@@ -55,21 +53,13 @@ pub struct GpuSubject {
 impl GpuSubject {
     /// The routine on the device as it is.
     pub fn new(client: Client, routine: Routine) -> Self {
-        Self {
-            client,
-            routine,
-            plan: None,
-            matrix_cores: None,
-            has_emulated_mma: false,
-            has_least_bindings: false,
-        }
+        Self { client, routine, plan: None, has_emulated_mma: false, has_least_bindings: false }
     }
 
     fn kernels(&self, setup: &Setup) -> Result<Kernels, KernelError> {
         let kernels = Kernels::new(&self.client, setup.layout)?;
         let kernels = if self.has_least_bindings { kernels.with_least_bindings() } else { kernels };
-        let kernels = if self.has_emulated_mma { kernels.with_emulated_mma() } else { kernels };
-        self.matrix_cores.into_iter().try_fold(kernels, Kernels::with_matrix_cores)
+        Ok(if self.has_emulated_mma { kernels.with_emulated_mma() } else { kernels })
     }
 
     /// The capability that the device or the routine lacks for a case, if there is one. Any other refusal is left
@@ -90,7 +80,12 @@ impl Subject for GpuSubject {
             kernels.cache_bytes(setup.table.pool_pages(), setup.table.sequences(), precision)?;
         let [pages, exact] =
             bytes.map(|bytes| self.client.create(Bytes::from_bytes_vec(vec![0xff; bytes])));
-        let plans = CasePlans { routine: self.routine, plan: self.plan, splits: setup.splits };
+        let plans = CasePlans {
+            routine: self.routine,
+            plan: self.plan,
+            splits: setup.splits,
+            staged_bytes: setup.staged_bytes,
+        };
         Ok(Box::new(Steps::new(
             GpuLayer { kernels, plans, cache: CacheBuffers { pages, exact, precision } },
             setup,
@@ -106,6 +101,7 @@ struct CasePlans {
     routine: Routine,
     plan: Option<AttentionPlan>,
     splits: Option<usize>,
+    staged_bytes: Option<usize>,
 }
 
 impl Plans for CasePlans {
@@ -118,6 +114,10 @@ impl Plans for CasePlans {
         let plan =
             self.plan.map_or_else(|| self.routine.attention(kernels, workload, contexts), Ok)?;
         Ok(plan.with_splits(self.splits.unwrap_or(plan.splits)))
+    }
+
+    fn staged_bytes(&self) -> usize {
+        self.staged_bytes.unwrap_or(STAGED_BYTES)
     }
 }
 

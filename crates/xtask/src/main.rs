@@ -6,6 +6,7 @@ mod gfx950;
 mod install;
 mod interpreter;
 mod llvm;
+mod python;
 mod system;
 
 use anyhow::bail;
@@ -113,6 +114,7 @@ fn with_compilers() -> anyhow::Result<Command> {
 
 fn lint() -> anyhow::Result<()> {
     run(system::cargo().args(["fmt", "--all", "--check"]))?;
+    python::lint()?;
     let cpu_only = ["--package", "turboquant-cli", "--no-default-features"];
     // Users build this crate alone, with none of the features that the rest of the workspace turns on.
     let library = ["--package", "burn-turboquant"];

@@ -1,30 +1,33 @@
 //! Launching a decode routine and the merge.
 
 use super::blueprint::Blueprint;
-use super::merge::{self, FloatsLaunch, LengthsLaunch, MergeBlueprint};
+use super::merge;
 use super::routine::{Launch, Store};
 use super::routines::{blueprint, implementation};
-use super::work::{CallLaunch, partial_quads};
+use super::work::partial_quads;
 use crate::KernelError;
-use crate::common::{element_type, whole};
 use crate::inputs::{Attention, CacheBuffers, Chunk};
 use crate::launcher::Launcher;
-use crate::pack::values_argument;
-use crate::step::{DeviceStep, List, Part};
+use crate::step::{DeviceStep, Part};
 use crate::store::StoreBlueprint;
-use cubecl::prelude::*;
-use cubecl::server::Handle;
-use turboquant_core::Masking;
 
-/// Rows for each compute unit from which the merge is bound by arithmetic, and not by latency.
-const CROWD: usize = 24;
-
-/// The bytes of a part's partial results, if the device can hold them.
+/// The bytes of a part's partial results and staged tiles, if the device can hold them.
 pub(crate) fn scratch_bytes(launcher: &Launcher, part: &Part) -> Result<usize, KernelError> {
-    let dims = [part.partials, launcher.spec.layout.kv_heads(), 4 * partial_quads(launcher.spec)];
-    launcher.buffer_bytes("attention's scratch", &dims, 4)
+    let staged =
+        launcher.buffer_bytes(SCRATCH, &[part.slabs.map_or(0, |slabs| slabs.bytes / 4)], 4)?;
+    Ok(staged + partial_bytes(launcher, part)?)
 }
 
+fn partial_bytes(launcher: &Launcher, part: &Part) -> Result<usize, KernelError> {
+    let dims =
+        [part.partials.max(1), launcher.spec.layout.kv_heads(), 4 * partial_quads(launcher.spec)];
+    launcher.buffer_bytes(SCRATCH, &dims, 4)
+}
+
+/// Past so many, one plane would take longer over a row's partial results than a launch of their own.
+const MOST_FINISHED_SPLITS: usize = 48;
+
+const SCRATCH: &str = "attention's scratch";
 const CHECKED: &str = "the step was checked when it was made";
 
 /// What has become of a step's new tokens when attention starts.
@@ -38,11 +41,33 @@ pub(crate) enum NewTokens<'a> {
     Given(&'a Chunk, &'a StoreBlueprint),
 }
 
-fn blueprint_of(launcher: &Launcher, part: &Part, attention: &Attention) -> Blueprint {
-    let plain = blueprint(launcher, part.attention.expect(CHECKED)).expect(CHECKED);
+fn blueprint_of(
+    launcher: &Launcher,
+    step: &DeviceStep,
+    part: &Part,
+    attention: &Attention,
+) -> Blueprint {
+    let (plan, queries) =
+        part.attention.zip(step.outline.operation.queries(part.most_tokens)).expect(CHECKED);
+    let (plain, routine, device) = (
+        blueprint(launcher, plan).expect(CHECKED),
+        implementation(plan.routine),
+        &launcher.capabilities,
+    );
+    let is_small = queries.rows() <= plan.rows && plan.splits <= MOST_FINISHED_SPLITS;
+    let fits =
+        || routine.shared_bytes(Blueprint { finishes: true, ..plain }) <= device.shared_bytes;
+    let has_soft_cap = attention.soft_cap.is_some();
     Blueprint {
         sparse: attention.sparse_values.is_some(),
-        has_soft_cap: attention.soft_cap.is_some(),
+        has_soft_cap,
+        finishes: is_small && routine.can_finish(plain) && fits(),
+        options: [
+            has_soft_cap,
+            attention.sink_logits.is_some(),
+            attention.log_sum_exp.is_some(),
+            device.has_few_bindings(),
+        ],
         ..plain
     }
 }
@@ -54,13 +79,13 @@ pub(crate) fn store_in_routine(
     part: &Part,
     attention: &Attention,
 ) -> Option<StoreBlueprint> {
-    let (plan, queries) = (part.attention?, step.outline.operation.queries(part.most_tokens)?);
-    let store = implementation(plan.routine).store(
-        blueprint_of(launcher, part, attention),
+    let (blueprint, cubes) = (
+        blueprint_of(launcher, step, part, attention),
         part.tiles.count * launcher.spec.layout.kv_heads(),
-        &launcher.capabilities,
     );
-    store.filter(|_| queries.rows() <= plan.rows)
+    implementation(part.attention?.routine)
+        .store(blueprint, cubes, &launcher.capabilities)
+        .filter(|_| blueprint.finishes)
 }
 
 /// # Safety
@@ -74,91 +99,31 @@ pub(crate) unsafe fn launch(
     tokens: NewTokens,
 ) {
     let (operation, plan) = (step.outline.operation, part.attention.expect(CHECKED));
-    let (shape, heads) = (operation.queries(1).expect(CHECKED), launcher.spec.layout.kv_heads());
-    let (Attention { queries, output, .. }, precision) = (attention, cache.precision);
-    let blueprint = blueprint_of(launcher, part, attention);
-    let partials = launcher.client.empty(scratch_bytes(launcher, part).expect(CHECKED));
-    let counted;
+    let partials = launcher.client.empty(partial_bytes(launcher, part).expect(CHECKED));
     let (pending, store) = match tokens {
         NewTokens::Stored => (None, None),
         NewTokens::Coded(chunk) => (Some(chunk), None),
-        NewTokens::Given(chunk, &blueprint) => {
-            counted = launcher.client.empty(4 * step.outline.records * heads);
-            (None, Some(Store { blueprint, chunk, counted: &counted }))
-        }
+        NewTokens::Given(chunk, &blueprint) => (None, Some(Store { blueprint, chunk })),
     };
-    let is_counted = !operation.appends() || (step.advances && matches!(tokens, NewTokens::Stored));
-    let call = |list: List, (lengths, is_counted): (&Handle, bool)| {
-        CallLaunch::new(
-            step.argument(),
-            whole(lengths, 4),
-            shape.group as u32,
-            u32::from(shape.masking == Masking::Causal),
-            u32::from(!is_counted),
-            list.count as u32,
-            list.start as u32,
-            part.most_tokens as u32,
-            plan.splits as u32,
-            attention.scale,
-            attention.soft_cap.into(),
-        )
-    };
-    let routine = Launch {
+    let blueprint = blueprint_of(launcher, step, part, attention);
+    let launch = Launch {
         launcher,
+        step,
+        part,
         blueprint,
-        grid: launcher.grid(part.tiles.count * heads),
-        queries,
+        attention,
         cache,
         partials: &partials,
-        call: call(part.tiles, (&step.lengths, is_counted)),
+        is_counted: !operation.appends() || (step.advances && matches!(tokens, NewTokens::Stored)),
+        pending,
         store,
-        negligible: attention.sparse_values.map(|sparse| sparse.threshold().ln()),
     };
     // SAFETY: the queries' strides stay inside their buffer, and rows are clamped to a sequence's. Pages are
     // clamped to its own, which the cache has, and a tile lies in one page. `partials` has a place for each row
-    // and split.
-    unsafe { implementation(plan.routine).launch(routine) };
-
-    // With no chunk the queries stand in for it, and are never read as one.
-    let (keys, values) = pending.map_or((queries, queries), |chunk| (&chunk.keys, &chunk.values));
-    let width = launcher.vector_width(precision, &[queries, keys, values, output]).min(4);
-    let (rows, device) = (part.tokens.count * heads * shape.group, &launcher.capabilities);
-    let is_crowded = !device.is_software && rows > CROWD * device.compute_units;
-    let advances = store.is_some() && step.advances;
-    let options = [
-        blueprint.has_soft_cap,
-        attention.sink_logits.is_some(),
-        attention.log_sum_exp.is_some(),
-        advances,
-        device.has_few_bindings(),
-    ];
-    let blueprint =
-        MergeBlueprint::new(blueprint, plan.splits, pending.is_some(), is_crowded, options);
-    let sink_logits =
-        attention.sink_logits.as_ref().map(|logits| FloatsLaunch::new(whole(logits.handle(), 4)));
-    // SAFETY: a row reads only positions that it sees. Each has an exact slot if it is stored, and is in the
-    // pending chunk otherwise. The output and any log-sum-exp have every token, and any sink logits every head.
-    unsafe {
-        merge::merge::launch_unchecked(
-            &launcher.client,
-            launcher.grid(rows),
-            CubeDim::new_1d(blueprint.units as u32),
-            width,
-            queries.argument(width),
-            keys.argument(width),
-            values_argument(launcher, values, width),
-            whole(&cache.exact, precision.bytes()),
-            whole(&partials, 4),
-            output.argument(width),
-            sink_logits.into(),
-            attention.log_sum_exp.as_ref().map(|sums| sums.argument(1)).into(),
-            advances.then(|| LengthsLaunch::new(whole(&step.lengths, 4))).into(),
-            call(
-                part.tokens,
-                store.map_or((&step.lengths, is_counted), |store| (store.counted, true)),
-            ),
-            blueprint,
-            element_type(precision),
-        );
+    // and split that leaves one.
+    unsafe { implementation(plan.routine).launch(launch) };
+    if part.slabs.is_none() && !blueprint.finishes {
+        // SAFETY: the caller's.
+        unsafe { merge::launch::launch(launch, plan.splits) };
     }
 }

@@ -17,7 +17,7 @@ pub(super) struct SharedQueries {
     pub rotated: Shared<[Quad]>,
     /// The quads of this unit, which may still be on their way.
     given: Array<Quad>,
-    rotators: Sequence<Rotator>,
+    pub rotators: Sequence<Rotator>,
     #[cube(comptime)]
     blueprint: Blueprint,
 }
@@ -62,6 +62,54 @@ impl SharedQueries {
         SharedQueries { plain, rotated, given, rotators, blueprint }
     }
 
+    /// This unit's quad of a `pass`, with its balance and the rotation's signs.
+    pub fn balanced<E: Float>(&self, balance: &Array<E>, #[comptime] pass: usize) -> Quad {
+        let mut quad = self.given[pass];
+        #[unroll]
+        for within in
+            0..comptime!(if self.blueprint.spec.format().protects_keys() { 4usize } else { 0 })
+        {
+            quad.insert(within, quad.extract(within) * f32::cast_from(balance[4 * pass + within]));
+        }
+        if comptime!(self.blueprint.spec.keys.part.codec.is_rotated()) {
+            quad = flip_signs(self.rotators.index(pass), quad, UNIT_POS as usize);
+        }
+        quad
+    }
+
+    /// Writes it as it was given, and as `rotated`.
+    pub fn write(&mut self, rotated: Quad, #[comptime] pass: usize) {
+        let index = comptime!(pass * self.blueprint.units) + UNIT_POS as usize;
+        self.rotated[index] = rotated;
+        if is_within(index, comptime!(quads(self.blueprint)), comptime!(self.blueprint.units)) {
+            self.plain[index] = self.given[pass];
+        }
+    }
+
+    /// Cuts each rotated query into so many `runs`, and puts the same quad of each side by side, in different banks. Barriers
+    /// stand on both sides.
+    pub fn interleave(&mut self, #[comptime] runs: usize) {
+        let (count, units) = comptime!((quads(self.blueprint), self.blueprint.units));
+        let (of_query, of_run) =
+            comptime!((self.blueprint.spec.keys.quads(), self.blueprint.spec.keys.quads() / runs));
+        let mut own = Array::<Quad>::new(comptime!(count.div_ceil(units)));
+        #[unroll]
+        for pass in 0..own.len() {
+            own[pass] = self.rotated[pass * units + UNIT_POS as usize];
+        }
+        sync_cube();
+        #[unroll]
+        for pass in 0..own.len() {
+            let index = pass * units + UNIT_POS as usize;
+            if index < count {
+                self.rotated[index / of_query * of_query
+                    + index % of_run * runs
+                    + index % of_query / of_run] = own[pass];
+            }
+        }
+        sync_cube();
+    }
+
     /// It ends with a barrier.
     pub fn rotate<E: Float>(&mut self, balance: &Array<E>) {
         let units = comptime!(self.blueprint.units);
@@ -69,24 +117,8 @@ impl SharedQueries {
         let passes = comptime!(count.div_ceil(units));
         #[unroll]
         for pass in 0..passes {
-            let index = pass * units + UNIT_POS as usize;
-            let mut quad = self.given[pass];
-            #[unroll]
-            for within in
-                0..comptime!(if self.blueprint.spec.format().protects_keys() { 4usize } else { 0 })
-            {
-                quad.insert(
-                    within,
-                    quad.extract(within) * f32::cast_from(balance[4 * pass + within]),
-                );
-            }
-            if comptime!(self.blueprint.spec.keys.part.codec.is_rotated()) {
-                quad = flip_signs(self.rotators.index(pass), quad, index);
-            }
-            self.rotated[index] = quad;
-            if is_within(index, count, units) {
-                self.plain[index] = self.given[pass];
-            }
+            let quad = self.balanced::<E>(balance, pass);
+            self.write(quad, pass);
         }
         sync_cube();
         #[unroll]

@@ -1,20 +1,20 @@
 //! The list of routines, and what is the same for all of them.
 
 use super::blueprint::Blueprint;
-use super::cooperative::routine::Cooperative;
-use super::mma::routine::RegisterMma;
-use super::mma::staged::routine::StagedMma;
+use super::mma::routine::Register;
+use super::mma::staged::routine::Staged;
 use super::portable::routine::Portable;
 use super::routine::{Check, Implementation, require, widest_head};
 use crate::launcher::Launcher;
-use crate::{AttentionPlan, Footprint, KernelError, MAX_SPLITS, Routine, vary};
+use crate::{AttentionPlan, Footprint, Geometry, KernelError, MAX_SPLITS, Routine, vary};
 
 pub(super) fn implementation(routine: Routine) -> &'static dyn Implementation {
     match routine {
         Routine::Portable => &Portable,
-        Routine::RegisterMma => &RegisterMma,
-        Routine::StagedMma => &StagedMma,
-        Routine::Cooperative => &Cooperative,
+        Routine::Subgroup => &Register { has_matrices: false },
+        Routine::RegisterMma => &Register { has_matrices: true },
+        Routine::StagedMma => &Staged { by_warpgroups: false },
+        Routine::WarpgroupMma => &Staged { by_warpgroups: true },
     }
 }
 
@@ -52,6 +52,10 @@ pub(crate) fn plan_space(
 ) -> Result<Vec<AttentionPlan>, KernelError> {
     let (copies, narrower) = (start.table_copies, footprint(launcher, start)?.vector_words / 2);
     let mut plans = implementation(start.routine).plan_space(start, rows);
+    // Those do not decode in their loop.
+    if start.routine.is_staged() {
+        return Ok(plans);
+    }
     vary(&mut plans, &[copies, copies / 2, 2 * copies], |plan, copies| plan.table_copies = copies);
     vary(&mut plans, &[start.vector_words, narrower], |plan, words| plan.vector_words = words);
     Ok(plans)
@@ -68,6 +72,7 @@ pub(crate) fn footprint(
         registers: routine.registers(blueprint),
         vector_words: keys.max(values),
         step_tokens: routine.step_tokens(blueprint),
+        tile_bytes: routine.tile_bytes(blueprint),
     })
 }
 
@@ -81,7 +86,6 @@ pub(super) fn blueprint(
     let AttentionPlan { rows, units, tile_tokens, table_copies, vector_words, .. } = plan;
     // Unrolling only costs compile time on a processor, and too much of it for a wide head.
     let unrolled = !device.is_software && widest_head(spec) <= 256;
-    let cores = device.matrix_cores;
     let blueprint = Blueprint {
         spec,
         rows,
@@ -90,10 +94,15 @@ pub(super) fn blueprint(
         table_copies,
         vector_words,
         unrolled,
-        cores,
-        geometry: device.geometry.unwrap_or_default(),
+        shared_limit: device.shared_bytes,
+        geometry: device
+            .geometry
+            .filter(|_| plan.routine != Routine::Subgroup)
+            .unwrap_or(Geometry::Fma),
         sparse: false,
         has_soft_cap: false,
+        finishes: false,
+        options: [false; 4],
     };
     check_sizes(launcher, plan)
         .and_then(|()| routine.check_plan(blueprint))

@@ -3,12 +3,13 @@
 #![allow(clippy::let_and_return, reason = "only a statement can be marked as comptime")]
 
 use super::NO_LOGIT;
+use super::destination::Query;
 use crate::common::descriptor::{
     Descriptor, FIRST_PARTIAL, FIRST_TOKEN, NO_SEQUENCE, SPLITS, TOKENS,
 };
 use crate::common::spec::Spec;
 use crate::common::tokens::{Strided, coded_end, first_seen};
-use crate::common::{Quad, cube_index};
+use crate::common::{Quad, cube_index, opaque};
 use cubecl::prelude::*;
 use turboquant_core::Layout;
 
@@ -81,6 +82,16 @@ impl Call {
             ComptimeOption::None => logit,
         };
         capped
+    }
+
+    /// Where a row of a stream is in the queries and the output.
+    pub fn query(&self, stream: usize, row: u32, #[comptime] layout: Layout) -> Query {
+        let heads = comptime!(layout.kv_heads());
+        Query {
+            sequence: stream / heads,
+            head: stream % heads * self.group as usize + (row % self.group) as usize,
+            token: (self.descriptor.field(stream, FIRST_TOKEN, layout) + row / self.group) as usize,
+        }
     }
 
     pub fn partial_index(
@@ -158,6 +169,19 @@ impl Work {
         }
     }
 
+    /// The same, read once more, so that a compiler does not hold its parts in registers through a loop before this.
+    pub fn anew(&self, call: &Call, #[comptime] layout: Layout) -> Work {
+        let stream = opaque(self.stream);
+        Work {
+            stream,
+            exact_row: call.descriptor.exact_row(stream, layout),
+            split: self.split,
+            splits: call.descriptor.field(stream, SPLITS, layout),
+            visibility: call.visibility(stream, layout),
+            first_row: self.first_row,
+        }
+    }
+
     /// The same, with a block that starts `rows` later.
     pub fn skip_rows(&self, rows: u32) -> Work {
         Work {
@@ -183,18 +207,15 @@ impl Work {
         quad: usize,
         #[comptime] layout: Layout,
     ) -> Quad {
-        let heads = comptime!(layout.kv_heads());
         let width = N::value();
         let columns = comptime!(layout.keys().dim / width);
-        let row = self.row(call, index);
-        let head = self.stream % heads * call.group as usize + (row % call.group) as usize;
-        let token = call.descriptor.field(self.stream, FIRST_TOKEN, layout) + row / call.group;
+        let query = call.query(self.stream, self.row(call, index), layout);
         let mut channels = Quad::empty();
         #[unroll]
         for load in 0..comptime!(4 / width) {
             let column = quad * comptime!(4 / width) + load;
             let vector =
-                queries.read(self.stream / heads, head, token as usize, min(column, columns - 1));
+                queries.read(query.sequence, query.head, query.token, min(column, columns - 1));
             #[unroll]
             for within in 0..width {
                 let channel = f32::cast_from(vector.extract(within));
@@ -205,6 +226,11 @@ impl Work {
             }
         }
         channels
+    }
+
+    /// How many tokens the block's `index`th row sees.
+    pub fn visible(&self, call: &Call, index: usize) -> u32 {
+        self.visibility.visible(call, self.row(call, index))
     }
 
     /// Whether the block has an `index`th row.
@@ -219,13 +245,13 @@ impl Work {
 
     /// The first coded position that the block's `index`th row reads.
     pub fn coded_start(&self, call: &Call, index: usize, #[comptime] layout: Layout) -> u32 {
-        let visible = self.visibility.visible(call, self.row(call, index));
+        let visible = self.visible(call, index);
         max(first_seen(visible as usize, layout), comptime!(layout.format().sink_tokens())) as u32
     }
 
     /// The end of the coded positions that the block's `index`th row reads.
     pub fn coded_end(&self, call: &Call, index: usize, #[comptime] layout: Layout) -> u32 {
-        let visible = self.visibility.visible(call, self.row(call, index));
+        let visible = self.visible(call, index);
         coded_end(visible as usize, layout) as u32
     }
 

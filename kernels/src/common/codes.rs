@@ -124,16 +124,25 @@ pub(crate) fn read_run<N: Size>(
     take_run(&words, index, 0usize, run)
 }
 
+/// A word that starts with so many `bits` of a taken run from `first`, as far as it has them. Any others may follow.
+#[cube]
+pub(crate) fn bits_from(
+    taken: &Array<u32>,
+    #[comptime] first: usize,
+    #[comptime] bits: usize,
+) -> u32 {
+    let (word, shift, words) = (comptime!(first / 32), comptime!((first % 32) as u32), taken.len());
+    let mut moved = taken[word] >> shift;
+    if comptime!(shift as usize + bits > 32 && word + 1 < words) {
+        moved |= taken[word + 1] << comptime!(32 - shift);
+    }
+    moved
+}
+
 /// The code of one pair of a taken run.
 #[cube]
 pub(crate) fn code_of(taken: &Array<u32>, #[comptime] pair: usize, #[comptime] bits: usize) -> u32 {
-    let word = comptime!(pair * bits / 32);
-    let shift = comptime!((pair * bits % 32) as u32);
-    let mut code = taken[word] >> shift;
-    if comptime!(shift as usize + bits > 32) {
-        code |= taken[word + 1] << comptime!(32 - shift);
-    }
-    code & comptime!(u32::MAX >> (32 - bits))
+    bits_from(taken, comptime!(pair * bits), bits) & comptime!(u32::MAX >> (32 - bits))
 }
 
 /// The 32 QJL signs of a taken segment: the top two bits of each code.

@@ -1,6 +1,6 @@
 //! From a pair's code to its two values.
 
-use super::bits::{high_bf16, low_bf16, low_f16, low_fp8, low_i8, to_f16_pair};
+use super::bits::{high_bf16, low_bf16, low_f16, low_fp8, low_i8};
 use super::is_within;
 use super::spec::{Coding, SideSpec, Spec};
 use cubecl::prelude::*;
@@ -28,7 +28,7 @@ impl Decoder {
     }
 }
 
-/// Copies the pair tables into shared memory, as bf16 or f16: both are exact. A barrier must follow.
+/// Copies the pair tables into shared memory. A barrier must follow.
 #[cube]
 pub(crate) fn fill_tables(
     constants: &[u32],
@@ -36,17 +36,10 @@ pub(crate) fn fill_tables(
     #[comptime] spec: Spec,
     #[comptime] copies: usize,
     #[comptime] units: usize,
-    #[comptime] as_f16: bool,
 ) {
-    fill_table(constants, tables, comptime!(Decoder::new(spec, Side::Keys, copies)), units, as_f16);
+    fill_table(constants, tables, comptime!(Decoder::new(spec, Side::Keys, copies)), units);
     if comptime!(spec.values.coding != spec.keys.coding) {
-        fill_table(
-            constants,
-            tables,
-            comptime!(Decoder::new(spec, Side::Values, copies)),
-            units,
-            as_f16,
-        );
+        fill_table(constants, tables, comptime!(Decoder::new(spec, Side::Values, copies)), units);
     }
 }
 
@@ -56,7 +49,6 @@ fn fill_table(
     tables: &mut Shared<[u32]>,
     #[comptime] decoder: Decoder,
     #[comptime] units: usize,
-    #[comptime] as_f16: bool,
 ) {
     let points = comptime!(decoder.side.table().map_or(0, |table| table.points));
     let source = comptime!(decoder.side.table().map_or(0, |table| table.points_start));
@@ -65,10 +57,7 @@ fn fill_table(
     for pass in 0..comptime!(points.div_ceil(units)) {
         let code = pass * units + UNIT_POS as usize;
         if is_within(code, points, units) {
-            let mut point = constants[source + code];
-            if comptime!(as_f16) {
-                point = to_f16_pair(low_bf16(point), high_bf16(point));
-            }
+            let point = constants[source + code];
             // Each unit starts at another copy, and so at another bank.
             #[unroll]
             for copy in 0..copies {

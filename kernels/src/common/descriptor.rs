@@ -21,7 +21,10 @@ pub(crate) const PAGES: usize = 4;
 pub(crate) const SPLITS: usize = 5;
 /// Its first partial result of one KV head, in the scratch of its launch.
 pub(crate) const FIRST_PARTIAL: usize = 6;
-pub(crate) const RECORD_WORDS: usize = 8;
+/// Its first tile of one KV head in the scratch of a staged routine, and how many it has there.
+pub(crate) const FIRST_STAGED: usize = 7;
+pub(crate) const SLAB_TILES: usize = 8;
+pub(crate) const RECORD_WORDS: usize = 16;
 
 /// The sequence of a list's unused entries.
 pub(crate) const NO_SEQUENCE: u32 = u32::MAX;

@@ -9,7 +9,9 @@ pub(crate) mod intrinsic;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 pub(crate) mod lowering;
 pub(crate) mod projection;
+pub(crate) mod ptx;
 pub(crate) mod rotation;
+pub(crate) mod segments;
 pub(crate) mod small_rotation;
 pub(crate) mod spec;
 pub(crate) mod tokens;
@@ -64,6 +66,22 @@ pub(crate) fn copy<T: Scalar>(values: &Array<T>) -> Array<T> {
         copied[index] = values[index];
     }
     copied
+}
+
+/// The `index`th quad of some vectors of at most four channels.
+#[cube]
+pub(crate) fn widen_quad<E: Float, N: Size>(
+    vectors: &Array<Vector<E, N>>,
+    #[comptime] index: usize,
+) -> Quad {
+    let width = N::value();
+    let mut quad = Quad::empty();
+    #[unroll]
+    for within in 0..4usize {
+        let vector = vectors[comptime!((4 * index + within) / width)];
+        quad.insert(within, f32::cast_from(vector.extract(comptime!(within % width))));
+    }
+    quad
 }
 
 /// With explicit multiply-adds, which leave a compiler no choice of rounding.

@@ -44,13 +44,19 @@ pub(crate) fn within_segment(vectors: &Shared<[Quad]>, index: usize) -> Quad {
             quads[source] += other * sign;
         }
     }
+    within_quad(quads[0])
+}
+
+/// The last two rounds of that.
+#[cube]
+pub(crate) fn within_quad(quad: Quad) -> Quad {
     let mut transformed = Quad::empty();
     #[unroll]
     for within in 0..4usize {
         let near = comptime!(if within % 2 == 0 { 1.0f32 } else { -1.0f32 });
         let far = comptime!(if within < 2 { 1.0f32 } else { -1.0f32 });
-        let low = quads[0].extract(0usize) + quads[0].extract(1usize) * near;
-        let high = quads[0].extract(2usize) + quads[0].extract(3usize) * near;
+        let low = quad.extract(0usize) + quad.extract(1usize) * near;
+        let high = quad.extract(2usize) + quad.extract(3usize) * near;
         transformed.insert(within, low + high * far);
     }
     transformed

@@ -1,10 +1,11 @@
 //! What a device can do. Routines are chosen by these, never by the vendor's name.
 
-use cubecl::features::TypeUsage;
+use cubecl::features::{Plane, TypeUsage};
 use cubecl::prelude::*;
 use turboquant_core::Precision;
 
-use super::{Geometry, MatrixCores};
+use super::Geometry;
+use super::geometry::has_warpgroups;
 use crate::common::element_type;
 
 /// Buffers of a decode routine. The merge has one less, and each optional argument takes one more.
@@ -35,14 +36,17 @@ pub struct Capabilities {
     pub precisions: Vec<Precision>,
     /// Whether it has NVIDIA's 16-bit `m16n8k16` products.
     pub register_mma: bool,
-    /// That of its matrix instructions, if the two MMA routines know it.
+    /// That of its matrix instructions, if the MMA routines know it.
     #[doc(hidden)]
     pub geometry: Option<Geometry>,
     /// Whether those take a subnormal operand as zero, as an MI200's do.
     pub(crate) flushes_subnormals: bool,
-    /// Those of the cooperative routine, if it has any.
+    /// Whether it has plane operations, in planes of at least 32 units.
     #[doc(hidden)]
-    pub matrix_cores: Option<MatrixCores>,
+    pub has_subgroups: bool,
+    /// Whether it has Hopper's `wgmma`.
+    #[doc(hidden)]
+    pub has_warpgroups: bool,
     /// Whether it is a driver that runs kernels on the processor.
     pub is_software: bool,
 }
@@ -73,15 +77,19 @@ impl Capabilities {
             register_mma: geometry == Some(Geometry::Mma),
             geometry,
             flushes_subnormals: properties.identity.fingerprint.contains("gfx90a"),
-            matrix_cores: MatrixCores::of(client),
+            has_subgroups: properties.features.plane.contains(Plane::Ops)
+                && hardware.plane_size_min >= 32,
+            has_warpgroups: has_warpgroups(client),
             is_software,
         }
     }
 
-    /// What a model would run in: bf16 where the device has it, and otherwise f32.
+    /// What it is tuned and timed in: 16 bits where it has them, unless a processor would have to convert those.
     #[doc(hidden)]
     pub fn usual_precision(&self) -> Precision {
-        if self.precisions.contains(&Precision::Bf16) { Precision::Bf16 } else { Precision::F32 }
+        let mut narrow =
+            [Precision::Bf16, Precision::F16].into_iter().filter(|_| !self.is_software);
+        narrow.find(|precision| self.precisions.contains(precision)).unwrap_or(Precision::F32)
     }
 
     /// Whether kernels must make do with fewer buffers than is fastest.

@@ -14,6 +14,8 @@ pub enum Geometry {
     Mma,
     /// The same, made of plain arithmetic in each half of an AMD wave. It is slow, and only for tests.
     EmulatedMma,
+    /// The same lanes with no matrix instruction: f32 arithmetic and shuffles, in planes of any multiple of 32.
+    Fma,
     /// AMD's MFMA `16x16x16`, in 64 lanes: MI200 and MI300.
     Mfma16,
     /// MFMA `16x16x32`: MI350 and MI355.
@@ -27,10 +29,6 @@ impl Geometry {
 
     pub(crate) fn is_mfma(self) -> bool {
         matches!(self, Self::Mfma16 | Self::Mfma32)
-    }
-
-    pub(crate) fn is_amd(self) -> bool {
-        self != Self::Mma
     }
 
     pub(crate) fn lanes(self) -> usize {
@@ -47,9 +45,19 @@ impl Geometry {
         if self == Self::Mfma32 { 32 } else { 16 }
     }
 
+    /// The rows of a block of 16 that a lane has results of.
+    pub(crate) fn own_rows(self) -> usize {
+        16 / self.rows()
+    }
+
+    /// Terms in four registers of each lane, for 16 rows.
+    pub(crate) fn fragment_depth(self) -> usize {
+        32 / self.own_rows()
+    }
+
     /// The 32-bit registers of a compute unit that has it.
     pub fn registers(self) -> usize {
-        if self.is_amd() { 1 << 17 } else { 1 << 16 }
+        if matches!(self, Self::Mma | Self::Fma) { 1 << 16 } else { 1 << 17 }
     }
 }
 
@@ -86,4 +94,9 @@ fn mfma_of(client: &Client) -> Option<Geometry> {
 #[cfg(not(feature = "hip"))]
 fn mfma_of(_: &Client) -> Option<Geometry> {
     None
+}
+
+/// Neither older cards nor newer ones have `wgmma`.
+pub(super) fn has_warpgroups(client: &Client) -> bool {
+    client.properties().identity.fingerprint == "ptx_sm90"
 }

@@ -5,7 +5,6 @@ mod capabilities;
 mod error;
 mod geometry;
 mod gpu;
-mod matrix_cores;
 mod runtime;
 
 pub use amd::{check_amd_architecture, check_device};
@@ -14,5 +13,4 @@ pub(crate) use capabilities::{BINDINGS, LEAST_BINDINGS};
 pub use error::GpuError;
 pub use geometry::Geometry;
 pub use gpu::Gpu;
-pub use matrix_cores::MatrixCores;
 pub use runtime::Runtime;

@@ -4,7 +4,9 @@ use crate::fixture::{DIM, Fixture, Result, layout, request};
 use turboquant_core::{
     HeadShape, Layout, Masking, Operation, PageTable, Precision, StepSequence, Workload,
 };
-use turboquant_kernels::{CacheBuffers, Chunk, DeviceTensor, Gpu, KernelError, Kernels, StorePlan};
+use turboquant_kernels::{
+    CacheBuffers, Chunk, DeviceTensor, Gpu, KernelError, Kernels, STAGED_BYTES, StorePlan,
+};
 use turboquant_runtime::gpu::schedule;
 use turboquant_runtime::plans::{Plan, default_plan};
 use turboquant_testkit::{Outcome, Suite, register};
@@ -97,10 +99,14 @@ fn scratch_does_not_grow_with_the_context(gpu: &Gpu) -> Outcome {
             StepSequence { slot: 0, pages: vec![0; length / 128 + 16], length, tokens: 0..2048 };
         fixture.step(&request(Operation::Forward { group: 4 }, vec![sequence])).scratch_bytes()
     };
-    // A partial result for each query, of its output and a little more, in at most a few splits.
+    // A partial result for each query, of its output and a little more, in at most a few splits. Or one slab beside that.
     let output = 4 * 2048 * 32 * DIM;
-    assert!((output..5 * output).contains(&scratch(8192)));
-    assert_eq!(scratch(1 << 20), scratch(8192));
+    let slab = if gpu.capabilities.geometry.is_some() { STAGED_BYTES } else { 0 };
+    for length in [1 << 20, 1 << 22] {
+        assert!((output + slab * 9 / 10..5 * output + slab).contains(&scratch(length)));
+    }
+    assert!(scratch(8192) <= scratch(1 << 20));
+    assert!(slab > 0 || scratch(8192) == scratch(1 << 20));
     Ok(())
 }
 

@@ -3,7 +3,6 @@
 mod conformance;
 mod fixture;
 mod launches;
-mod plane_widths;
 mod search;
 mod steps;
 
@@ -17,7 +16,6 @@ fn main() -> ExitCode {
     launches::register(&mut suite);
     steps::register(&mut suite);
     search::register(&mut suite);
-    plane_widths::register(&mut suite);
     register!(suite.test: an_unknown_amd_card_gets_a_message);
     suite.run()
 }

@@ -10,7 +10,7 @@ const LINE: f64 = 18.0;
 const GAP: f64 = 10.0;
 /// Told apart with any colour vision.
 const COLOURS: [&str; 5] = ["#0072b2", "#56b4e9", "#009e73", "#cc79a7", "#d55e00"];
-const PEER_COLOUR: &str = "#e69f00";
+const PEER_COLOURS: [&str; 2] = ["#777777", "#e69f00"];
 
 struct Series {
     name: String,
@@ -31,15 +31,17 @@ fn series(devices: &[Results], cells: &[&Row]) -> Vec<Series> {
             speeds: cells.iter().map(speed).collect(),
         }
     });
-    let speed = |row: &&Row| {
-        Some(row.baseline_us()? / row.fastest_peer_us(|peer| peer.library == Library::Vllm)?)
+    let peer = |name: &str, colour, is_meant: fn(Library) -> bool| {
+        let speed = |row: &&Row| {
+            Some(row.baseline_us()? / row.fastest_peer_us(|peer| is_meant(peer.library))?)
+        };
+        Series { name: name.into(), colour, speeds: cells.iter().map(speed).collect() }
     };
-    let vllm = Series {
-        name: "vLLM's TurboQuant kernels".into(),
-        colour: PEER_COLOUR,
-        speeds: cells.iter().map(speed).collect(),
-    };
-    ours.chain([vllm]).filter(|series| series.speeds.iter().any(Option::is_some)).collect()
+    let peers = [
+        peer("The fastest kernel on an FP8 cache", PEER_COLOURS[0], Library::is_fp8),
+        peer("vLLM's TurboQuant kernels", PEER_COLOURS[1], |library| library == Library::Vllm),
+    ];
+    ours.chain(peers).filter(|series| series.speeds.iter().any(Option::is_some)).collect()
 }
 
 fn text(x: f64, y: f64, anchor: &str, content: &str) -> String {

@@ -82,20 +82,21 @@ pub(super) fn leading_rows(devices: &[Results]) -> impl Iterator<Item = &Row> {
 }
 
 pub(super) fn headline(devices: &[Results]) -> String {
+    let has_fp8 = leading_rows(devices).any(|row| row.fp8_us().is_some());
     let row = |row: &Row| {
-        vec![
-            markdown(&row.label()),
-            or_nothing(row.time.median_us(), microseconds),
-            or_nothing(row.baseline_us(), microseconds),
-            or_nothing(row.speed_up(), times_as_fast),
-        ]
+        let mut cells =
+            vec![markdown(&row.label()), or_nothing(row.time.median_us(), microseconds)];
+        for peer in [row.baseline_us()].into_iter().chain(has_fp8.then(|| row.fp8_us())) {
+            let speed_up = peer.zip(row.time.median_us()).map(|(peer, ours)| peer / ours);
+            cells.extend([or_nothing(peer, microseconds), or_nothing(speed_up, times_as_fast)]);
+        }
+        cells
     };
     let device =
         devices.first().map(|results| markdown(&results.machine.label())).unwrap_or_default();
-    table(
-        &[&device, "turboquant, µs", "Fastest dense peer, µs", "Speed-up"],
-        leading_rows(devices).map(row),
-    )
+    let mut header = vec![&*device, "turboquant, µs", "Fastest dense peer, µs", "Speed-up"];
+    header.extend(["Fastest FP8 peer, µs", "Speed-up"].into_iter().filter(|_| has_fp8));
+    table(&header, leading_rows(devices).map(row))
 }
 
 pub(super) fn devices(devices: &[Results]) -> String {
@@ -142,8 +143,8 @@ fn times_on(devices: &[&Results], unmeasured: &[&Vendor]) -> String {
             return NOTHING.into();
         };
         // Where bytes are skipped, or arithmetic is the limit, the share says nothing.
-        let is_read_once =
-            !matches!(row.cell.work, Work::Prefill | Work::Mixed) && !row.cell.sparse_values;
+        let is_read_once = !matches!(row.cell.work, Work::Prefill | Work::Prompt | Work::Mixed)
+            && !row.cell.sparse_values;
         match row.time.median_us().filter(|_| is_read_once) {
             Some(time) => format!(
                 "{} ({:.0}%)",

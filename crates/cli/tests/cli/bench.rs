@@ -133,6 +133,13 @@ fn results_of_version_1_open() -> Outcome {
     for figure in ["108.2 ± 0.2", "3.13×", "| 16.46 | 972 |"] {
         assert!(report.contains(figure), "{figure} is not in {report}");
     }
+    // A cell may be of a routine that is no more.
+    let folder = TempDir::new()?;
+    let (file, stored) =
+        (folder.path().join("results.json"), include_str!("../files/results-1.json"));
+    fs::write(&file, stored.replacen(r#""plan":"#, r#""routine": "cooperative", "plan":"#, 1))?;
+    let report = String::from_utf8(turboquant(["report"]).arg(file).output()?.stdout)?;
+    assert!(report.contains("decode 32x8K, cooperative | 108.2"), "{report}");
     Ok(())
 }
 

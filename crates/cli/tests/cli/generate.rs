@@ -73,12 +73,18 @@ fn the_models_own_tensors_give_the_cpus_attention(gpu: &Gpu) -> Outcome {
     );
     let [file, out] =
         ["in", "out"].map(|name| folder.path().join(name).with_extension("safetensors"));
-    let staged = if gpu.capabilities.geometry.is_some() { "staged-mma" } else { "portable" };
+    let staged = if gpu.capabilities.has_warpgroups {
+        "warpgroup-mma"
+    } else if gpu.capabilities.geometry.is_some() {
+        "staged-mma"
+    } else {
+        routine_of(gpu)
+    };
     let calls = [
         ("00", 2, routine_of(gpu)),
         ("15", 2, routine_of(gpu)),
         ("29", 2, routine_of(gpu)),
-        ("15", 64, staged),
+        ("15", 96, staged),
     ];
     for (layer, queries, routine) in calls {
         let dumped = dump.join(format!("layer_{layer}.safetensors"));

@@ -31,12 +31,12 @@ fn compile_writes_source_with_no_gpu() -> Outcome {
             "--heads",
             "2/1x32",
             "--only",
-            "decode-merge",
+            "decode-store",
             "--out",
         ]);
         let written = json(command.arg(folder.path().join("new")));
         let file = written[0]["file"].as_str().unwrap();
-        assert!(written[0]["kernel"] == "decode-merge" && file.ends_with(extension), "{written}");
+        assert!(written[0]["kernel"] == "decode-store" && file.ends_with(extension), "{written}");
         assert!(fs::read_to_string(file)?.contains(mark));
     }
     Ok(())

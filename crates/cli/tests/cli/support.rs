@@ -71,5 +71,11 @@ pub fn read_out(path: &Path) -> Vec<f32> {
 
 /// The routine that `k4v4` must get.
 pub fn routine_of(gpu: &Gpu) -> &'static str {
-    if gpu.capabilities.geometry.is_some() { "register-mma" } else { "portable" }
+    if gpu.capabilities.geometry.is_some() {
+        "register-mma"
+    } else if gpu.capabilities.has_subgroups {
+        "subgroup"
+    } else {
+        "portable"
+    }
 }

@@ -30,7 +30,6 @@ fn main() -> ExitCode {
         });
     }
     with_tools(&mut suite, "hips_own_compiler_takes_the_source".into(), hiprtc::takes_the_source);
-    with_tools(&mut suite, "rdna_gets_its_matrix_cores".into(), rdna_gets_its_matrix_cores);
     for (name, depth) in [("gfx942", 16), ("gfx950", 32)] {
         with_tools(&mut suite, format!("large_groups_do_not_spill::{name}"), move || {
             large_groups_do_not_spill(name)
@@ -67,10 +66,6 @@ fn kernels_of(target: &str, dim: usize) -> Result<Vec<Kernel>, CompileError> {
     kernels(target.parse()?, Format::default(), Heads { query: 32, kv: 8, dim }, None)
 }
 
-fn is_cooperative(kernel: &Kernel) -> bool {
-    kernel.plan().is_some_and(|plan| plan.routine == Routine::Cooperative)
-}
-
 fn binaries_fit(name: &str, format: &str, dim: usize) -> Outcome {
     let (target, folder): (Target, _) = (name.parse()?, TempDir::new()?);
     let (mut built, mut faults) = (Vec::new(), Vec::new());
@@ -97,10 +92,10 @@ fn binaries_fit(name: &str, format: &str, dim: usize) -> Outcome {
     }
     assert!(faults.is_empty(), "{faults:#?}");
     for call in ["decode", "prefill"] {
-        assert!(
-            ["store", "merge"].iter().all(|role| built.contains(&format!("{call}-{role}"))),
-            "{built:?}"
-        );
+        let has = |role| built.contains(&format!("{call}-{role}"));
+        // On NVIDIA's cards a decode of these heads writes the output itself.
+        let finishes = call == "decode" && name.starts_with("sm_") && dim <= 128;
+        assert!(has("store") && (has("merge") || has("expand")) != finishes, "{built:?}");
         assert!(
             Routine::ALL.iter().any(|routine| built.contains(&format!("{call}-{routine}"))),
             "{built:?}"
@@ -114,18 +109,6 @@ fn disassemble(object: &Path) -> std::io::Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-fn rdna_gets_its_matrix_cores() -> Outcome {
-    let (folder, kernels) = (TempDir::new()?, kernels_of("gfx1100", 64)?);
-    let object = kernels
-        .iter()
-        .find(|kernel| is_cooperative(kernel))
-        .unwrap()
-        .write_binary(folder.path())?
-        .unwrap();
-    assert!(disassemble(&object.file)?.contains("v_wmma_f32_16x16x16_f16"));
-    Ok(())
-}
-
 fn compile_decode(
     name: &str,
     format: &str,
@@ -133,7 +116,6 @@ fn compile_decode(
     folder: &Path,
 ) -> Result<Output, CompileError> {
     let kernels = kernels(name.parse()?, format.parse().unwrap(), heads.parse().unwrap(), None)?;
-    assert!(!kernels.iter().any(is_cooperative));
     let decode =
         kernels.iter().find(|kernel| kernel.name() == "decode-register-mma" && kernel.is_default());
     Ok(decode.unwrap().write_binary(folder)?.unwrap())

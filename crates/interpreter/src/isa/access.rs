@@ -20,7 +20,9 @@ pub fn decode(line: &mut Line) -> Option<Effect> {
         ["global", "store", size] => global_store(line, size),
         ["scratch", "load", size] if size.starts_with("dword") => private(line, true),
         ["scratch", "store", size] if size.starts_with("dword") => private(line, false),
+        ["global", "atomic", "add"] => global_add(line),
         ["ds", "bpermute", "b32"] => permute(line),
+        ["ds", "max", "u32"] => lds_max(line),
         ["ds", kind, "b32" | "b64" | "b96" | "b128"] => lds(line, kind),
         _ => None,
     }
@@ -88,6 +90,21 @@ fn global_store(line: &mut Line, size: &str) -> Option<Effect> {
     }))
 }
 
+/// The form that returns what was there.
+fn global_add(line: &mut Line) -> Option<Effect> {
+    let ([to, own, from, base], offset) = (line.operands()?, line.number("offset").unwrap_or(0));
+    Some(Box::new(move |wave, shared| {
+        let (addresses, added) = (addresses(wave, &own, &base, offset), wave.read(&from));
+        for lane in wave.active() {
+            let word = &mut shared.memory.bytes(addresses[lane], 4)?.as_chunks_mut().0[0];
+            let before = u32::from_le_bytes(*word);
+            *word = before.wrapping_add(added[lane]).to_le_bytes();
+            wave.register(&to, 0)[lane] = before;
+        }
+        wave.waits.issue(Queue::Memory, to.registers()).map(|()| Flow::Next)
+    }))
+}
+
 fn private(line: &mut Line, is_load: bool) -> Option<Effect> {
     let ([first, second, base], offset) = (line.operands()?, line.number("offset").unwrap_or(0));
     let (data, own) = if is_load { (first, second) } else { (second, first) };
@@ -132,6 +149,17 @@ fn permute(line: &mut Line) -> Option<Effect> {
             &from_fn(|lane| values[source(lane)] * (exec >> source(lane) & 1) as u32),
         );
         wave.waits.issue(Queue::Lds, to.registers()).map(|()| Flow::Next)
+    }))
+}
+
+fn lds_max(line: &mut Line) -> Option<Effect> {
+    let ([address, from], offset) = (line.operands()?, line.number("offset").unwrap_or(0) as u32);
+    Some(Box::new(move |wave, shared| {
+        let (address, values) = (wave.read(&address), wave.read(&from));
+        for lane in wave.active() {
+            shared.lds.raise(address[lane].wrapping_add(offset), wave.index, values[lane])?;
+        }
+        wave.waits.issue(Queue::Lds, 0..0).map(|()| Flow::Next)
     }))
 }
 

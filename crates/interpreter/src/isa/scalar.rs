@@ -67,6 +67,7 @@ fn logic(name: &str, kind: &str) -> Option<fn(u64, u64) -> u64> {
         ("nor", _) => |a, b| !(a | b),
         ("xnor", _) => |a, b| !(a ^ b),
         ("not", _) => |a, _| !a,
+        ("bcnt1_i32", _) => |a, _| a.count_ones().into(),
         ("lshl", "b32") => |a, b| a << (b % 32),
         ("lshr", "b32") => |a, b| a >> (b % 32),
         ("ashr", "i32") => |a, b| (a as i32 >> (b % 32)) as u64,
@@ -87,6 +88,9 @@ fn arithmetic(name: &str, kind: &str) -> Option<Function> {
     Some(match (name, kind) {
         ("mov" | "movk", _) => |a, _, scc| (a, scc),
         ("cselect", _) => |a, b, scc| (if scc { a } else { b }, scc),
+        ("ff1_i32", _) => {
+            |a, _, scc| (if a == 0 { u32::MAX } else { a.trailing_zeros() }.into(), scc)
+        }
         ("brev", "b32") => |a, _, scc| ((a as u32).reverse_bits().into(), scc),
         ("bitset0", "b32") => |a, b, scc| (b & !(1 << (a % 32)), scc),
         ("bitset1", "b32") => |a, b, scc| (b | 1 << (a % 32), scc),

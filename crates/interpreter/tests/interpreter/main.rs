@@ -17,7 +17,11 @@ const DEVICES: [(&str, usize, bool); 4] =
     [("gfx942", 0, false), ("gfx950", 1, false), ("gfx90a", 2, false), ("nvidia", 1, true)];
 
 /// Compiling takes the time, so most of these share their kernels.
-const FEW: [&str; 20] = [
+const FEW: [&str; 24] = [
+    "gfx942::subgroup::width/k4v4_dim64",
+    "gfx942::subgroup::number/rising_logits",
+    "gfx950::staged-mma::slabs/three_splits",
+    "nvidia::register-mma::same_bits/in_32_splits",
     "gfx942::portable::width/k4v4_dim64",
     "gfx942::register-mma::width/k4v4_dim64",
     "gfx942::register-mma::mixed/packed",
@@ -58,7 +62,8 @@ fn main() -> io::Result<ExitCode> {
                 let name = format!("{label}::{routine}::{}", case.name());
                 left_out.retain(|few| *few != name);
                 if (wants_all || FEW.contains(&&*name))
-                    && !(is_emulated && routine == Routine::Portable)
+                    && routine != Routine::WarpgroupMma
+                    && !(is_emulated && routine.is_f32())
                 {
                     let mut subject = GpuSubject::new(clients[card].clone(), routine);
                     subject.has_emulated_mma = is_emulated;
@@ -97,8 +102,8 @@ fn other_plans() -> [AttentionPlan; 5] {
         plan(Routine::RegisterMma, 4, 64, 32, 1, 1),
         plan(Routine::RegisterMma, 8, 128, 32, 4, 2),
         plan(Routine::RegisterMma, 16, 256, 32, 8, 1),
-        plan(Routine::StagedMma, 32, 128, 32, 16, 1),
-        plan(Routine::StagedMma, 64, 256, 64, 2, 2),
+        plan(Routine::StagedMma, 32, 128, 32, 1, 4),
+        plan(Routine::StagedMma, 64, 256, 64, 1, 4),
     ]
 }
 

@@ -1,10 +1,14 @@
 //! Dividing a step among launches and cubes.
 
-use crate::plans::{Plan, Planner, default_plan_of, for_contexts, splits_of, with_default_splits};
+use crate::plans::{
+    Plan, Planner, default_plan_of, default_unstaged_plan, for_contexts, splits_of,
+    with_default_splits,
+};
 use crate::{BucketSize, Request};
 use turboquant_core::{Format, MAX_TOKENS, QueryShape, Workload};
 use turboquant_kernels::{
-    AttentionPlan, Bucket, KernelError, Kernels, MAX_SPLITS, PartPlan, Routine, StepPlan, StorePlan,
+    AttentionPlan, Bucket, KernelError, Kernels, MAX_SPLITS, PartPlan, Routine, STAGED_BYTES,
+    StepPlan, StorePlan,
 };
 
 /// Where a step's plans come from.
@@ -20,6 +24,11 @@ pub trait Plans {
     /// That of an append of `tokens` to each of `sequences`.
     fn store(&self, _sequences: usize, _tokens: usize) -> StorePlan {
         StorePlan::default()
+    }
+
+    /// The scratch that a staged routine may take for its tiles.
+    fn staged_bytes(&self) -> usize {
+        STAGED_BYTES
     }
 }
 
@@ -118,7 +127,7 @@ impl Part {
         Some(Workload { sequences: self.sequences, context, queries, precision })
     }
 
-    /// The register routine can store in its first split, which then has little time to read. So a device with room gets
+    /// On NVIDIA's cards the register routine can store in its first split, which then has little time to read. So a device with room gets
     /// one more.
     fn with_split_to_store(
         &self,
@@ -128,6 +137,7 @@ impl Part {
     ) -> AttentionPlan {
         let stores = request.operation.appends()
             && plan.routine == Routine::RegisterMma
+            && kernels.capabilities().register_mma
             && self.most_tokens <= Format::SPARE_TOKENS;
         let has_room =
             (1..(one_wave(kernels) / self.sequences).min(MAX_SPLITS)).contains(&plan.splits);
@@ -166,6 +176,7 @@ pub fn schedule(
             splits: part.splits(attention.map_or(1, |plan| plan.splits)),
             attention,
             store,
+            staged_bytes: plans.staged_bytes(),
         })
     };
     let parts = [false, true].into_iter().filter_map(|is_long| Part::of(kernels, request, is_long));
@@ -203,7 +214,11 @@ impl BucketPlan {
             queries,
             precision: request.precision,
         };
-        let tiling = plans.attention(kernels, workload, &[])?;
+        let mut tiling = plans.attention(kernels, workload, &[])?;
+        // Its launches would depend on the context.
+        if tiling.routine.is_staged() {
+            tiling = default_unstaged_plan(kernels, workload)?;
+        }
         // A cube with no work still takes a moment, so one sequence gets only the tiles that fill the device once.
         let alone = Workload {
             sequences: 1,
@@ -238,7 +253,12 @@ impl BucketPlan {
         let splits = choices
             .find(|splits| splits.iter().map(tiles).sum::<usize>() <= bucket.tiles)
             .ok_or(NO_BUCKET)?;
-        let part = PartPlan { splits, attention: Some(tiling), store: StorePlan::default() };
+        let part = PartPlan {
+            splits,
+            attention: Some(tiling),
+            store: StorePlan::default(),
+            staged_bytes: 0,
+        };
         Ok(StepPlan { operation, parts: vec![part], bucket: Some(bucket) })
     }
 }

@@ -4,20 +4,26 @@ use super::occupancy::Occupancy;
 use turboquant_core::{Codec, Layout, Precision, Workload};
 use turboquant_kernels::{AttentionPlan, KernelError, Kernels, Routine, STAGED_ROWS};
 
-/// The plan of the fastest routine that the device and format allow. That is never the cooperative
-/// one: most of the devices that offer it have not run it, so it waits for the tuner to check it there.
+/// The plan of the fastest routine that the device and format allow.
 ///
 /// # Errors
 /// If not even the portable routine fits the device.
 pub fn default_plan(kernels: &Kernels, workload: Workload) -> Result<AttentionPlan, KernelError> {
-    if needs_f32(kernels.layout(), workload) {
-        return default_plan_of(kernels, Routine::Portable, workload);
-    }
-    let is_long = workload.queries.rows() >= STAGED_ROWS;
-    let first = if is_long { Routine::StagedMma } else { Routine::RegisterMma };
-    default_plan_of(kernels, first, workload)
-        .or_else(|_| default_plan_of(kernels, Routine::RegisterMma, workload))
-        .or_else(|_| default_plan_of(kernels, Routine::Portable, workload))
+    let is_long = workload.queries.rows() >= STAGED_ROWS && !needs_f32(kernels.layout(), workload);
+    let staged = [Routine::WarpgroupMma, Routine::StagedMma].into_iter().filter(|_| is_long);
+    let mut plans = staged.filter_map(|routine| default_plan_of(kernels, routine, workload).ok());
+    plans.next().map_or_else(|| default_unstaged_plan(kernels, workload), Ok)
+}
+
+/// The same of the routines that read the codes where they are.
+pub(crate) fn default_unstaged_plan(
+    kernels: &Kernels,
+    workload: Workload,
+) -> Result<AttentionPlan, KernelError> {
+    let is_allowed = |routine: &Routine| routine.is_f32() || !needs_f32(kernels.layout(), workload);
+    let faster = [Routine::RegisterMma, Routine::Subgroup].into_iter().filter(is_allowed);
+    let mut plans = faster.filter_map(|routine| default_plan_of(kernels, routine, workload).ok());
+    plans.next().map_or_else(|| default_plan_of(kernels, Routine::Portable, workload), Ok)
 }
 
 /// Tensor cores would round f32 tensors by more than an unquantized format does.

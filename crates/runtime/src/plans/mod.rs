@@ -10,8 +10,8 @@ mod ragged;
 mod sizes;
 pub mod text;
 
-pub(crate) use heuristic::with_default_splits;
 pub use heuristic::{default_plan, default_plan_of};
+pub(crate) use heuristic::{default_unstaged_plan, with_default_splits};
 pub use key::{Call, Key};
 pub use occupancy::Occupancy;
 pub use plan::Plan;

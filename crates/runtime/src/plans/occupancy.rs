@@ -64,7 +64,7 @@ impl Occupancy {
     pub fn splits(&self) -> usize {
         let one_wave = self.one_wave();
         // A second cube on each compute unit hides latency, but makes the merge longer.
-        if self.plan.routine == Routine::RegisterMma
+        if matches!(self.plan.routine, Routine::RegisterMma | Routine::Subgroup)
             && self.context < 4 * self.footprint.step_tokens * one_wave
         {
             return self.allowed(self.compute_units / self.cubes);

@@ -44,3 +44,13 @@ fn dots(row: Results, left: Results, right: Results) -> Results {
     both.insert(1usize, second.extract(0usize) + second.extract(1usize));
     both
 }
+
+/// As PTX's `movmatrix` is specified.
+#[cube]
+pub(super) fn transpose(word: u32) -> u32 {
+    let geometry = comptime!(Geometry::EmulatedMma);
+    let (row, column) = (fragment_row(geometry) as u32, fragment_column(geometry) as u32);
+    let low = shuffle::<u32>(word, 8 * column + row / 2, geometry) >> (row % 2 * 16);
+    let high = shuffle::<u32>(word, 8 * column + 4 + row / 2, geometry) >> (row % 2 * 16);
+    (low & 0xffffu32) | (high << 16)
+}

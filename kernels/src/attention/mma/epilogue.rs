@@ -1,12 +1,12 @@
 //! Merging a cube's planes into one partial result for each row.
 
+use super::exp::exp;
 use super::lanes::{
-    by_sum, fragment_column, fragment_row, is_first_of_row, own_row, own_share, row_sum,
-    sum_of_shares,
+    fragment_column, fragment_row, is_first_of_row, own_row, own_share, row_sum, sum_of_shares,
 };
 use super::softmax::Softmax;
 use super::values::sum_of_channel;
-use super::{block_rows, blocks, planes, sums_per_block, value_run};
+use super::{Results, block_rows, own_rows, planes, sums_per_block, value_run};
 use crate::attention::NO_LOGIT;
 use crate::attention::blueprint::Blueprint;
 use crate::attention::work::{Call, Work};
@@ -61,15 +61,15 @@ pub(super) fn write_partials(
     let each = comptime!(1 + totals(blueprint));
     let mut stats = Shared::<[f32]>::new_slice(comptime!(stats_floats(blueprint)));
     #[unroll]
-    for block in 0..comptime!(blocks(blueprint)) {
-        let total = row_sum(softmax.totals[block], blueprint);
-        let at = each * (plane * rows + own_row(block, blueprint));
+    for row in 0..comptime!(own_rows(blueprint)) {
+        let total = row_sum(softmax.totals[row], blueprint);
+        let at = each * (plane * rows + own_row(row, blueprint));
         if is_first_of_row {
-            stats[at] = softmax.reference[block];
+            stats[at] = softmax.reference[row];
             stats[at + 1] = total;
         }
         if comptime!(spec.has_centres()) {
-            let centres = row_sum(softmax.centres[block], blueprint);
+            let centres = row_sum(softmax.centres[row], blueprint);
             if is_first_of_row {
                 stats[at + 2] = centres;
             }
@@ -81,35 +81,45 @@ pub(super) fn write_partials(
         let block = comptime!(round * round_rows / block_rows(blueprint));
         // The stats are written, and no plane still reads the scratch.
         sync_cube();
-        let own_row = own_row(block, blueprint);
-        let mut reference = f32::new(NO_LOGIT);
+        let mut factors = Results::empty();
         #[unroll]
-        for other in 0..planes {
-            reference = max(reference, stats[each * (other * rows + own_row)]);
-        }
-        let factor = (softmax.reference[block] - reference).exp();
-        if comptime!(blueprint.geometry.is_mfma()) {
-            write_own_row(scratch, softmax, factor, round, blueprint);
-        } else {
-            write_column(scratch, softmax, factor, block, blueprint);
-        }
-        if comptime!(round * round_rows % block_rows(blueprint) == 0)
-            && plane == 0
-            && is_first_of_row
-            && work.has_row(call, own_row)
-        {
-            let start = work.partial_start(call, own_row, spec);
-            partials[start + dim] = reference;
+        for row in comptime!(2 * block)..comptime!(own_rows(blueprint).min(2 * block + 2)) {
+            let own_row = own_row(row, blueprint);
+            let mut reference = f32::new(NO_LOGIT);
             #[unroll]
-            for index in 1..each {
-                let mut total = f32::new(0.0f32);
-                #[unroll]
-                for other in 0..planes {
-                    let at = each * (other * rows + own_row);
-                    total += stats[at + index] * (stats[at] - reference).exp();
-                }
-                partials[start + dim + index] = total;
+            for other in 0..planes {
+                reference = max(reference, stats[each * (other * rows + own_row)]);
             }
+            let factor = exp(softmax.reference[row] - reference, comptime!(blueprint.geometry));
+            if comptime!(row % 2 == 0) {
+                factors = Results::new(factor);
+            } else {
+                factors.insert(1usize, factor);
+            }
+            if comptime!(round * round_rows % block_rows(blueprint) == 0)
+                && plane == 0
+                && is_first_of_row
+                && work.has_row(call, own_row)
+            {
+                let start = work.partial_start(call, own_row, spec);
+                partials[start + dim] = reference;
+                #[unroll]
+                for index in 1..each {
+                    let mut total = f32::new(0.0f32);
+                    #[unroll]
+                    for other in 0..planes {
+                        let at = each * (other * rows + own_row);
+                        total += stats[at + index]
+                            * exp(stats[at] - reference, comptime!(blueprint.geometry));
+                    }
+                    partials[start + dim + index] = total;
+                }
+            }
+        }
+        if comptime!(blueprint.geometry.is_mfma()) {
+            write_own_row(scratch, softmax, factors.extract(0usize), round, blueprint);
+        } else {
+            write_column(scratch, softmax, factors, block, blueprint);
         }
         sync_cube();
 
@@ -166,13 +176,12 @@ fn write_own_row(
 fn write_column(
     scratch: &mut Shared<[u32]>,
     softmax: &Softmax,
-    factor: f32,
+    factors: Results,
     #[comptime] block: usize,
     #[comptime] blueprint: Blueprint,
 ) {
     let (geometry, stride) = comptime!((blueprint.geometry, row_words(blueprint)));
     let (rows, rows_per_column) = comptime!((block_rows(blueprint), block_rows(blueprint) / 4));
-    let factors = by_sum(factor, geometry);
     let first = (UNIT_POS_Y as usize * rows + rows_per_column * fragment_column(geometry)) * stride
         + fragment_row(geometry);
     #[unroll]

@@ -3,17 +3,18 @@
 //! CUDA's own is eight instructions, and AMD's fourteen. This one is two, and within 2^-22 plus the rounding of a product. CubeCL
 //! has no base-2 exponential, so it is an operation of our own, with a lowering for each compiler.
 
+use crate::Geometry;
 use cubecl::prelude::*;
 
-/// Zero for a result under 2^-126.
+/// Zero for a result under 2^-126. The geometry that runs under any compiler has that compiler's own.
 #[cube]
-pub(super) fn exp(x: f32) -> f32 {
-    exp2(x * std::f32::consts::LOG2_E)
+pub(super) fn exp(x: f32, #[comptime] geometry: Geometry) -> f32 {
+    if comptime!(geometry == Geometry::Fma) { x.exp() } else { exp2(x * std::f32::consts::LOG2_E) }
 }
 
 #[cube]
 #[allow(unused_variables)]
-fn exp2(x: f32) -> f32 {
+pub(super) fn exp2(x: f32) -> f32 {
     intrinsic!(|scope| {
         let operation = operation::Exp2Op::new(scope.ctx_mut(), x.read_value(scope));
         scope.register_with_result(&operation).into()

@@ -1,6 +1,6 @@
 //! Which lane has what, and how the lanes of a plane reach one another.
 
-use super::{Results, amd, block_rows};
+use super::{amd, block_rows, is_doubled, nvidia};
 use crate::Geometry;
 use crate::attention::blueprint::Blueprint;
 use cubecl::prelude::*;
@@ -13,8 +13,8 @@ pub(super) fn shares(blueprint: Blueprint) -> usize {
 
 /// The bits in which the numbers of a query's lanes differ.
 fn bits_of_row(blueprint: Blueprint) -> Vec<u32> {
-    let columns = if blueprint.geometry.is_mfma() { [16, 32] } else { [1, 2] };
-    columns.into_iter().chain((0..shares(blueprint).ilog2()).map(|bit| 1 << bit)).collect()
+    let apart = if blueprint.geometry.is_mfma() { vec![16, 32] } else { vec![4, 8, 16] };
+    apart.into_iter().chain((0..shares(blueprint).ilog2()).map(|bit| 1 << bit)).collect()
 }
 
 #[cube]
@@ -27,9 +27,22 @@ pub(super) fn fragment_column(#[comptime] geometry: Geometry) -> usize {
     if comptime!(geometry.is_mfma()) { UNIT_POS_X as usize / 16 } else { UNIT_POS_X as usize % 4 }
 }
 
-/// The query row of a block whose scores this lane gets.
+/// The `index`th query row whose scores and sums this lane gets.
 #[cube]
-pub(super) fn own_row(#[comptime] block: usize, #[comptime] blueprint: Blueprint) -> usize {
+pub(super) fn own_row(#[comptime] index: usize, #[comptime] blueprint: Blueprint) -> usize {
+    let column = fragment_column(comptime!(blueprint.geometry));
+    if comptime!(blueprint.geometry.is_mfma()) {
+        operand_row(0usize, blueprint)
+    } else if comptime!(is_doubled(blueprint)) {
+        column
+    } else {
+        comptime!(index / 2 * 8 + index % 2) + 2 * column
+    }
+}
+
+/// The query row of a block that this lane supplies a run of.
+#[cube]
+pub(super) fn operand_row(#[comptime] block: usize, #[comptime] blueprint: Blueprint) -> usize {
     let rows = comptime!(blueprint.geometry.rows());
     rows * block
         + fragment_row(comptime!(blueprint.geometry)) / comptime!(rows / block_rows(blueprint))
@@ -47,7 +60,7 @@ pub(super) fn is_first_of_row(#[comptime] blueprint: Blueprint) -> bool {
     if comptime!(blueprint.geometry.is_mfma()) {
         UNIT_POS_X < 16 && own_share(blueprint) == 0
     } else {
-        UNIT_POS_X as usize % comptime!(32 / block_rows(blueprint)) == 0
+        UNIT_POS_X < 4
     }
 }
 
@@ -67,11 +80,16 @@ pub(super) fn uniform(value: u32, #[comptime] geometry: Geometry) -> u32 {
     if comptime!(geometry.is_mfma()) { amd::first_lane(value) } else { value }
 }
 
-/// The value of another lane.
+/// The value of another lane. In a plane of 32, only the low five bits of its number count.
 #[cube]
 pub(super) fn shuffle<T: Scalar>(value: T, lane: u32, #[comptime] geometry: Geometry) -> T {
-    if comptime!(geometry == Geometry::EmulatedMma) {
-        plane_shuffle(value, UNIT_POS_Y % 2 * 32 + lane)
+    if comptime!(geometry == Geometry::Mma) {
+        T::reinterpret(nvidia::shuffle(u32::reinterpret(value), lane))
+    } else if comptime!(geometry == Geometry::EmulatedMma) {
+        plane_shuffle(value, UNIT_POS_Y % 2 * 32 + lane % 32)
+    } else if comptime!(geometry == Geometry::Fma) {
+        // WGSL has no lane number in a cube of two dimensions.
+        plane_shuffle(value, (UNIT_POS % PLANE_DIM / 32 * 32) | (lane % 32))
     } else {
         plane_shuffle(value, lane)
     }
@@ -122,19 +140,18 @@ pub(super) fn sum_of_shares(value: f32, #[comptime] blueprint: Blueprint) -> f32
     sum
 }
 
-/// From a value for each lane's own row, those of the queries in each pair of its sums. Under MFMA that is its own. On
-/// NVIDIA's cards, queries are the rows of the scores but the columns of the sums.
+/// The largest over the four lanes of a fragment row.
 #[cube]
-pub(super) fn by_sum(value: f32, #[comptime] geometry: Geometry) -> Results {
-    if comptime!(geometry.is_mfma()) {
-        Results::new(value)
-    } else {
-        let mut pair = Results::empty();
-        pair.insert(0usize, shuffle::<f32>(value, 8 * fragment_column(geometry) as u32, geometry));
-        pair.insert(
-            1usize,
-            shuffle::<f32>(value, 8 * fragment_column(geometry) as u32 + 4, geometry),
-        );
-        pair
-    }
+pub(super) fn columns_max(value: f32, #[comptime] geometry: Geometry) -> f32 {
+    let near = comptime!(if geometry.is_mfma() { 16u32 } else { 1 });
+    let pair = max(value, plane_shuffle_xor(value, near));
+    max(pair, plane_shuffle_xor(pair, comptime!(2 * near)))
+}
+
+/// The sum over them.
+#[cube]
+pub(super) fn columns_sum(value: f32, #[comptime] geometry: Geometry) -> f32 {
+    let near = comptime!(if geometry.is_mfma() { 16u32 } else { 1 });
+    let pair = value + plane_shuffle_xor(value, near);
+    pair + plane_shuffle_xor(pair, comptime!(2 * near))
 }

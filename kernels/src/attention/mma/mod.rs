@@ -8,24 +8,30 @@
 //! takes a key and a query, and a column takes every fourth value. The products are
 //!
 //! ```text
-//! scores [query, token]   = queries [query, channel] × keys    [channel, token]    on NVIDIA
-//! scores [token, query]   = keys    [token, channel] × queries [channel, query]    on AMD
-//! output [channel, query] = values  [channel, token] × weights [token, query]
+//! scores [token, query]   = keys   [token, channel] × queries [channel, query]
+//! output [channel, query] = values [channel, token] × weights [token, query]
 //! ```
 //!
-//! Either way a lane's scores are exactly the weights that it must supply, so nothing moves between the two.
+//! Under MFMA a lane's scores are exactly the weights that it must supply. On NVIDIA's cards one instruction transposes them.
 //! The order of channels, and of tokens, within a product is free. It is chosen so that each lane
 //! loads one contiguous run of a row of codes, and the queries are permuted to match.
 
 mod amd;
 mod emulated;
 mod epilogue;
+mod exact;
 mod exp;
+mod finish;
+mod fma;
 mod lanes;
 mod lds;
+mod nvidia;
 mod offsets;
+mod parts;
 mod prefetch;
 mod products;
+mod registers;
+mod rotation;
 pub(super) mod routine;
 mod scores;
 mod softmax;
@@ -41,19 +47,26 @@ use super::blueprint::Blueprint;
 use super::queries::{SharedQueries, load_balance};
 use super::sparse::SinkLogits;
 use super::work::{Call, Work};
+use crate::Geometry;
+use crate::async_copy::Words;
 use crate::common::codes::Run;
-use crate::common::tokens::{Strided, row_start};
+use crate::common::tokens::Strided;
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
+use finish::Finish;
 use lanes::own_row;
 use offsets::Offsets;
 use scores::QueryOperands;
 use softmax::Softmax;
+use tables::Tables;
 use tile::Tile;
 use walk::PageWalk;
 
 /// Two neighbouring results of a product.
 type Results = Vector<f32, Const<2>>;
+
+/// Those of a unit with which 16 planes share one of NVIDIA's compute units.
+const SHARING_REGISTERS: usize = 128;
 
 fn planes(blueprint: Blueprint) -> usize {
     blueprint.units / blueprint.geometry.lanes()
@@ -73,15 +86,31 @@ fn is_doubled(blueprint: Blueprint) -> bool {
     blueprint.rows == 4 && !blueprint.geometry.is_mfma()
 }
 
-/// A lane's scores in one block, for a tile.
-fn scores_per_block(blueprint: Blueprint) -> usize {
-    blueprint.tile_tokens / 4 / lanes::shares(blueprint)
+/// The query rows that a lane has scores and sums of.
+fn own_rows(blueprint: Blueprint) -> usize {
+    if blueprint.geometry.is_mfma() { 1 } else { blueprint.rows / 4 }
+}
+
+/// Tokens from one of a lane's scores of a row to the next.
+fn score_stride(blueprint: Blueprint) -> usize {
+    if blueprint.geometry.is_mfma() { 4 * lanes::shares(blueprint) } else { 8 }
+}
+
+/// Those scores, for a tile.
+fn scores_per_row(blueprint: Blueprint) -> usize {
+    blueprint.tile_tokens / score_stride(blueprint)
 }
 
 /// A lane's [`Results`] in the output of one block.
 fn sums_per_block(blueprint: Blueprint) -> usize {
     value_run(blueprint).pairs * blueprint.geometry.rows()
         / if is_doubled(blueprint) { 8 } else { 4 }
+}
+
+/// All of them.
+fn sums(blueprint: Blueprint) -> usize {
+    sums_per_block(blueprint)
+        * if blueprint.geometry == Geometry::Fma { 4 } else { blocks(blueprint) }
 }
 
 /// The four lanes of a fragment row share a key.
@@ -96,49 +125,70 @@ fn value_run(blueprint: Blueprint) -> Run {
     Run::new(part, part.padded_dim / 2 / blueprint.geometry.rows(), blueprint.vector_words)
 }
 
-/// Tokens in one pass of a plane's loop. AMD's compiler copies each tile to other registers, unless two take turns.
+/// Tokens in one pass of a plane's loop. Two tiles take turns there, or a compiler would copy each to other registers, and
+/// wait for its loads to do so.
 fn pass_tokens(blueprint: Blueprint) -> usize {
-    let tiles = if blueprint.geometry.is_mfma() { 2 } else { 1 };
+    let tiles = if blueprint.geometry == Geometry::Fma { 1 } else { 2 };
     (tiles * blueprint.tile_tokens).min(blueprint.spec.layout.page_tokens())
 }
 
 /// Registers for a lane's share of the queries and of the sums.
 fn row_registers(blueprint: Blueprint) -> usize {
-    blocks(blueprint) * (key_run(blueprint).pairs + 2 * sums_per_block(blueprint))
+    let queries = if blueprint.geometry == Geometry::Fma {
+        0
+    } else {
+        blocks(blueprint) * key_run(blueprint).pairs
+    };
+    queries + 2 * sums(blueprint)
 }
 
-/// An estimate: the rows, two tiles, and what addresses and the softmax take.
+/// An estimate: the rows, the tiles, and what addresses and the softmax take.
 fn registers(blueprint: Blueprint) -> usize {
-    row_registers(blueprint) + 2 * tile::registers(blueprint) + 40
+    let tiles = if blueprint.geometry == Geometry::Fma { 1 } else { 2 };
+    row_registers(blueprint) + tiles * tile::registers(blueprint) + 40
 }
 
 /// The pair tables' memory is reused to merge the planes.
 fn scratch_words(blueprint: Blueprint) -> usize {
-    tables::shared_words(blueprint).max(epilogue::scratch_words(blueprint))
+    let of_planes = if blueprint.finishes {
+        4 * planes(blueprint) * parts::quads(blueprint)
+    } else {
+        epilogue::scratch_words(blueprint)
+    };
+    tables::shared_words(blueprint).max(of_planes)
 }
 
 fn shared_bytes(blueprint: Blueprint) -> usize {
     super::queries::shared_bytes(blueprint)
         + super::sparse::shared_bytes(blueprint)
-        + 4 * (scratch_words(blueprint) + epilogue::stats_floats(blueprint))
+        + 4 * scratch_words(blueprint)
+        + if blueprint.finishes {
+            finish::shared_bytes(blueprint)
+        } else {
+            4 * epilogue::stats_floats(blueprint)
+        }
 }
 
 #[cube(launch_unchecked)]
-fn decode_mma<E: Float, K: Size, V: Size>(
+fn decode_mma<E: Float, N: Size, K: Size, V: Size>(
     queries: &Strided<E, Const<1>>,
     key_codes: &[Vector<u32, K>],
     value_codes: &[Vector<u32, V>],
     pool: &[u32],
     constants: &[u32],
-    exact: &[E],
+    exact: &[Vector<E, N>],
     partials: &mut [f32],
     call: &Call,
     sparse: ComptimeOption<f32>,
+    finish: &mut ComptimeOption<Finish<E, N>>,
     #[comptime] blueprint: Blueprint,
     #[define(E)] _element: ElemType,
 ) {
+    if comptime!(blueprint.geometry == Geometry::Mma && registers(blueprint) <= SHARING_REGISTERS) {
+        registers::limit(SHARING_REGISTERS);
+    }
     let work = Work::of_cube(call, comptime!(blueprint.rows), comptime!(blueprint.spec.layout));
-    attend::<E, K, V>(
+    attend::<E, N, K, V>(
         queries,
         key_codes,
         value_codes,
@@ -148,36 +198,40 @@ fn decode_mma<E: Float, K: Size, V: Size>(
         partials,
         call,
         sparse,
+        finish,
         &work,
         false,
         blueprint,
     );
 }
 
-/// A cube's partial results. `with_store` says that each stream's first split does that too.
+/// A cube's share of attention. `with_store` says that each stream's first split has stored.
 #[cube(fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
-fn attend<E: Float, K: Size, V: Size>(
+fn attend<E: Float, N: Size, K: Size, V: Size>(
     queries: &Strided<E, Const<1>>,
     key_codes: &[Vector<u32, K>],
     value_codes: &[Vector<u32, V>],
     pool: &[u32],
     constants: &[u32],
-    exact: &[E],
+    exact_vectors: &[Vector<E, N>],
     partials: &mut [f32],
     call: &Call,
     sparse: ComptimeOption<f32>,
+    finish: &mut ComptimeOption<Finish<E, N>>,
     work: &Work,
     #[comptime] with_store: bool,
     #[comptime] blueprint: Blueprint,
 ) {
+    let exact = exact_vectors.with_vector_size::<Const<1>>().downcast::<E>();
     let layout = comptime!(blueprint.spec.layout);
     let page_tokens = comptime!(layout.page_tokens() as u32);
     let tokens = comptime!(blueprint.tile_tokens as u32);
 
     // The start is a chain of loads: the length, then page ids, then codes. The tables load beside the first and the
     // queries beside the second. Both are put in place while the first tile is on its way.
-    let mut scratch = Shared::<[u32]>::new_slice(comptime!(scratch_words(blueprint)));
-    let points = tables::Points::load(constants, blueprint);
+    let mut scratch =
+        Shared::<[u32]>::new_aligned_slice(comptime!(scratch_words(blueprint)), 16usize);
+    let mut tables = Tables::load(constants, scratch.clone(), blueprint);
     let mut queries = SharedQueries::load(queries, constants, call, work, blueprint);
     let coded = spans::coded(call, work, blueprint);
     let span = if with_store {
@@ -192,18 +246,25 @@ fn attend<E: Float, K: Size, V: Size>(
     let mut next = Tile::new(blueprint);
     let mut offsets = Offsets::new(blueprint);
     next.load_keys(key_codes, pool, walk.block, span.start % page_tokens);
-    if comptime!(!blueprint.sparse) {
+    if comptime!(!blueprint.sparse && blueprint.geometry != Geometry::Fma) {
         next.load_values(value_codes, walk.block, span.start % page_tokens);
     }
     offsets.load(pool, walk.block);
 
-    points.fill(&mut scratch);
-    queries.rotate::<E>(&balance);
-    let mut query_operands = QueryOperands::new(blueprint);
-    #[unroll]
-    for block in 0..comptime!(blocks(blueprint)) {
-        query_operands.fill(&queries.rotated, own_row(block, blueprint), block);
+    tables.fill(constants);
+    rotation::rotate_queries::<E>(&mut queries, &balance, blueprint);
+    if comptime!(blueprint.geometry == Geometry::Fma) {
+        queries.interleave(4usize);
     }
+    let mut exact_parts = Sequence::<Shared<[Words]>>::new();
+    #[comptime]
+    if let ComptimeOption::Some(finish) = &*finish {
+        let mut parts =
+            Shared::<[Words]>::new_slice(comptime!(finish::shared_bytes(blueprint) / 16));
+        finish.start(exact_vectors, call, work, &tables, &mut parts, blueprint);
+        exact_parts.push(parts);
+    }
+    let query_operands = QueryOperands::new(&queries.rotated, blueprint);
     let mut softmax = Softmax::new(call, work, blueprint);
 
     // With sparse values, a tile's are loaded once its logits call for them, and added in the next step.
@@ -214,8 +275,8 @@ fn attend<E: Float, K: Size, V: Size>(
     if let ComptimeOption::Some(threshold) = sparse {
         let sinks = SinkLogits::new::<E>(exact, &queries.plain, work, blueprint);
         #[unroll]
-        for block in 0..comptime!(blocks(blueprint)) {
-            softmax.reference[block] = sinks.largest(call, own_row(block, blueprint));
+        for row in 0..comptime!(own_rows(blueprint)) {
+            softmax.reference[row] = sinks.largest(call, own_row(row, blueprint));
         }
         negligible = threshold;
     }
@@ -226,31 +287,48 @@ fn attend<E: Float, K: Size, V: Size>(
         #[unroll]
         for turn in 0..comptime!(pass_tokens(blueprint) as u32 / tokens) {
             let start = first + comptime!(turn * tokens);
-            let tile = next.take();
+            let mut tile = next.take();
             let block = walk.block;
-            if comptime!(turn == 0) && (start == span.start || start % page_tokens == 0) {
-                offsets.update_logits(&queries.plain);
-            }
             // The last tile is loaded again, since a branch here would cost a second copy of the tile.
             let ahead = min(start + tokens, span.stop - tokens);
-            if comptime!((turn + 1) * tokens == pass_tokens(blueprint) as u32)
+            let ends_page = comptime!((turn + 1) * tokens == pass_tokens(blueprint) as u32)
                 && ahead % page_tokens == 0
-                && ahead != start
-            {
+                && ahead != start;
+            if ends_page {
                 walk.advance(&call.descriptor, ahead);
-                offsets.load(pool, walk.block);
             }
-            next.load_keys(key_codes, pool, walk.block, ahead % page_tokens);
-            if comptime!(!blueprint.sparse) {
-                next.load_values(value_codes, walk.block, ahead % page_tokens);
+            if comptime!(blueprint.geometry == Geometry::Fma) {
+                if comptime!(!blueprint.sparse) {
+                    tile.load_values(value_codes, block, start % page_tokens);
+                }
+            } else {
+                next.load_keys(key_codes, pool, walk.block, ahead % page_tokens);
+                if comptime!(!blueprint.sparse) {
+                    next.load_values(value_codes, walk.block, ahead % page_tokens);
+                }
             }
             if comptime!(blueprint.geometry.is_mfma()) {
                 // AMD's scheduler would put the loads off, to save registers.
                 sync_plane();
             }
+            // These branches keep NVIDIA's from doing the same.
+            if comptime!(turn == 0) && (start == span.start || start % page_tokens == 0) {
+                offsets.update_logits(&queries.plain);
+            }
+            if ends_page {
+                offsets.load(pool, walk.block);
+            }
 
-            let mut scores = scores::scores(&tile, &query_operands, &scratch, blueprint);
+            let mut scores = if comptime!(blueprint.geometry == Geometry::Fma) {
+                fma::scores(&tile, &queries.rotated, &tables, blueprint)
+            } else {
+                scores::scores(&tile, &query_operands, &tables, blueprint)
+            };
             let scales = tile.scales_by_score(start, coded.start, coded.stop);
+            // Its arithmetic is long enough to load each side beside the other, which saves the registers of a tile.
+            if comptime!(blueprint.geometry == Geometry::Fma) {
+                next.load_keys(key_codes, pool, walk.block, ahead % page_tokens);
+            }
             softmax.make_logits(call, &mut scores, &scales, &offsets.logits, start);
             if comptime!(blueprint.sparse) {
                 let is_needed = !softmax.is_all_under(&scores, negligible);
@@ -258,7 +336,7 @@ fn attend<E: Float, K: Size, V: Size>(
                     next.load_values(value_codes, block, start % page_tokens);
                 }
                 if owes_values {
-                    values::add_values(&tile, &weights, &scratch, &mut softmax.sums, blueprint);
+                    values::add_values(&tile, &weights, &tables, &mut softmax.sums, blueprint);
                 }
                 owes_values = is_needed;
                 softmax.admit(&scores);
@@ -266,25 +344,33 @@ fn attend<E: Float, K: Size, V: Size>(
             } else {
                 softmax.admit(&scores);
                 softmax.weigh(&scores, &scales, &mut weights);
-                values::add_values(&tile, &weights, &scratch, &mut softmax.sums, blueprint);
+                values::add_values(&tile, &weights, &tables, &mut softmax.sums, blueprint);
             }
         }
     }
     if comptime!(blueprint.sparse) {
         if owes_values {
-            values::add_values(&next, &weights, &scratch, &mut softmax.sums, blueprint);
+            values::add_values(&next, &weights, &tables, &mut softmax.sums, blueprint);
         }
     }
 
-    // The merge will wait for the exact tokens. This brings the ring's spare slots too, so it is only for a batch with splits.
-    if work.split == 1 {
-        prefetch::to_l2::<E>(
-            exact,
-            row_start(work.exact_row, layout),
-            comptime!(layout.exact_elements_per_head()),
-            comptime!(blueprint.units),
-            comptime!(blueprint.geometry),
-        );
+    if comptime!(blueprint.geometry == Geometry::Fma) {
+        fma::gather(&mut softmax.sums, blueprint);
     }
-    epilogue::write_partials(partials, call, work, &mut scratch, &softmax, blueprint);
+    #[comptime]
+    match finish {
+        ComptimeOption::Some(finish) => finish.end(
+            partials,
+            constants,
+            call,
+            work,
+            &softmax,
+            exact_parts.index(0usize),
+            &mut scratch,
+            blueprint,
+        ),
+        ComptimeOption::None => {
+            epilogue::write_partials(partials, call, work, &mut scratch, &softmax, blueprint)
+        }
+    }
 }

@@ -2,7 +2,7 @@
 //! scores, so they are computed in f32 and not on the tensor cores.
 
 use super::lanes::{fragment_column, own_row, own_share, row_sum, shares, shuffle};
-use super::{block_rows, blocks};
+use super::{block_rows, blocks, own_rows};
 use crate::attention::blueprint::Blueprint;
 use crate::attention::queries::add_dot;
 use crate::common::bits::bf16_quad;
@@ -13,7 +13,7 @@ use cubecl::prelude::*;
 pub(super) struct Offsets {
     /// For each of the next page's vectors, two words for each of the lane's quads.
     words: Array<u32>,
-    /// For the lane's own row in each block: the offset's logits, and then the direction's.
+    /// For each of the lane's own rows: the offset's logits, and then the direction's.
     pub logits: Array<f32>,
     #[cube(comptime)]
     blueprint: Blueprint,
@@ -41,7 +41,7 @@ fn own_quad(#[comptime] pass: usize, #[comptime] blueprint: Blueprint) -> usize 
 #[cube]
 impl Offsets {
     pub fn new(#[comptime] blueprint: Blueprint) -> Offsets {
-        let mut logits = Array::<f32>::new(comptime!(2 * blocks(blueprint)));
+        let mut logits = Array::<f32>::new(comptime!(2 * own_rows(blueprint)));
         #[unroll]
         for index in 0..logits.len() {
             logits[index] = 0.0f32;
@@ -129,7 +129,7 @@ impl Offsets {
                 }
             }
             // In each round a lane keeps half of its sums and sends the other half to the lane that keeps
-            // those. That leaves it with one vector of its own row, in a shuffle for each.
+            // those. That leaves it with one vector of one row, in a shuffle for each.
             #[unroll]
             for round in 1..comptime!(lanes.ilog2() as usize + 1) {
                 let kept = comptime!((rows * vectors) >> round);
@@ -139,16 +139,20 @@ impl Offsets {
                 for index in 0..comptime!(kept.max(1)) {
                     let sent = select(keeps_upper, dots[index], dots[index + kept]);
                     let own = select(keeps_upper, dots[index + kept], dots[index]);
-                    dots[index] = own + plane_shuffle_xor(sent, comptime!(partner as u32));
+                    dots[index] = own + shuffle::<f32>(sent, (lane ^ partner) as u32, geometry);
                 }
             }
-            if comptime!(vectors == 2) {
-                let partner = comptime!((lanes / rows / 2) as u32);
-                let direction = comptime!(blocks(self.blueprint) + block);
-                self.logits[direction] = shuffle::<f32>(dots[0], UNIT_POS_X | partner, geometry);
-                dots[0] = shuffle::<f32>(dots[0], UNIT_POS_X & comptime!(!partner), geometry);
+            #[unroll]
+            for row in comptime!(2 * block)..comptime!(own_rows(self.blueprint).min(2 * block + 2))
+            {
+                #[unroll]
+                for vector in 0..vectors {
+                    let holder =
+                        (2 * own_row(row, self.blueprint) + vector) * comptime!(lanes / rows / 2);
+                    self.logits[comptime!(vector * own_rows(self.blueprint) + row)] =
+                        shuffle::<f32>(dots[0], holder as u32, geometry);
+                }
             }
-            self.logits[block] = dots[0];
         }
     }
 }

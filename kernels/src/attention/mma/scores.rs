@@ -1,179 +1,178 @@
 //! The product of queries and keys, with codes decoded into its operands.
 
-use super::lanes::{fragment_column, own_share, row_max, shares};
-use super::products::{multiply, part_of, zero_results};
-use super::tables::{Operand, decode, operand};
+use super::lanes::{
+    columns_max, fragment_column, operand_row, own_row, own_share, shares, shuffle,
+};
+use super::products::{accumulate, operands_of, part_of, zeros};
+use super::tables::{Operand, Tables, operand};
 use super::tile::Tile;
-use super::{blocks, key_run, scores_per_block};
+use super::{block_rows, blocks, key_run, own_rows, scores_per_row};
+use crate::Geometry;
 use crate::attention::blueprint::Blueprint;
 use crate::common::{Quad, largest_of};
 use cubecl::prelude::*;
 use half::f16;
 use turboquant_core::Side;
 
-/// The queries as operands.
-///
-/// Under MFMA they are each block's run in its own order. An NVIDIA product takes one quad of each lane's channels. The
-/// upper and lower halves of its fragment hold that quad for two blocks of rows. With one block they hold two successive
-/// quads instead, and the fragment serves two products, each of which keeps half of its result.
+/// It is empty in the geometry that reads the queries from shared memory.
 #[derive(CubeType)]
 pub(super) struct QueryOperands {
-    registers: Array<Operand<f16>>,
-    /// What the lane's row in each block was divided by, to bring it into the range of f16.
+    /// `[blocks, pairs of the lane's run]`.
+    registers: Array<u32>,
+    /// What each of the lane's own rows was divided by, to bring it into the range of f16.
     sizes: Array<f32>,
-    #[cube(comptime)]
-    blueprint: Blueprint,
-}
-
-/// Quads in a lane's run of a key.
-fn steps(blueprint: Blueprint) -> usize {
-    blueprint.spec.keys.quads() / 4
-}
-
-/// The register that holds one of the two pairs of a block's `step`th quad.
-fn register_of(blueprint: Blueprint, block: usize, step: usize, pair: usize) -> usize {
-    if blueprint.geometry.is_mfma() {
-        return 2 * (block * steps(blueprint) + step) + pair;
-    }
-    let half = step * blocks(blueprint) + block;
-    half / 2 * 4 + half % 2 + 2 * pair
 }
 
 #[cube]
 impl QueryOperands {
-    /// Each block must be filled.
-    pub fn new(#[comptime] blueprint: Blueprint) -> QueryOperands {
-        let blocks = comptime!(blocks(blueprint));
-        QueryOperands {
-            registers: Array::new(comptime!(2 * blocks * steps(blueprint))),
-            sizes: Array::new(blocks),
-            blueprint,
-        }
-    }
-
-    /// Takes the lane's query in `block` from a row of `rotated`.
-    pub fn fill(&mut self, rotated: &Shared<[Quad]>, row: usize, #[comptime] block: usize) {
-        let steps = comptime!(steps(self.blueprint));
-        let first_quad = (4 * row + fragment_column(comptime!(self.blueprint.geometry))) * steps;
-        let mut largest = Quad::new(1.0e-30f32);
+    pub fn new(rotated: &Shared<[Quad]>, #[comptime] blueprint: Blueprint) -> QueryOperands {
+        let (geometry, blocks, quads) =
+            comptime!((blueprint.geometry, blocks(blueprint), key_run(blueprint).pairs / 2));
+        let mut registers = Array::<u32>::new(comptime!(2 * blocks * quads));
+        let mut sizes = Array::<f32>::new(comptime!(own_rows(blueprint)));
         #[unroll]
-        for step in 0..steps {
-            largest = max(largest, rotated[first_quad + step].abs());
-        }
-        self.sizes[block] = row_max(largest_of(largest), self.blueprint);
-        let gain = Quad::new(1.0f32 / self.sizes[block]);
-        #[unroll]
-        for step in 0..steps {
-            let quad = rotated[first_quad + step] * gain;
+        for block in 0..comptime!(if geometry == Geometry::Fma { 0 } else { blocks }) {
+            let first_quad =
+                (4 * operand_row(block, blueprint) + fragment_column(geometry)) * quads;
+            let mut largest = Quad::new(1.0e-30f32);
             #[unroll]
-            for pair in 0..2usize {
-                self.registers[comptime!(register_of(self.blueprint, block, step, pair))] =
-                    operand::<f16>(
-                        quad.extract(comptime!(2 * pair)),
-                        quad.extract(comptime!(2 * pair + 1)),
-                    );
+            for quad in 0..quads {
+                largest = max(largest, rotated[first_quad + quad].abs());
             }
-        }
-    }
-
-    /// Sets the scores of a group of tokens, one for each fragment row, of which `key` is this lane's decoded run.
-    /// `scores` is `[blocks, scores_per_block]`, and lacks the keys' scales.
-    pub fn score(
-        &self,
-        key: &Array<Operand<f16>>,
-        scores: &mut Array<f32>,
-        #[comptime] group: usize,
-    ) {
-        if comptime!(self.blueprint.geometry.is_mfma()) {
-            self.keys_by_queries(key, scores, group);
-        } else {
-            self.queries_by_keys(key, scores, group);
-        }
-    }
-
-    fn keys_by_queries(
-        &self,
-        key: &Array<Operand<f16>>,
-        scores: &mut Array<f32>,
-        #[comptime] group: usize,
-    ) {
-        let blueprint = comptime!(self.blueprint);
-        let (registers, shares) = comptime!((blueprint.geometry.depth() / 8, shares(blueprint)));
-        #[unroll]
-        for block in 0..comptime!(blocks(blueprint)) {
-            let mut results = zero_results();
+            let size = columns_max(largest_of(largest), geometry);
+            let gain = Quad::new(1.0f32 / size);
             #[unroll]
-            for product in 0..comptime!(2 * steps(blueprint) / registers) {
-                let first = comptime!(register_of(blueprint, block, 0, 0) + product * registers);
-                multiply::<f16>(
-                    &part_of::<f16>(key, comptime!(product * registers), registers),
-                    &part_of::<f16>(&self.registers, first, registers),
-                    &mut results,
-                    comptime!(blueprint.geometry),
-                );
+            for pair in 0..comptime!(2 * quads) {
+                let quad = rotated[first_quad + pair / 2] * gain;
+                registers[2 * block * quads + pair] = u32::reinterpret(operand::<f16>(
+                    quad.extract(comptime!(pair % 2 * 2)),
+                    quad.extract(comptime!(pair % 2 * 2 + 1)),
+                ));
             }
             #[unroll]
-            for index in 0..comptime!(4 / shares) {
-                let mut score = f32::new(0.0f32);
-                #[unroll]
-                for share in 0..shares {
-                    let token = comptime!(index * shares + share);
-                    let result = results[token / 2].extract(comptime!(token % 2));
-                    score = select(
-                        comptime!(share == 0) || own_share(blueprint) == share,
-                        result,
-                        score,
-                    );
-                }
-                scores
-                    [comptime!(block * scores_per_block(blueprint) + group * 4 / shares + index)] =
-                    score * self.sizes[block];
-            }
-        }
-    }
-
-    fn queries_by_keys(
-        &self,
-        key: &Array<Operand<f16>>,
-        scores: &mut Array<f32>,
-        #[comptime] group: usize,
-    ) {
-        let geometry = comptime!(self.blueprint.geometry);
-        let blocks = comptime!(blocks(self.blueprint));
-        let per_block = comptime!(scores_per_block(self.blueprint));
-        #[unroll]
-        for fragment in 0..comptime!(blocks.div_ceil(2)) {
-            let mut upper = zero_results();
-            let mut lower = zero_results();
-            #[unroll]
-            for step in 0..comptime!(steps(self.blueprint)) {
-                let first = comptime!(register_of(self.blueprint, 2 * fragment, step, 0) / 4 * 4);
-                let a = part_of::<f16>(&self.registers, first, 4usize);
-                let b = part_of::<f16>(key, comptime!(2 * step), 2usize);
-                if comptime!(blocks == 1 && step % 2 == 1) {
-                    multiply::<f16>(&a, &b, &mut lower, geometry);
+            for row in comptime!(2 * block)..comptime!(own_rows(blueprint).min(2 * block + 2)) {
+                let lane = own_row(row, blueprint) * comptime!(32 / block_rows(blueprint));
+                sizes[row] = if comptime!(geometry.is_mfma()) {
+                    size
                 } else {
-                    multiply::<f16>(&a, &b, &mut upper, geometry);
-                }
-            }
-            if comptime!(blocks == 1) {
-                upper[0] += lower[1];
-            }
-            #[unroll]
-            for index in 0..comptime!(2 * blocks.min(2)) {
-                let block = comptime!(2 * fragment + index / 2);
-                scores[comptime!(block * per_block + 2 * group + index % 2)] =
-                    upper[comptime!(index / 2)].extract(comptime!(index % 2)) * self.sizes[block];
+                    shuffle::<f32>(size, lane as u32, geometry)
+                };
             }
         }
+        QueryOperands { registers, sizes }
+    }
+}
+
+/// This lane's scores for a tile, `[own_rows, scores_per_row]`, without the keys' scales.
+#[cube]
+pub(super) fn scores(
+    tile: &Tile,
+    queries: &QueryOperands,
+    tables: &Tables,
+    #[comptime] blueprint: Blueprint,
+) -> Array<f32> {
+    let mut scores = Array::<f32>::new(comptime!(own_rows(blueprint) * scores_per_row(blueprint)));
+    #[unroll]
+    for sixteen in 0..comptime!(blueprint.tile_tokens / 16) {
+        if comptime!(blueprint.geometry.is_mfma()) {
+            score_by_mfma(tile, queries, tables, &mut scores, sixteen, blueprint);
+        } else {
+            score_by_mma(tile, queries, tables, &mut scores, sixteen, blueprint);
+        }
+    }
+    scores
+}
+
+/// Of a tile's `group`th 16 tokens.
+#[cube]
+fn score_by_mfma(
+    tile: &Tile,
+    queries: &QueryOperands,
+    tables: &Tables,
+    scores: &mut Array<f32>,
+    #[comptime] group: usize,
+    #[comptime] blueprint: Blueprint,
+) {
+    let (registers, shares) = comptime!((blueprint.geometry.depth() / 8, shares(blueprint)));
+    let key = key_operands(tile, tables, group, blueprint);
+    let mut results = zeros(2usize);
+    #[unroll]
+    for product in 0..comptime!(key_run(blueprint).pairs / registers) {
+        accumulate::<f16>(
+            &part_of::<f16>(&key, comptime!(product * registers), registers),
+            &operands_of::<f16>(&queries.registers, comptime!(product * registers), registers),
+            &mut results,
+            0usize,
+            comptime!(blueprint.geometry),
+        );
+    }
+    #[unroll]
+    for index in 0..comptime!(4 / shares) {
+        let mut score = f32::new(0.0f32);
+        #[unroll]
+        for share in 0..shares {
+            let token = comptime!(index * shares + share);
+            let result = results[token / 2].extract(comptime!(token % 2));
+            score = select(comptime!(share == 0) || own_share(blueprint) == share, result, score);
+        }
+        scores[comptime!(group * 4 / shares + index)] = score * queries.sizes[0];
+    }
+}
+
+/// The same, where those are two groups.
+#[cube]
+fn score_by_mma(
+    tile: &Tile,
+    queries: &QueryOperands,
+    tables: &Tables,
+    scores: &mut Array<f32>,
+    #[comptime] sixteen: usize,
+    #[comptime] blueprint: Blueprint,
+) {
+    let (pairs, blocks) = comptime!((key_run(blueprint).pairs, blocks(blueprint)));
+    let upper = key_operands(tile, tables, comptime!(2 * sixteen), blueprint);
+    let lower = key_operands(tile, tables, comptime!(2 * sixteen + 1), blueprint);
+    // A lone chain of products would wait for each in turn.
+    let chains = comptime!(if blocks == 1 && blueprint.tile_tokens == 16 { 2usize } else { 1 });
+    let mut results = zeros(comptime!(2 * blocks * chains));
+    #[unroll]
+    for step in 0..comptime!(pairs / 2) {
+        let mut keys = Array::<Operand<f16>>::new(4usize);
+        #[unroll]
+        for pair in 0..2usize {
+            keys[2 * pair] = upper[2 * step + pair];
+            keys[2 * pair + 1] = lower[2 * step + pair];
+        }
+        #[unroll]
+        for block in 0..blocks {
+            let query =
+                operands_of::<f16>(&queries.registers, comptime!(block * pairs + 2 * step), 2usize);
+            accumulate::<f16>(
+                &keys,
+                &query,
+                &mut results,
+                comptime!(2 * (block + step % chains)),
+                comptime!(blueprint.geometry),
+            );
+        }
+    }
+    #[unroll]
+    for index in 0..comptime!(2 * own_rows(blueprint)) {
+        let (row, group) = comptime!((index / 2, index % 2));
+        let mut both = results[comptime!(row / 2 * 2 + group)];
+        if comptime!(chains == 2) {
+            both += results[2 + group];
+        }
+        scores[comptime!(row * scores_per_row(blueprint) + 2 * sixteen + group)] =
+            both.extract(comptime!(row % 2)) * queries.sizes[row];
     }
 }
 
 /// This lane's run of its key in a group of a tile's tokens, decoded.
 #[cube]
-pub(super) fn key_operands(
+fn key_operands(
     tile: &Tile,
-    tables: &Shared<[u32]>,
+    tables: &Tables,
     #[comptime] group: usize,
     #[comptime] blueprint: Blueprint,
 ) -> Array<Operand<f16>> {
@@ -182,23 +181,7 @@ pub(super) fn key_operands(
     let mut key = Array::<Operand<f16>>::new(pairs);
     #[unroll]
     for pair in 0..pairs {
-        key[pair] = decode::<f16>(&taken, tables, pair, comptime!(Side::Keys), blueprint);
+        key[pair] = tables.decode::<f16>(&taken, pair, comptime!(Side::Keys));
     }
     key
-}
-
-/// This lane's scores for a tile.
-#[cube]
-pub(super) fn scores(
-    tile: &Tile,
-    queries: &QueryOperands,
-    tables: &Shared<[u32]>,
-    #[comptime] blueprint: Blueprint,
-) -> Array<f32> {
-    let mut scores = Array::<f32>::new(comptime!(blocks(blueprint) * scores_per_block(blueprint)));
-    #[unroll]
-    for group in 0..comptime!(blueprint.tile_tokens / blueprint.geometry.rows()) {
-        queries.score(&key_operands(tile, tables, group, blueprint), &mut scores, group);
-    }
-    scores
 }

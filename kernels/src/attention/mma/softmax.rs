@@ -1,23 +1,23 @@
 //! A plane's running softmax.
 
 use super::exp::exp;
-use super::lanes::{by_sum, in_every_lane, own_row, own_share, row_max, shares};
-use super::tables::{Operand, bf16_operand};
+use super::lanes::{in_every_lane, own_row, own_share, row_max, shares};
+use super::products::zeros;
+use super::tables::bf16_operand;
 use super::tile::{field_words, token_of_score};
-use super::{Results, amd, blocks, scores_per_block, sums_per_block};
+use super::{
+    Results, amd, blocks, emulated, fma, is_doubled, nvidia, own_rows, scores_per_row, sums,
+    sums_per_block,
+};
+use crate::Geometry;
 use crate::attention::blueprint::Blueprint;
 use crate::attention::work::{Call, Work};
-use crate::attention::{MASKED, NO_LOGIT};
+use crate::attention::{HEADROOM, MASKED, NO_LOGIT};
 use crate::common::bits::{high_bf16, low_bf16};
 use crate::common::fields::key_scale;
 use cubecl::prelude::*;
-use half::bf16;
 
-/// How far a logit may pass its row's reference before the reference is raised. bf16 weights have
-/// the range for it, and it makes rescaling the sums rare.
-const HEADROOM: f32 = 8.0;
-
-/// All but `sums` are for the lane's own row in each block.
+/// All but `sums` are for each of the lane's own rows.
 #[derive(CubeType)]
 pub(super) struct Softmax {
     pub reference: Array<f32>,
@@ -40,26 +40,21 @@ pub(super) struct Softmax {
 impl Softmax {
     pub fn new(call: &Call, work: &Work, #[comptime] blueprint: Blueprint) -> Softmax {
         let layout = comptime!(blueprint.spec.layout);
-        let blocks = comptime!(blocks(blueprint));
-        let channels = comptime!(sums_per_block(blueprint));
-        let mut reference = Array::<f32>::new(blocks);
-        let mut totals = Array::<f32>::new(blocks);
-        let mut centres = Array::<f32>::new(blocks);
-        let mut begins = Array::<u32>::new(blocks);
-        let mut ends = Array::<u32>::new(blocks);
-        let mut sums = Array::<Results>::new(comptime!(blocks * channels));
+        let rows = comptime!(own_rows(blueprint));
+        let mut reference = Array::<f32>::new(rows);
+        let mut totals = Array::<f32>::new(rows);
+        let mut centres = Array::<f32>::new(rows);
+        let mut begins = Array::<u32>::new(rows);
+        let mut ends = Array::<u32>::new(rows);
         #[unroll]
-        for block in 0..blocks {
-            reference[block] = NO_LOGIT;
-            totals[block] = 0.0f32;
-            centres[block] = 0.0f32;
-            begins[block] = work.coded_start(call, own_row(block, blueprint), layout);
-            ends[block] = work.coded_end(call, own_row(block, blueprint), layout);
-            #[unroll]
-            for channel in 0..channels {
-                sums[block * channels + channel] = Results::new(0.0f32);
-            }
+        for row in 0..rows {
+            reference[row] = NO_LOGIT;
+            totals[row] = 0.0f32;
+            centres[row] = 0.0f32;
+            begins[row] = work.coded_start(call, own_row(row, blueprint), layout);
+            ends[row] = work.coded_end(call, own_row(row, blueprint), layout);
         }
+        let sums = zeros(comptime!(sums(blueprint)));
         let common_begin = work.coded_start(call, comptime!(blueprint.rows - 1), layout);
         let common_end = work.coded_end(call, 0usize, layout);
         Softmax {
@@ -76,14 +71,12 @@ impl Softmax {
     }
 
     /// A place for the weights of a tile, `[blocks, tile_tokens / 8]`.
-    pub fn no_weights(&self) -> Array<Operand<bf16>> {
-        Array::<Operand<bf16>>::new(comptime!(
-            blocks(self.blueprint) * self.blueprint.tile_tokens / 8
-        ))
+    pub fn no_weights(&self) -> Array<u32> {
+        Array::<u32>::new(comptime!(blocks(self.blueprint) * self.blueprint.tile_tokens / 8))
     }
 
     /// Gives the scores of the tile at `start` their scales, offsets, corrections, cap and masks. `page_logits`
-    /// has those of the offset for each block, and then those of the direction.
+    /// has those of the offset for each row, and then those of the direction.
     pub fn make_logits(
         &self,
         call: &Call,
@@ -93,22 +86,22 @@ impl Softmax {
         start: u32,
     ) {
         let tokens = comptime!(self.blueprint.tile_tokens);
-        let blocks = comptime!(blocks(self.blueprint));
-        let count = comptime!(scores_per_block(self.blueprint));
+        let rows = comptime!(own_rows(self.blueprint));
+        let count = comptime!(scores_per_row(self.blueprint));
 
         #[unroll]
-        for index in 0..comptime!(blocks * count) {
+        for index in 0..comptime!(rows * count) {
             let scale = key_scale(scales[index % count], comptime!(self.blueprint.spec));
             let mut rest = page_logits[index / count];
             if comptime!(self.blueprint.spec.corrections().is_some()) {
                 rest += f32::reinterpret(scales[count + index % count])
-                    * page_logits[blocks + index / count];
+                    * page_logits[rows + index / count];
             }
             scores[index] = call.capped(scores[index] * scale + rest);
         }
         if start < self.common_begin || start + comptime!(tokens as u32) > self.common_end {
             #[unroll]
-            for index in 0..comptime!(blocks * count) {
+            for index in 0..comptime!(rows * count) {
                 let position = start + token_of_score(comptime!(index % count), self.blueprint);
                 let is_seen =
                     position >= self.begins[index / count] && position < self.ends[index / count];
@@ -122,7 +115,7 @@ impl Softmax {
         let geometry = comptime!(self.blueprint.geometry);
         if comptime!(geometry.is_mfma()) {
             // There a maximum takes two more instructions, to quieten NaNs.
-            let count = comptime!(scores_per_block(self.blueprint));
+            let count = comptime!(scores_per_row(self.blueprint));
             let mut is_over = false.runtime();
             #[unroll]
             for index in 0..logits.len() {
@@ -132,8 +125,8 @@ impl Softmax {
         } else {
             let mut excess = f32::new(MASKED);
             #[unroll]
-            for block in 0..comptime!(blocks(self.blueprint)) {
-                excess = max(excess, self.largest(logits, block) - self.reference[block]);
+            for row in 0..comptime!(own_rows(self.blueprint)) {
+                excess = max(excess, self.largest(logits, row) - self.reference[row]);
             }
             in_every_lane(excess < margin, geometry)
         }
@@ -142,85 +135,87 @@ impl Softmax {
     /// Raises the references if a tile's logits are too far above them.
     pub fn admit(&mut self, logits: &Array<f32>) {
         if !self.is_all_under(logits, HEADROOM) {
-            #[unroll]
-            for block in 0..comptime!(blocks(self.blueprint)) {
-                let largest = self.largest(logits, block);
-                self.raise(largest, block);
-            }
+            self.raise_to(logits);
+        }
+    }
+
+    pub fn raise_to(&mut self, logits: &Array<f32>) {
+        #[unroll]
+        for row in 0..comptime!(own_rows(self.blueprint)) {
+            let largest = self.largest(logits, row);
+            self.raise(largest, row);
         }
     }
 
     /// Turns admitted logits into the B operands of their tile's output: each token's weight times its
     /// value's scale.
-    pub fn weigh(
-        &mut self,
-        logits: &Array<f32>,
-        scales: &Array<u32>,
-        weights: &mut Array<Operand<bf16>>,
-    ) {
+    pub fn weigh(&mut self, logits: &Array<f32>, scales: &Array<u32>, weights: &mut Array<u32>) {
         if comptime!(shares(self.blueprint) > 1) {
             self.weigh_share(logits, scales, weights);
-        } else {
+        } else if comptime!(self.blueprint.geometry.is_mfma()) {
             self.weigh_pairs(logits, scales, weights);
+        } else {
+            let count = comptime!(scores_per_row(self.blueprint));
+            let mut own = Array::<f32>::new(logits.len());
+            #[unroll]
+            for index in 0..logits.len() {
+                own[index] =
+                    self.weight(logits, scales, comptime!(index / count), comptime!(index % count));
+            }
+            let operands = transposed(&own, comptime!(self.blueprint));
+            #[unroll]
+            for index in 0..weights.len() {
+                weights[index] = operands[index];
+            }
         }
     }
 
-    /// The lane's operand has zeros for the tokens of the other shares.
-    fn weigh_share(
+    /// Counts the weight of one of a row's scores, and returns it times its value's scale.
+    fn weight(
         &mut self,
         logits: &Array<f32>,
         scales: &Array<u32>,
-        weights: &mut Array<Operand<bf16>>,
-    ) {
+        #[comptime] row: usize,
+        #[comptime] index: usize,
+    ) -> f32 {
+        let count = comptime!(scores_per_row(self.blueprint));
+        let weight = exp(
+            logits[row * count + index] - self.reference[row],
+            comptime!(self.blueprint.geometry),
+        );
+        self.totals[row] += weight;
+        if comptime!(self.blueprint.spec.has_centres()) {
+            let centre =
+                self.centre(scales[comptime!((field_words(self.blueprint) - 1) * count + index)]);
+            self.centres[row] += weight * centre;
+        }
+        weight * high_bf16(scales[index])
+    }
+
+    /// The lane's operand has zeros for the tokens of the other shares.
+    fn weigh_share(&mut self, logits: &Array<f32>, scales: &Array<u32>, weights: &mut Array<u32>) {
         let (count, registers) =
-            comptime!((scores_per_block(self.blueprint), shares(self.blueprint) / 2));
+            comptime!((scores_per_row(self.blueprint), shares(self.blueprint) / 2));
         let share = own_share(self.blueprint);
         let into_own_half = select(share % 2 == 0, 0x0c0c_0302u32, 0x0302_0c0cu32);
         #[unroll]
         for index in 0..count {
-            let weight = exp(logits[index] - self.reference[0]);
-            self.totals[0] += weight;
-            if comptime!(self.blueprint.spec.has_centres()) {
-                self.centres[0] += weight
-                    * self.centre(
-                        scales[comptime!((field_words(self.blueprint) - 1) * count + index)],
-                    );
-            }
-            let rounded = amd::round_to_high_half(weight * high_bf16(scales[index]));
+            let rounded = amd::round_to_high_half(self.weight(logits, scales, 0usize, index));
             #[unroll]
             for register in 0..registers {
                 let choices = select(share / 2 == register, into_own_half, 0x0c0c_0c0cu32);
-                weights[index * registers + register] =
-                    Operand::<bf16>::reinterpret(amd::permute(rounded, rounded, choices));
+                weights[index * registers + register] = amd::permute(rounded, rounded, choices);
             }
         }
     }
 
-    fn weigh_pairs(
-        &mut self,
-        logits: &Array<f32>,
-        scales: &Array<u32>,
-        weights: &mut Array<Operand<bf16>>,
-    ) {
-        let blocks = comptime!(blocks(self.blueprint));
-        let count = comptime!(scores_per_block(self.blueprint));
+    fn weigh_pairs(&mut self, logits: &Array<f32>, scales: &Array<u32>, weights: &mut Array<u32>) {
         #[unroll]
-        for index in 0..comptime!(blocks * count / 2) {
-            let block = comptime!(2 * index / count);
-            let low = exp(logits[2 * index] - self.reference[block]);
-            let high = exp(logits[2 * index + 1] - self.reference[block]);
-            self.totals[block] += low + high;
-            if comptime!(self.blueprint.spec.has_centres()) {
-                let first =
-                    comptime!((field_words(self.blueprint) - 1) * count + 2 * index % count);
-                self.centres[block] += low * self.centre(scales[first]);
-                self.centres[block] += high * self.centre(scales[first + 1]);
-            }
-            weights[index] = bf16_operand(
-                low * high_bf16(scales[2 * index % count]),
-                high * high_bf16(scales[2 * index % count + 1]),
-                comptime!(self.blueprint.geometry),
-            );
+        for index in 0..comptime!(scores_per_row(self.blueprint) / 2) {
+            let low = self.weight(logits, scales, 0usize, comptime!(2 * index));
+            let high = self.weight(logits, scales, 0usize, comptime!(2 * index + 1));
+            weights[index] =
+                u32::reinterpret(bf16_operand(low, high, comptime!(self.blueprint.geometry)));
         }
     }
 
@@ -233,29 +228,60 @@ impl Softmax {
         }
     }
 
-    fn largest(&self, logits: &Array<f32>, #[comptime] block: usize) -> f32 {
-        let count = comptime!(scores_per_block(self.blueprint));
-        let mut largest = logits[block * count];
+    fn largest(&self, logits: &Array<f32>, #[comptime] row: usize) -> f32 {
+        let count = comptime!(scores_per_row(self.blueprint));
+        let mut largest = logits[row * count];
         #[unroll]
         for index in 1..count {
-            largest = max(largest, logits[block * count + index]);
+            largest = max(largest, logits[row * count + index]);
         }
         largest
     }
 
-    fn raise(&mut self, largest: f32, #[comptime] block: usize) {
+    fn raise(&mut self, largest: f32, #[comptime] row: usize) {
         let channels = comptime!(sums_per_block(self.blueprint));
-        let raised = row_max(max(self.reference[block], largest), self.blueprint);
-        let factor = exp(self.reference[block] - raised);
-        self.reference[block] = raised;
-        self.totals[block] *= factor;
+        let raised = row_max(max(self.reference[row], largest), self.blueprint);
+        let factor = exp(self.reference[row] - raised, comptime!(self.blueprint.geometry));
+        self.reference[row] = raised;
+        self.totals[row] *= factor;
         if comptime!(self.blueprint.spec.has_centres()) {
-            self.centres[block] *= factor;
+            self.centres[row] *= factor;
         }
-        let factors = by_sum(factor, comptime!(self.blueprint.geometry));
-        #[unroll]
-        for channel in 0..channels {
-            self.sums[block * channels + channel] *= factors;
+        if comptime!(self.blueprint.geometry == Geometry::Fma) {
+            fma::rescale(&mut self.sums, factor, comptime!(self.blueprint));
+        } else {
+            let mut factors = Results::new(factor);
+            if comptime!(own_rows(self.blueprint) > 1) {
+                factors.insert(comptime!(1 - row % 2), 1.0f32);
+            }
+            #[unroll]
+            for channel in 0..channels {
+                self.sums[comptime!(row / 2 * channels + channel)] *= factors;
+            }
         }
     }
+}
+
+/// The operands of a tile's weights, outside MFMA. A lane has two queries of one token, and must supply two tokens of one query.
+/// With no matrix instruction they stay as they are.
+#[cube]
+pub(super) fn transposed(weights: &Array<f32>, #[comptime] blueprint: Blueprint) -> Array<u32> {
+    let (geometry, count) = comptime!((blueprint.geometry, scores_per_row(blueprint)));
+    let mut operands = Array::<u32>::new(comptime!(blocks(blueprint) * count));
+    #[unroll]
+    for index in 0..comptime!(blocks(blueprint) * count) {
+        let low = comptime!(index / count * 2 * count + index % count);
+        let high = comptime!(if is_doubled(blueprint) { low } else { low + count });
+        operands[index] = if comptime!(geometry == Geometry::Fma) {
+            u32::reinterpret(weights[low])
+        } else {
+            let word = u32::reinterpret(bf16_operand(weights[low], weights[high], geometry));
+            if comptime!(geometry == Geometry::Mma) {
+                nvidia::transpose(word)
+            } else {
+                emulated::transpose(word)
+            }
+        };
+    }
+    operands
 }

@@ -30,7 +30,7 @@ pub(super) fn even(work: &Work, coded: &Span, #[comptime] blueprint: Blueprint) 
 /// The same where the first split stores. It takes every tile that it writes, and otherwise so few that all end together.
 #[cube]
 pub(super) fn beside_store(work: &Work, coded: &Span, #[comptime] blueprint: Blueprint) -> Span {
-    let tile = comptime!(blueprint.tile_tokens);
+    let tile = comptime!(pass_tokens(blueprint));
     let end = (coded.stop as usize + tile - 1) / tile;
     let tiles = excess(end, coded.start as usize / tile);
     let fair = excess((tiles + STORE_TOKENS / tile) / work.splits as usize, STORE_TOKENS / tile);

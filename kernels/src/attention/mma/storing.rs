@@ -6,17 +6,17 @@
 //!
 //! They do read the balance while it may be being taken. Until then every coded key is zero, so either value will do.
 
+use super::finish::Finish;
 use super::{attend, prefetch};
 use crate::attention::blueprint::Blueprint;
 use crate::attention::work::{Call, Work};
-use crate::common::tokens::{Strided, block_start, coded_end};
+use crate::common::tokens::Strided;
 use crate::store::{Growth, StoreBlueprint, append};
 use cubecl::prelude::*;
 
-/// A stream's rows must be one block. Its new length goes to `counted`, since later cubes still need the old one. The
-/// pages have one binding, so that a load sees what the cube has just stored.
+/// It must `finish`. The pages and the exact tokens have one binding each, so that a load sees what the cube has just stored.
 #[cube(launch_unchecked)]
-pub(super) fn store_and_decode_mma<E: Float, N: Size, K: Size, V: Size>(
+pub(super) fn store_and_decode_mma<E: Float, N: Size, M: Size, K: Size, V: Size>(
     queries: &Strided<E, Const<1>>,
     pool: &mut [u32],
     constants: &[u32],
@@ -27,9 +27,10 @@ pub(super) fn store_and_decode_mma<E: Float, N: Size, K: Size, V: Size>(
     values: &Strided<E, N>,
     samples: &Strided<E, N>,
     sample_group: usize,
-    counted: &mut [u32],
+    finish: &mut ComptimeOption<Finish<E, M>>,
     #[comptime] blueprint: Blueprint,
     #[comptime] store: StoreBlueprint,
+    #[comptime] _advances: bool,
     #[define(E)] _element: ElemType,
 ) {
     let layout = comptime!(blueprint.spec.layout);
@@ -39,15 +40,7 @@ pub(super) fn store_and_decode_mma<E: Float, N: Size, K: Size, V: Size>(
         let growth = Growth::new(&call.descriptor, work.stream, stored, length, layout);
         // The page that it will read. The plane that asks has nothing else to wait for.
         if UNIT_POS_Y == 1 {
-            let page =
-                call.descriptor.page(work.stream, coded_end(stored as usize, layout), layout);
-            prefetch::to_l2::<u32>(
-                &*pool,
-                block_start(page, work.stream, layout),
-                comptime!(layout.block_words()),
-                comptime!(blueprint.geometry.lanes()),
-                comptime!(blueprint.geometry),
-            );
+            prefetch::open_block(&*pool, call, &work, blueprint);
         }
         append(
             keys,
@@ -63,24 +56,22 @@ pub(super) fn store_and_decode_mma<E: Float, N: Size, K: Size, V: Size>(
             1usize,
             store,
         );
-        if UNIT_POS == 0 {
-            counted[work.stream] = length;
-        }
         // On these devices it orders the cube's stores to the pool too, without the fence of `sync_storage`.
         sync_cube();
     }
 
     let (pool, exact) = (&*pool, &*exact);
-    attend::<E, K, V>(
+    attend::<E, M, K, V>(
         queries,
         pool.as_vectorized().with_vector_size::<K>(),
         pool.as_vectorized().with_vector_size::<V>(),
         pool,
         constants,
-        exact.with_vector_size::<Const<1>>().downcast::<E>(),
+        exact.with_vector_size::<M>(),
         partials,
         call,
         ComptimeOption::new_None(),
+        finish,
         &work,
         true,
         blueprint,

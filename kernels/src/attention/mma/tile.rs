@@ -1,24 +1,40 @@
 //! A tile's codes and scales, in the registers of a plane.
 //!
-//! Tokens go in groups, with one for each fragment row. A product gives the lanes of column `c` the scores of `n`
+//! Tokens go in groups, with one for each fragment row. The lanes of column `c` supply the weights of `n`
 //! neighbouring rows, two on NVIDIA and four on AMD. So row `nc + e` has token `4e + c` of its group: then a column gets
 //! every fourth token, and each load of values covers four neighbouring ones.
 
-use super::lanes::{fragment_column, fragment_row, own_share, shares, shuffle};
-use super::{amd, key_run, scores_per_block, value_run};
+use super::lanes::{fragment_column, fragment_row, own_share, shuffle};
+use super::tables::{Operand, Tables, keeps_its_word};
+use super::{amd, key_run, score_stride, scores_per_row, value_run};
+use crate::Geometry;
 use crate::attention::blueprint::Blueprint;
 use crate::common::codes::{Run, load_run, run_start, take_run};
 use crate::common::copy;
 use cubecl::prelude::*;
+use half::bf16;
+use turboquant_core::Side;
 
 /// Tokens whose scales one load brings: those of the smallest page.
 const SCALE_LANES: usize = 32;
 
-/// The token of a tile behind a lane's `index`th score.
+/// The token of a group whose key this lane has.
+#[cube]
+fn token_of_row(#[comptime] geometry: Geometry) -> usize {
+    let each = comptime!(geometry.rows() / 4);
+    fragment_row(geometry) % each * 4 + fragment_row(geometry) / each
+}
+
+/// The token of a tile behind a lane's `index`th score of a row.
 #[cube]
 pub(super) fn token_of_score(#[comptime] index: usize, #[comptime] blueprint: Blueprint) -> u32 {
-    let first = comptime!((4 * index * shares(blueprint)) as u32);
-    first + (4 * own_share(blueprint) + fragment_column(comptime!(blueprint.geometry))) as u32
+    let geometry = comptime!(blueprint.geometry);
+    let own = if comptime!(geometry.is_mfma()) {
+        4 * own_share(blueprint) + fragment_column(geometry)
+    } else {
+        token_of_row(geometry)
+    };
+    (comptime!(index * score_stride(blueprint)) + own) as u32
 }
 
 #[cube]
@@ -39,12 +55,6 @@ fn bounded(first: usize, #[comptime] run: Run, #[comptime] blueprint: Blueprint)
     } else {
         first
     }
-}
-
-/// Whether a run of values that is some bytes of a word stays where it is, since AMD's look-ups can take any byte.
-pub(super) fn keeps_its_word(blueprint: Blueprint) -> bool {
-    let run = value_run(blueprint);
-    blueprint.geometry.is_mfma() && run.code_bits == 8 && run.words() == 1
 }
 
 pub(super) fn registers(blueprint: Blueprint) -> usize {
@@ -72,6 +82,9 @@ pub(super) struct Tile {
     /// tile loads its neighbour's too, so that memory is asked for the line only once. Any planes
     /// follow the scales.
     scales: Array<u32>,
+    /// Whether its values are operands already.
+    #[cube(comptime)]
+    is_decoded: bool,
     #[cube(comptime)]
     blueprint: Blueprint,
 }
@@ -86,6 +99,18 @@ impl Tile {
             )),
             values: Array::new(comptime!(tokens / 4 * value_run(blueprint).words())),
             scales: Array::new(comptime!(field_words(blueprint) * tokens.div_ceil(SCALE_LANES))),
+            is_decoded: false,
+            blueprint,
+        }
+    }
+
+    /// One that has only values, `[the lane's tokens, pairs of its run]`.
+    pub fn of_operands(values: Array<u32>, #[comptime] blueprint: Blueprint) -> Tile {
+        Tile {
+            keys: Array::new(1usize),
+            values,
+            scales: Array::new(1usize),
+            is_decoded: true,
             blueprint,
         }
     }
@@ -104,8 +129,7 @@ impl Tile {
         let first_row = first_row as usize;
 
         let run = comptime!(key_run(self.blueprint));
-        let each = comptime!(geometry.rows() / 4);
-        let token = first_row + fragment_row(geometry) % each * 4 + fragment_row(geometry) / each;
+        let token = first_row + token_of_row(geometry);
         let first =
             bounded(run_start(block, token, fragment_column(geometry), run), run, self.blueprint);
         #[unroll]
@@ -166,6 +190,7 @@ impl Tile {
             keys: copy::<u32>(&self.keys),
             values: copy::<u32>(&self.values),
             scales: copy::<u32>(&self.scales),
+            is_decoded: self.is_decoded,
             blueprint: self.blueprint,
         }
     }
@@ -187,6 +212,22 @@ impl Tile {
         take_run(&self.values, run, index, comptime!(value_run(self.blueprint)))
     }
 
+    /// One pair of that.
+    pub fn value_operand(
+        &self,
+        tables: &Tables,
+        #[comptime] index: usize,
+        #[comptime] pair: usize,
+    ) -> Operand<bf16> {
+        if comptime!(self.is_decoded) {
+            Operand::<bf16>::reinterpret(
+                self.values[comptime!(index * value_run(self.blueprint).pairs + pair)],
+            )
+        } else {
+            tables.decode::<bf16>(&self.value(index), pair, comptime!(Side::Values))
+        }
+    }
+
     /// The scale word of each of this lane's scores, and then any corrections and centres, as f32. They
     /// are zero for a token outside `begin..end`, whose words may be anything, NaN included.
     pub fn scales_by_score(&self, start: u32, begin: u32, end: u32) -> Array<u32> {
@@ -197,13 +238,13 @@ impl Tile {
             0u32.runtime()
         };
         let kinds = comptime!(field_words(self.blueprint));
-        let count = comptime!(scores_per_block(self.blueprint));
+        let count = comptime!(scores_per_row(self.blueprint));
         let mut by_score = Array::<u32>::new(comptime!(kinds * count));
         #[unroll]
         for place in 0..comptime!(kinds * count) {
             let kind = comptime!(place / count);
             let index = comptime!(place % count);
-            let word = comptime!(4 * index * shares(self.blueprint) / SCALE_LANES);
+            let word = comptime!(index * score_stride(self.blueprint) / SCALE_LANES);
             let position = start - first_lane
                 + comptime!((word * SCALE_LANES) as u32)
                 + scale_lane(self.blueprint);

@@ -1,14 +1,14 @@
 //! The product of values and weights, with codes decoded into its operands.
 
 use super::lanes::fragment_row;
-use super::products::{accumulate, part_of};
-use super::tables::{Operand, decode};
+use super::products::{accumulate, operands_of, part_of};
+use super::tables::{Operand, Tables};
 use super::tile::Tile;
-use super::{Results, blocks, is_doubled, sums_per_block, value_run};
+use super::{Results, blocks, fma, is_doubled, nvidia, sums_per_block, value_run};
+use crate::Geometry;
 use crate::attention::blueprint::Blueprint;
 use cubecl::prelude::*;
 use half::bf16;
-use turboquant_core::Side;
 
 /// Adds the tile's weighted values to `sums`. `weights` is `[blocks, tile_tokens / 8]`.
 ///
@@ -17,12 +17,14 @@ use turboquant_core::Side;
 #[cube]
 pub(super) fn add_values(
     tile: &Tile,
-    weights: &Array<Operand<bf16>>,
-    tables: &Shared<[u32]>,
+    weights: &Array<u32>,
+    tables: &Tables,
     sums: &mut Array<Results>,
     #[comptime] blueprint: Blueprint,
 ) {
-    if comptime!(is_doubled(blueprint)) {
+    if comptime!(blueprint.geometry == Geometry::Fma) {
+        fma::add_values(tile, weights, tables, sums, blueprint);
+    } else if comptime!(is_doubled(blueprint)) {
         add_pairs(tile, weights, tables, sums, blueprint);
     } else {
         add_transposed(tile, weights, tables, sums, blueprint);
@@ -36,33 +38,45 @@ pub(super) fn add_values(
 #[cube]
 fn add_pairs(
     tile: &Tile,
-    weights: &Array<Operand<bf16>>,
-    tables: &Shared<[u32]>,
+    weights: &Array<u32>,
+    tables: &Tables,
     sums: &mut Array<Results>,
     #[comptime] blueprint: Blueprint,
 ) {
     let half_shift = fragment_row(comptime!(blueprint.geometry)) as u32 % 2 * 16;
     #[unroll]
     for group in 0..comptime!(blueprint.tile_tokens / 8) {
-        let both = u32::reinterpret(weights[group]);
+        let both = weights[group];
         let mut b = Array::<Operand<bf16>>::new(2usize);
-        b[0] = Operand::<bf16>::reinterpret((both & 0xffffu32) << half_shift);
-        b[1] = Operand::<bf16>::reinterpret((both >> 16) << half_shift);
+        #[unroll]
+        for token in 0..2usize {
+            b[token] =
+                Operand::<bf16>::reinterpret(if comptime!(blueprint.geometry != Geometry::Mma) {
+                    ((both >> comptime!(16 * token as u32)) & 0xffffu32) << half_shift
+                } else {
+                    let bytes = comptime!(0x10 + 0x22 * token as u32);
+                    nvidia::permute(
+                        both,
+                        select(
+                            half_shift == 0,
+                            comptime!(0x4400 | bytes),
+                            comptime!(bytes << 8 | 0x44),
+                        ),
+                    )
+                });
+        }
         #[unroll]
         for step in 0..comptime!(value_run(blueprint).pairs / 2) {
             let mut a = Array::<Operand<bf16>>::new(4usize);
             #[unroll]
             for register in 0..4usize {
-                let taken = tile.value(comptime!(2 * group + register / 2));
-                a[register] = decode::<bf16>(
-                    &taken,
+                a[register] = tile.value_operand(
                     tables,
+                    comptime!(2 * group + register / 2),
                     comptime!(2 * step + register % 2),
-                    comptime!(Side::Values),
-                    blueprint,
                 );
             }
-            accumulate(&a, &b, sums, comptime!(2 * step), comptime!(blueprint.geometry));
+            accumulate::<bf16>(&a, &b, sums, comptime!(2 * step), comptime!(blueprint.geometry));
         }
     }
 }
@@ -74,8 +88,8 @@ fn add_pairs(
 #[cube]
 fn add_transposed(
     tile: &Tile,
-    weights: &Array<Operand<bf16>>,
-    tables: &Shared<[u32]>,
+    weights: &Array<u32>,
+    tables: &Tables,
     sums: &mut Array<Results>,
     #[comptime] blueprint: Blueprint,
 ) {
@@ -92,21 +106,20 @@ fn add_transposed(
 /// One pair of channels of each lane's run, for a tile's `step`th product. Under MFMA each channel is an operand of its
 /// own, and otherwise the two are the halves of one.
 #[cube]
-pub(super) fn value_fragment(
+fn value_fragment(
     tile: &Tile,
-    tables: &Shared<[u32]>,
+    tables: &Tables,
     #[comptime] step: usize,
     #[comptime] pair: usize,
     #[comptime] blueprint: Blueprint,
 ) -> Array<Operand<bf16>> {
-    let (side, registers) = comptime!((Side::Values, blueprint.geometry.depth() / 8));
+    let registers = comptime!(blueprint.geometry.depth() / 8);
     let mut fragment = Array::<Operand<bf16>>::new(comptime!(2 * registers));
     #[unroll]
     for register in 0..registers {
         let index = comptime!(2 * (step * registers + register));
-        let first = decode::<bf16>(&tile.value(index), tables, pair, side, blueprint);
-        let second =
-            decode::<bf16>(&tile.value(comptime!(index + 1)), tables, pair, side, blueprint);
+        let first = tile.value_operand(tables, index, pair);
+        let second = tile.value_operand(tables, comptime!(index + 1), pair);
         #[unroll]
         for channel in 0..2usize {
             let mut tokens = Operand::<bf16>::empty();
@@ -125,9 +138,9 @@ pub(super) fn value_fragment(
 
 /// Adds a [`value_fragment`] to the sums of every block.
 #[cube]
-pub(super) fn add_fragment(
+fn add_fragment(
     values: &Array<Operand<bf16>>,
-    weights: &Array<Operand<bf16>>,
+    weights: &Array<u32>,
     sums: &mut Array<Results>,
     #[comptime] step: usize,
     #[comptime] pair: usize,
@@ -138,7 +151,7 @@ pub(super) fn add_fragment(
     let each = comptime!(2 * registers / operands);
     #[unroll]
     for block in 0..comptime!(blocks(blueprint)) {
-        let b = part_of::<bf16>(
+        let b = operands_of::<bf16>(
             weights,
             comptime!(block * blueprint.tile_tokens / 8 + step * registers),
             registers,
@@ -147,7 +160,7 @@ pub(super) fn add_fragment(
         for operand in 0..operands {
             let first =
                 comptime!(block * sums_per_block(blueprint) + 2 * (pair * operands + operand));
-            accumulate(
+            accumulate::<bf16>(
                 &part_of::<bf16>(values, comptime!(operand * each), each),
                 &b,
                 sums,

@@ -21,13 +21,19 @@ pub(super) struct Ahead {
 
 #[cube]
 impl Ahead {
+    /// It has a multiple of `together` runs.
     pub fn new(
         #[comptime] run: Run,
         #[comptime] wanted: usize,
+        #[comptime] together: usize,
         #[comptime] blueprint: Blueprint,
     ) -> Ahead {
         let most = comptime!(if blueprint.rows > 4 { MAX_WORDS_OF_EIGHT_ROWS } else { MAX_WORDS });
-        let runs = comptime!(if blueprint.unrolled { wanted.min(most / run.words()) } else { 0 });
+        let runs = comptime!(if blueprint.unrolled {
+            wanted.min(most / run.words() / together * together)
+        } else {
+            0
+        });
         Ahead { words: Array::new(comptime!((runs * run.words()).max(1))), runs, run }
     }
 

@@ -1,5 +1,6 @@
 //! Merging a cube's units into one partial result for each row.
 
+use super::softmax::Softmax;
 use super::{VALUE_PAIRS, value_units};
 use crate::attention::blueprint::Blueprint;
 use crate::attention::work::{Call, Work};
@@ -14,9 +15,7 @@ pub(super) fn write_partials(
     call: &Call,
     work: &Work,
     scratch: &mut Shared<[Quad]>,
-    reference: &Array<Quad>,
-    totals: &Array<Quad>,
-    sums: &Array<Quad>,
+    softmax: &Softmax,
     #[comptime] blueprint: Blueprint,
 ) {
     let spec = comptime!(blueprint.spec);
@@ -29,18 +28,19 @@ pub(super) fn write_partials(
     for quad in 0..row_quads {
         #[unroll]
         for channel in 0..comptime!(2 * VALUE_PAIRS) {
-            let sum = sum_over_units(scratch, sums[channel * row_quads + quad], columns, units);
+            let sum =
+                sum_over_units(scratch, softmax.sums[channel * row_quads + quad], columns, units);
             if unit < columns {
                 write_rows(partials, call, work, unit * 2 * VALUE_PAIRS + channel, sum, quad, spec);
             }
         }
-        let total = sum_over_units(scratch, totals[quad], 1usize, units);
+        let total = sum_over_units(scratch, softmax.totals[quad], 1usize, units);
         if unit == 0 {
-            write_rows(partials, call, work, stats, reference[quad], quad, spec);
+            write_rows(partials, call, work, stats, softmax.reference[quad], quad, spec);
             write_rows(partials, call, work, stats + 1, total, quad, spec);
         }
         if comptime!(spec.has_centres()) {
-            let centres = sum_over_units(scratch, totals[row_quads + quad], 1usize, units);
+            let centres = sum_over_units(scratch, softmax.totals[row_quads + quad], 1usize, units);
             if unit == 0 {
                 write_rows(partials, call, work, stats + 2, centres, quad, spec);
             }

@@ -1,4 +1,4 @@
-//! The decode routine for any GPU: f32 arithmetic, shared memory and barriers, and nothing else.
+//! The decode routine for any GPU: f32 arithmetic, shared memory with its atomics, and barriers.
 //! It has no plane operation, so the plane's width does not matter to it.
 //!
 //! A cube takes a tile at a time: its scores, their softmax, and then its output. Query rows go four
@@ -9,33 +9,31 @@ mod epilogue;
 mod keys;
 pub(super) mod routine;
 mod sketch;
+mod softmax;
 mod values;
 
+use super::MASKED;
 use super::blueprint::Blueprint;
 use super::queries::{SharedQueries, load_balance};
 use super::sparse::SinkLogits;
 use super::work::{Call, Work, share};
-use super::{MASKED, NO_LOGIT};
 use crate::common::bits::{high_bf16, low_bf16};
 use crate::common::codes::Run;
 use crate::common::decoder::{Decoder, fill_tables};
 use crate::common::fields::{field_bits, key_scale};
-use crate::common::rotation::quad_of;
 use crate::common::spec::Spec;
 use crate::common::tokens::{Strided, block_start};
-use crate::common::{Quad, largest_of};
-use ahead::Ahead;
+use crate::common::{Quad, is_within};
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 use epilogue::write_partials;
-use keys::{add_corrections, key_dots, write_offset_part};
+use keys::{Keys, PageWords};
 use sketch::Sketch;
-use turboquant_core::SEGMENT;
-use values::{add_values, value_token};
+use softmax::Softmax;
+use turboquant_core::{Field, SEGMENT};
+use values::{add_values, load_values};
 
 const VALUE_PAIRS: usize = 4;
-/// Units in the first of the two steps that reduce over a tile.
-const REDUCERS: usize = 8;
 
 fn key_run(blueprint: Blueprint) -> Run {
     Run::new(blueprint.spec.keys.part, SEGMENT / 2, blueprint.vector_words)
@@ -59,13 +57,19 @@ fn value_steps(blueprint: Blueprint) -> usize {
     blueprint.tile_tokens.div_ceil(value_slices(blueprint))
 }
 
+/// The keys' dot products, whose memory is reused to add up the units.
+fn scratch_quads(blueprint: Blueprint) -> usize {
+    keys::shared_quads(blueprint).max(blueprint.units)
+}
+
 fn shared_bytes(blueprint: Blueprint) -> usize {
-    let Blueprint { spec, rows, units, table_copies, .. } = blueprint;
+    let Blueprint { spec, rows, tile_tokens, table_copies, .. } = blueprint;
     super::queries::shared_bytes(blueprint)
         + super::sparse::shared_bytes(blueprint)
         + 16 * sketch::shared_quads(blueprint)
         + 4 * Decoder::shared_words(spec, table_copies)
-        + 4 * rows * (2 * units + 3 * REDUCERS)
+        + 16 * (scratch_quads(blueprint) + rows / 4 * tile_tokens)
+        + 4 * softmax::shared_words(blueprint)
 }
 
 #[cube(launch_unchecked)]
@@ -139,18 +143,17 @@ fn decode<E: Float, K: Size, V: Size>(
 
     let work = Work::of_cube(call, rows, layout);
     let mut tables = Shared::<[u32]>::new_slice(comptime!(Decoder::shared_words(spec, copies)));
-    fill_tables(constants, &mut tables, spec, copies, units, false);
+    fill_tables(constants, &mut tables, spec, copies, units);
+    let mut softmax = Softmax::new(blueprint);
     let mut queries = SharedQueries::load(queries, constants, call, &work, blueprint);
     queries.rotate::<E>(&load_balance::<E>(exact, &work, blueprint));
     let sketch = Sketch::new(constants, &queries.rotated, blueprint);
 
-    // Each is `[row_quads, ..]`. The barriers of a tile keep each from being written while
-    // it is still read.
-    let mut logits = Shared::<[Quad]>::new_slice(comptime!(row_quads * units));
-    let mut weights = Shared::<[Quad]>::new_slice(comptime!(row_quads * units));
-    let mut largest = Shared::<[Quad]>::new_slice(comptime!(row_quads * REDUCERS));
-    // Those of the page's direction follow.
-    let mut offset_parts = Shared::<[Quad]>::new_slice(comptime!(2 * row_quads * REDUCERS));
+    queries.interleave(comptime!(spec.keys.part.segments()));
+    let mut dots = Shared::<[Quad]>::new_slice(comptime!(scratch_quads(blueprint)));
+    let mut keys = Keys::new(dots.clone(), blueprint);
+    // `[row_quads, tile]`. The barriers of a tile keep all of these from being written while they are still read.
+    let mut weights = Shared::<[Quad]>::new_slice(comptime!(row_quads * tile));
 
     let mut begins = Array::<u32>::new(rows);
     let mut ends = Array::<u32>::new(rows);
@@ -159,185 +162,114 @@ fn decode<E: Float, K: Size, V: Size>(
         begins[row] = work.coded_start(call, row, layout);
         ends[row] = work.coded_end(call, row, layout);
     }
-    let mut reference = filled(NO_LOGIT, row_quads);
-    // Of the weights, and then of the weighted centres.
-    let mut totals = filled(0.0f32, comptime!(2 * row_quads));
-    let mut sums = filled(0.0f32, comptime!(row_quads * 2 * VALUE_PAIRS));
-
     let mut negligible = f32::new(0.0f32);
     #[comptime]
     if let ComptimeOption::Some(threshold) = sparse {
         let sinks = SinkLogits::new::<E>(exact, &queries.plain, &work, blueprint);
         #[unroll]
         for row in 0..rows {
-            let mut floors = reference[row / 4];
+            let mut floors = softmax.reference[row / 4];
             floors.insert(comptime!(row % 4), sinks.largest(call, row));
-            reference[row / 4] = floors;
+            softmax.reference[row / 4] = floors;
         }
         negligible = threshold;
     }
 
+    // A tile's keys load beside the last one's values, and its values beside its keys.
     let span = share(begins[0], ends[rows - 1], work.split, work.splits, comptime!(tile as u32));
+    let page_tokens = comptime!(layout.page_tokens());
+    let mut block = block_start(
+        call.descriptor.page(work.stream, span.start as usize, layout),
+        work.stream,
+        layout,
+    );
+    keys.load(key_codes, block, span.start as usize % page_tokens);
     for start in range_stepped(span.start as usize, span.stop as usize, tile) {
-        let block =
-            block_start(call.descriptor.page(work.stream, start, layout), work.stream, layout);
-        let first_row = start % comptime!(layout.page_tokens());
+        let next = min(start + tile, span.stop as usize - tile);
+        let next_page = call.descriptor.page(work.stream, next, layout);
+        let (first_row, token) = (start % page_tokens, unit % tile);
+        let scales = pool[block + comptime!(layout.scales_start()) + first_row + token];
+        let correction = field_of(
+            pool,
+            block,
+            first_row + token,
+            comptime!(spec.corrections().and(spec.keys.part.second)),
+        );
+        let centre = field_of(pool, block, first_row + token, comptime!(spec.values.part.second));
+        let values = load_values(value_codes, block, first_row, blueprint);
+        let page = PageWords::load(pool, block, start / tile, blueprint);
+        if is_within(unit, tile, units) {
+            keys.write_dots(key_codes, &tables, &queries.rotated, block, first_row);
+        }
+        keys.write_page_dots(&page, &queries.plain);
+        sync_cube();
+
+        // The fields of a token that no row reads may be anything, NaN included.
         let position = (start + unit) as u32;
-
-        // Every load starts here, so that a tile waits for memory once.
-        let row = first_row + unit % tile;
-        let scales = pool[block + comptime!(layout.scales_start()) + row];
-        let mut keys = Ahead::new(
-            comptime!(key_run(blueprint)),
-            comptime!(spec.keys.part.segments()),
-            blueprint,
-        );
-        let mut values = Ahead::new(
-            comptime!(value_run(blueprint)),
-            comptime!(if blueprint.sparse { 0 } else { value_steps(blueprint) }),
-            blueprint,
-        );
-        #[unroll]
-        for segment in 0..keys.runs {
-            keys.load(key_codes, block, row, segment, segment);
-        }
-        #[unroll]
-        for step in 0..values.runs {
-            let token = min(value_token(step, blueprint), tile - 1);
-            values.load(
-                value_codes,
-                block,
-                first_row + token,
-                unit % comptime!(value_units(spec)),
-                step,
-            );
-        }
-        let mut correction = 0u32.runtime();
-        if comptime!(spec.corrections().is_some()) {
-            correction = field_bits(pool, block, row, comptime!(spec.keys.part.second.unwrap()));
-        }
-        if unit < comptime!(spec.page_vectors().max(1) * REDUCERS) {
-            write_offset_part(pool, &queries.plain, &mut offset_parts, block, blueprint);
-        }
-
-        let mut scores = Array::<f32>::new(rows);
-        let mut value_scale = f32::new(0.0f32);
-        let mut centre = f32::new(0.0f32);
-        #[unroll]
-        for row in 0..rows {
-            scores[row] = MASKED;
-        }
-        if unit < tile && position >= begins[0] && position < ends[rows - 1] {
-            let dots = key_dots(key_codes, &keys, &tables, &queries.rotated, block, row, blueprint);
-            value_scale = high_bf16(scales);
-            if comptime!(spec.has_centres()) {
-                centre = low_bf16(field_bits(
-                    pool,
-                    block,
-                    row,
-                    comptime!(spec.values.part.second.unwrap()),
-                ));
-            }
-            #[unroll]
-            for row in 0..rows {
-                scores[row] = dots[row] * key_scale(scales, spec);
-            }
-            sketch.add_scores(key_codes, pool, block, row, &mut scores);
-            #[unroll]
-            for row in 0..rows {
-                scores[row] =
-                    select(position >= begins[row] && position < ends[row], scores[row], MASKED);
-            }
-        }
-        if comptime!(spec.corrections().is_some()) {
-            sync_cube();
-            add_corrections(&offset_parts, low_bf16(correction), &mut scores, rows);
-        }
+        let is_read = unit < tile && position >= begins[0] && position < ends[rows - 1];
+        let mut logits = Array::<Quad>::new(row_quads);
         #[unroll]
         for quad in 0..row_quads {
-            logits[quad * units + unit] = quad_of(&scores, quad);
+            logits[quad] = keys.dot(quad, token) * Quad::new(key_scale(scales, spec));
         }
-        sync_cube();
-
-        if unit < comptime!(row_quads * REDUCERS) {
-            let first = unit / REDUCERS * units + unit % REDUCERS;
-            let mut most = logits[first];
-            #[unroll]
-            for step in 1..comptime!(tile / REDUCERS) {
-                most = max(most, logits[first + step * REDUCERS]);
-            }
-            largest[unit] = most;
-        }
-        sync_cube();
-
-        // How far the tile's logits get above their rows' references.
-        let mut excess = Quad::new(MASKED);
+        sketch.add_scores(key_codes, pool, block, first_row + token, &mut logits);
         #[unroll]
         for quad in 0..row_quads {
-            let mut most = largest[quad * REDUCERS];
-            let mut offset = offset_parts[quad * REDUCERS];
-            #[unroll]
-            for reducer in 1..REDUCERS {
-                most = max(most, largest[quad * REDUCERS + reducer]);
-                offset += offset_parts[quad * REDUCERS + reducer];
+            let mut own = logits[quad];
+            if comptime!(spec.corrections().is_some()) {
+                own += keys.page_dot(quad, 1usize) * Quad::new(correction);
             }
-            most = capped(call, most + offset);
-            excess = max(excess, most - reference[quad]);
-            let raised = max(reference[quad], most);
-            let factor = (reference[quad] - raised).exp();
-            let weight = (capped(call, quad_of(&scores, quad) + offset) - raised).exp();
-            reference[quad] = raised;
-            totals[quad] = totals[quad] * factor + weight;
-            if comptime!(spec.has_centres()) {
-                totals[row_quads + quad] =
-                    totals[row_quads + quad] * factor + weight * Quad::new(centre);
+            if comptime!(spec.page_vectors() > 0) {
+                own += keys.page_dot(quad, 0usize);
             }
-            weights[quad * units + unit] = weight * Quad::new(value_scale);
             #[unroll]
-            for channel in 0..comptime!(2 * VALUE_PAIRS) {
-                sums[channel * row_quads + quad] *= factor;
+            for within in 0..4usize {
+                let row = comptime!(4 * quad + within);
+                let is_seen = unit < tile && position >= begins[row] && position < ends[row];
+                own.insert(within, select(is_seen, call.capped(own.extract(within)), MASKED));
+            }
+            logits[quad] = own;
+        }
+        softmax.announce(&logits, negligible, (start + tile) as u32);
+        let next_block = block_start(next_page, work.stream, layout);
+        keys.load(key_codes, next_block, next % page_tokens);
+        sync_cube();
+
+        let needs_values = softmax.needs_values((start + tile) as u32);
+        #[unroll]
+        for quad in 0..row_quads {
+            let weight = softmax.weigh(logits[quad], select(is_read, centre, 0.0f32), quad);
+            if is_within(unit, tile, units) {
+                weights[quad * tile + unit] =
+                    weight * Quad::new(select(is_read, high_bf16(scales), 0.0f32));
             }
         }
         sync_cube();
 
-        let is_skipped = if comptime!(blueprint.sparse) {
-            largest_of(excess) < negligible
-        } else {
-            false.runtime()
-        };
-        if !is_skipped {
+        if needs_values {
             add_values(
                 value_codes,
                 &values,
                 &tables,
                 &weights,
-                &mut sums,
+                &mut softmax.sums,
                 block,
                 first_row,
                 blueprint,
             );
         }
+        block = next_block;
     }
 
-    write_partials(partials, call, &work, &mut logits, &reference, &totals, &sums, blueprint);
+    write_partials(partials, call, &work, &mut dots, &softmax, blueprint);
 }
 
+/// That of token `row` of a block, or zero if the format has none.
 #[cube]
-fn filled(#[comptime] value: f32, #[comptime] length: usize) -> Array<Quad> {
-    let mut quads = Array::<Quad>::new(length);
-    #[unroll]
-    for index in 0..length {
-        quads[index] = Quad::new(value);
+fn field_of(pool: &[u32], block: usize, row: usize, #[comptime] field: Option<Field>) -> f32 {
+    if comptime!(field.is_some()) {
+        low_bf16(field_bits(pool, block, row, comptime!(field.unwrap())))
+    } else {
+        f32::new(0.0f32)
     }
-    quads
-}
-
-#[cube]
-fn capped(call: &Call, logits: Quad) -> Quad {
-    let mut capped = logits;
-    #[unroll]
-    for within in 0..4usize {
-        capped.insert(within, call.capped(logits.extract(within)));
-    }
-    capped
 }

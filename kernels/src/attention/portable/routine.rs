@@ -61,18 +61,18 @@ impl Implementation for Portable {
     }
 
     unsafe fn launch(&self, launch: Launch) {
-        let Launch { blueprint, negligible, cache, .. } = launch;
+        let Launch { blueprint, cache, .. } = launch;
         let (units, element) =
             (CubeDim::new_1d(blueprint.units as u32), element_type(cache.precision));
         let [keys, values] = self.runs(blueprint).map(|run| run.vector_words());
         // SAFETY: the caller's.
         unsafe {
             if launch.launcher.capabilities.has_few_bindings() {
-                launch_routine!(decode_by_words, launch, units, query_width: 1, sizes: [], pools: [&cache.pages],
-                    rest: [negligible.into(), Blueprint { vector_words: 1, ..blueprint }, element])
+                launch_routine!(decode_by_words, launch, units, sizes: [], pools: [&cache.pages],
+                    rest: [launch.negligible().into(), Blueprint { vector_words: 1, ..blueprint }, element])
             } else {
-                launch_routine!(decode_portable, launch, units, query_width: 1, sizes: [keys, values],
-                    pools: [&cache.pages, &cache.pages, &cache.pages], rest: [negligible.into(), blueprint, element])
+                launch_routine!(decode_portable, launch, units, sizes: [keys, values],
+                    pools: [&cache.pages, &cache.pages, &cache.pages], rest: [launch.negligible().into(), blueprint, element])
             }
         }
     }

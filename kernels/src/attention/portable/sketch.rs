@@ -63,7 +63,7 @@ impl Sketch {
         pool: &[u32],
         block: usize,
         row: usize,
-        scores: &mut Array<f32>,
+        scores: &mut Array<Quad>,
     ) {
         let keys = comptime!(self.blueprint.spec.keys);
         let run = comptime!(key_run(self.blueprint));
@@ -81,10 +81,7 @@ impl Sketch {
                         sums +=
                             self.projected[first + index] * Quad::new(signed(norm, signs, index));
                     }
-                    #[unroll]
-                    for within in 0..4usize {
-                        scores[4 * quad + within] += sums.extract(within);
-                    }
+                    scores[quad] += sums;
                 }
             }
         }

@@ -9,13 +9,47 @@ use crate::common::decoder::{Decoder, decode_pair};
 use cubecl::prelude::*;
 use turboquant_core::Side;
 
+/// Whether every unit has a token in every step. There is then no branch to keep the steps from overlapping.
+fn is_even(blueprint: Blueprint) -> bool {
+    value_steps(blueprint) * blueprint.units == blueprint.tile_tokens * value_units(blueprint.spec)
+        && blueprint.units.is_multiple_of(value_units(blueprint.spec))
+}
+
 /// The token of a tile whose value this unit takes in `step`. It is past the tile for a unit that
 /// takes none.
 #[cube]
-pub(super) fn value_token(step: usize, #[comptime] blueprint: Blueprint) -> usize {
+fn value_token(step: usize, #[comptime] blueprint: Blueprint) -> usize {
     let slices = comptime!(value_slices(blueprint));
     let slice = UNIT_POS as usize / comptime!(value_units(blueprint.spec));
-    select(slice < slices, step * slices + slice, comptime!(blueprint.tile_tokens))
+    if comptime!(is_even(blueprint)) {
+        step * slices + slice % slices
+    } else {
+        select(slice < slices, step * slices + slice, comptime!(blueprint.tile_tokens))
+    }
+}
+
+/// Starts loading this unit's part of the tile at `first_row` of a block, unless its values may be skipped.
+#[cube]
+pub(super) fn load_values<V: Size>(
+    codes: &[Vector<u32, V>],
+    block: usize,
+    first_row: usize,
+    #[comptime] blueprint: Blueprint,
+) -> Ahead {
+    let wanted = comptime!(if blueprint.sparse { 0 } else { value_steps(blueprint) });
+    let mut ahead = Ahead::new(comptime!(value_run(blueprint)), wanted, 1usize, blueprint);
+    #[unroll]
+    for step in 0..ahead.runs {
+        let token = min(value_token(step, blueprint), comptime!(blueprint.tile_tokens - 1));
+        ahead.load(
+            codes,
+            block,
+            first_row + token,
+            UNIT_POS as usize % comptime!(value_units(blueprint.spec)),
+            step,
+        );
+    }
+    ahead
 }
 
 /// Adds this unit's channels of its slice of a tile's values to `sums`, `[channels, row_quads]`.
@@ -36,13 +70,13 @@ pub(super) fn add_values<V: Size>(
     #[unroll]
     for step in 0..ahead.runs {
         let token = value_token(step, blueprint);
-        if token < tile {
+        if comptime!(is_even(blueprint)) || token < tile {
             add_value(&ahead.take(column, step), tables, weights, sums, token, blueprint);
         }
     }
     for step in ahead.runs..comptime!(value_steps(blueprint)) {
         let token = value_token(step, blueprint);
-        if token < tile {
+        if comptime!(is_even(blueprint)) || token < tile {
             let taken = read_run(codes, block, first_row + token, column, run);
             add_value(&taken, tables, weights, sums, token, blueprint);
         }
@@ -66,7 +100,7 @@ fn add_value(
         let (x, y) = decode_pair(tables, code_of(taken, pair, bits), decoder);
         #[unroll]
         for quad in 0..row_quads {
-            let weight = weights[comptime!(quad * blueprint.units) + token];
+            let weight = weights[comptime!(quad * blueprint.tile_tokens) + token];
             sums[comptime!(2 * pair * row_quads + quad)] += weight * Quad::new(x);
             sums[comptime!((2 * pair + 1) * row_quads + quad)] += weight * Quad::new(y);
         }

@@ -1,187 +1,143 @@
-//! Each query's logits for the key offsets and directions of the pages ahead, as one more matrix product.
+//! Each query's logits for the key offsets of the pages ahead, as one more matrix product.
 //!
-//! They can be far larger than the scores, so nothing may be rounded. An offset is bf16 as it is,
-//! and a query is the sum of up to three.
+//! They can be far larger than the scores, so nothing may be rounded.
 
-use crate::Geometry;
-use crate::attention::blueprint::Blueprint;
-use crate::attention::mma::lanes::{fragment_column, fragment_row, own_row};
-use crate::attention::mma::products::accumulate;
-use crate::attention::mma::tables::{Operand, bf16_operand};
-use crate::attention::mma::{Results, blocks, planes};
+use super::fragments::{other_of_half, plane_row, quad_of_half, result_of};
+use super::queries::exact_fragment;
+use super::tiling::{OFFSET_PAGES, Tiling};
+use crate::attention::mma::lanes::fragment_column;
+use crate::attention::mma::products::{add_exact_product, terms_in, zeros};
+use crate::attention::mma::tables::Operand;
 use crate::attention::work::{Call, Work};
-use crate::common::bits::{high_bf16, low_bf16};
-use crate::common::rotation::SEGMENT_QUADS;
 use crate::common::tokens::{Strided, block_start};
-use crate::common::{Quad, opaque};
-use cubecl::ir::FloatKind;
 use cubecl::prelude::*;
 use half::bf16;
+use turboquant_core::Side;
 
-/// Vectors whose logits are computed at once, a group to a product: some pages' offsets, and then any
-/// directions.
-const VECTORS: usize = 32;
-
-/// The bf16 values that add up to any one of this type.
-pub(super) fn terms(element: ElemType) -> usize {
-    match element {
-        ElemType::Float(FloatKind::BF16) => 1,
-        ElemType::Float(FloatKind::F16) => 2,
-        _ => 3,
-    }
-}
-
-fn pages_at_once(blueprint: Blueprint) -> usize {
-    VECTORS / blueprint.spec.page_vectors().max(1)
-}
-
-pub(super) fn floats(blueprint: Blueprint) -> usize {
-    planes(blueprint) * VECTORS * blueprint.rows
-}
+const GROUPS: usize = OFFSET_PAGES / 16;
 
 #[derive(CubeType)]
 pub(super) struct OffsetLogits {
-    /// `[planes, VECTORS, rows]`.
+    /// `[planes, OFFSET_PAGES, rows]`.
     logits: Shared<[f32]>,
     /// The page after the last that they are of, or zero at first.
     end_page: u32,
     #[cube(comptime)]
-    terms: usize,
-    #[cube(comptime)]
-    blueprint: Blueprint,
+    tiling: Tiling,
 }
 
 #[cube]
 impl OffsetLogits {
-    pub fn new(#[comptime] terms: usize, #[comptime] blueprint: Blueprint) -> OffsetLogits {
+    pub fn new(#[comptime] tiling: Tiling) -> OffsetLogits {
         OffsetLogits {
-            logits: Shared::<[f32]>::new_slice(comptime!(floats(blueprint))),
+            logits: Shared::<[f32]>::new_slice(comptime!(tiling.offset_floats())),
             end_page: 0u32,
-            terms,
-            blueprint,
+            tiling,
         }
     }
 
-    /// Makes sure of those of the positions from `start` up to `stop`, which only ever rise.
-    pub fn cover<E: Float, N: Size, K: Size>(
+    /// Makes sure of those of a position, which only ever rises.
+    pub fn cover<E: Float, N: Size>(
         &mut self,
         queries: &Strided<E, N>,
-        pool: &[Vector<u32, K>],
+        pool: &[Vector<u32, Const<2>>],
         call: &Call,
         work: &Work,
-        start: u32,
-        stop: u32,
+        position: u32,
     ) {
-        let format = comptime!(self.blueprint.spec.format());
-        let page_tokens = comptime!(format.page_tokens() as u32);
+        let format = comptime!(self.tiling.tile.spec.format());
+        let page = position / comptime!(format.page_tokens() as u32);
         if comptime!(format.has_key_offsets()) {
-            if (stop - 1) / page_tokens >= self.end_page {
-                self.compute(queries, pool, call, work, start);
-                self.end_page =
-                    start / page_tokens + comptime!(pages_at_once(self.blueprint) as u32);
+            if page >= self.end_page {
+                // This is zero, but keeps the addresses of the queries out of the hot loop's registers.
+                let work = work.skip_rows(position & CUBE_POS_Z);
+                self.compute(queries, pool, call, &work, position);
+                self.end_page = page + comptime!(OFFSET_PAGES as u32);
             }
         }
     }
 
     /// Computes those of the pages from the one that holds `position`.
-    fn compute<E: Float, N: Size, K: Size>(
+    fn compute<E: Float, N: Size>(
         &mut self,
         queries: &Strided<E, N>,
-        pool: &[Vector<u32, K>],
+        pool: &[Vector<u32, Const<2>>],
         call: &Call,
         work: &Work,
         position: u32,
     ) {
-        let blueprint = comptime!(self.blueprint);
-        let layout = comptime!(blueprint.spec.layout);
-        let geometry = comptime!(blueprint.geometry);
-        let (rows, groups) = comptime!((geometry.rows(), VECTORS / geometry.rows()));
-        let width = K::value();
-        let mut starts = Array::<usize>::new(groups);
+        let tiling = comptime!(self.tiling);
+        let (layout, geometry) = comptime!((tiling.tile.spec.layout, tiling.tile.geometry));
+        let mut starts = Array::<usize>::new(2 * GROUPS);
         #[unroll]
-        for group in 0..groups {
-            let (vector, first) = comptime!((
-                rows * group / pages_at_once(blueprint),
-                rows * group % pages_at_once(blueprint)
-            ));
-            let ahead = (first + fragment_row(geometry)) * comptime!(layout.page_tokens());
-            let id = call.descriptor.page(work.stream, position as usize + ahead, layout);
-            starts[group] = block_start(id, work.stream, layout)
-                + comptime!(layout.offset_start() + vector * layout.offset_words());
+        for index in 0..comptime!(2 * GROUPS) {
+            let ahead = comptime!(index / 2 * 16) + other_of_half(comptime!(index % 2), geometry);
+            let id = call.descriptor.page(
+                work.stream,
+                position as usize + ahead * comptime!(layout.page_tokens()),
+                layout,
+            );
+            starts[index] =
+                (block_start(id, work.stream, layout) + comptime!(layout.offset_start())) / 2;
+        }
+        let mut logits = zeros(comptime!(2 * GROUPS * tiling.own_rows()));
+        // Unrolled, all loads start at once. With several terms to a query, that would take too long to compile.
+        let element = elem_type_of::<E>();
+        #[unroll(terms_in(element) == 1)]
+        for step in 0..comptime!(tiling.tile.steps(Side::Keys)) {
+            let mut offsets = Sequence::<Array<Operand<bf16>>>::new();
+            #[unroll]
+            for group in 0..GROUPS {
+                let mut fragment = Array::<Operand<bf16>>::new(4usize);
+                #[unroll]
+                for half in 0..2usize {
+                    let words = pool[starts[2 * group + half] + quad_of_half(step, half, geometry)];
+                    fragment[2 * half] = Operand::<bf16>::reinterpret(words.extract(0usize));
+                    fragment[2 * half + 1] = Operand::<bf16>::reinterpret(words.extract(1usize));
+                }
+                offsets.push(fragment);
+            }
+            #[unroll]
+            for block in 0..comptime!(tiling.blocks) {
+                let rows = exact_fragment(queries, call, work, block, step, tiling);
+                #[unroll]
+                for group in 0..GROUPS {
+                    let first = comptime!(result_of(
+                        geometry,
+                        GROUPS,
+                        block * geometry.own_rows(),
+                        group,
+                        0
+                    ));
+                    add_exact_product(&rows, offsets.index(group), &mut logits, first, geometry);
+                }
+            }
         }
         sync_plane();
-        // Unrolled, these loops would have their addresses kept in the hot loop's registers.
-        for fragment in 0..opaque(comptime!(blueprint.rows / 16)) {
-            let row = 16 * fragment + fragment_row(geometry);
-            let mut sums = Array::<Results>::new(comptime!(2 * groups));
+        #[unroll]
+        for row in 0..comptime!(tiling.own_rows()) {
             #[unroll]
-            for index in 0..comptime!(2 * groups) {
-                sums[index] = Results::new(0.0f32);
-            }
-            // The time is in the number of loads, so a lane takes two quads at once.
-            for segment in 0..opaque(comptime!(layout.keys().segments())) {
-                let quad = SEGMENT_QUADS * segment + 2 * fragment_column(geometry);
-                let mut words = Array::<u32>::new(comptime!(4 * groups));
-                #[unroll]
-                for load in 0..comptime!(4 * groups / width) {
-                    let (group, word) = comptime!((load * width / 4, load * width % 4));
-                    let vector = pool[(starts[group] + 2 * quad + word) / width];
-                    #[unroll]
-                    for within in 0..width {
-                        words[load * width + within] = vector.extract(within);
-                    }
-                }
-                #[unroll]
-                for step in 0..2usize {
-                    let mut rest = Array::<Quad>::new(comptime!(16 / rows));
-                    #[unroll]
-                    for index in 0..comptime!(16 / rows) {
-                        rest[index] =
-                            work.query(queries, call, row + index * rows, quad + step, layout);
-                    }
-                    #[unroll]
-                    for _ in 0..comptime!(self.terms) {
-                        let term = take_term(&mut rest, geometry);
-                        #[unroll]
-                        for group in 0..groups {
-                            let mut offset = Array::<Operand<bf16>>::new(2usize);
-                            offset[0] = Operand::<bf16>::reinterpret(words[4 * group + 2 * step]);
-                            offset[1] =
-                                Operand::<bf16>::reinterpret(words[4 * group + 2 * step + 1]);
-                            accumulate(&term, &offset, &mut sums, comptime!(2 * group), geometry);
-                        }
-                    }
-                }
-            }
-            #[unroll]
-            for index in 0..comptime!(4 * groups) {
-                let at = if comptime!(geometry.is_mfma()) {
-                    let query =
-                        16 * fragment + 4 * fragment_column(geometry) + comptime!(index % 4);
-                    self.index_of(comptime!(index / 4 * 16) + fragment_row(geometry), query)
-                } else {
-                    let vector =
-                        comptime!(index / 4 * 8 + index % 2) + 2 * fragment_column(geometry);
-                    self.index_of(vector, row + comptime!(index / 2 % 2 * 8))
-                };
-                self.logits[at] = sums[index / 2].extract(comptime!(index % 2)) * call.scale;
+            for index in 0..comptime!(4 * GROUPS) {
+                let page = comptime!(index / 4 * 16 + index % 4) + 4 * fragment_column(geometry);
+                let pair =
+                    logits[comptime!(result_of(geometry, GROUPS, row, index / 4, index / 2 % 2))];
+                let at = self.index_of(page, row);
+                self.logits[at] = pair.extract(comptime!(index % 2)) * call.scale;
             }
         }
         sync_plane();
     }
 
-    /// At a position that is covered, for the lane's own row in each block: the offset's logits, and then
-    /// the direction's.
+    /// At a position that is covered, for each of the lane's rows.
     pub fn at(&self, position: u32) -> Array<f32> {
-        let blueprint = comptime!(self.blueprint);
-        let page = position / comptime!(blueprint.spec.layout.page_tokens() as u32) - self.end_page;
-        let (blocks, pages) = comptime!((blocks(blueprint), pages_at_once(blueprint)));
-        let mut logits = Array::<f32>::new(comptime!(2 * blocks));
+        let format = comptime!(self.tiling.tile.spec.format());
+        let page = (position / comptime!(format.page_tokens() as u32) - self.end_page) as usize
+            % OFFSET_PAGES;
+        let mut logits = Array::<f32>::new(comptime!(self.tiling.own_rows()));
         #[unroll]
-        for index in 0..comptime!(2 * blocks) {
-            logits[index] = if comptime!(index / blocks < blueprint.spec.page_vectors()) {
-                let vector = comptime!(index / blocks * pages) + page as usize % pages;
-                self.logits[self.index_of(vector, own_row(comptime!(index % blocks), blueprint))]
+        for row in 0..comptime!(self.tiling.own_rows()) {
+            logits[row] = if comptime!(format.has_key_offsets()) {
+                self.logits[self.index_of(page, row)]
             } else {
                 f32::new(0.0f32)
             };
@@ -189,26 +145,8 @@ impl OffsetLogits {
         logits
     }
 
-    fn index_of(&self, vector: usize, row: usize) -> usize {
-        (UNIT_POS_Y as usize * VECTORS + vector) * comptime!(self.blueprint.rows) + row
+    fn index_of(&self, page: usize, #[comptime] row: usize) -> usize {
+        (UNIT_POS_Y as usize * OFFSET_PAGES + page) * comptime!(16 * self.tiling.blocks)
+            + plane_row(row, comptime!(self.tiling.tile.geometry))
     }
-}
-
-/// The A operand nearest to a quad of each of a lane's rows, which keep what is left of them.
-#[cube]
-fn take_term(rows: &mut Array<Quad>, #[comptime] geometry: Geometry) -> Array<Operand<bf16>> {
-    let count = rows.len();
-    let mut term = Array::<Operand<bf16>>::new(comptime!(2 * count));
-    #[unroll]
-    for register in 0..comptime!(2 * count) {
-        let first = comptime!(register / count * 2);
-        let mut rest = rows[register % count];
-        term[register] =
-            bf16_operand(rest.extract(first), rest.extract(comptime!(first + 1)), geometry);
-        let taken = u32::reinterpret(term[register]);
-        rest.insert(first, rest.extract(first) - low_bf16(taken));
-        rest.insert(comptime!(first + 1), rest.extract(comptime!(first + 1)) - high_bf16(taken));
-        rows[register % count] = rest;
-    }
-    term
 }

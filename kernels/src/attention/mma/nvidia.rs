@@ -1,0 +1,51 @@
+//! NVIDIA's instructions. Every lane of a plane must take part in those that cross lanes.
+
+#![allow(unused_variables, reason = "an intrinsic uses its arguments only when it is traced")]
+
+use crate::common::ptx::{MEMORY, pointer_to, ptx};
+use cubecl::prelude::*;
+
+/// The word of the lane whose number is the low five bits of `lane`. CubeCL's own first asks which lanes are active.
+#[cube]
+pub(super) fn shuffle(word: u32, lane: u32) -> u32 {
+    intrinsic!(|scope| {
+        let operands = vec![word.read_value(scope), lane.read_value(scope)];
+        ptx(scope, "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", &["=r", "r", "r"], operands)[0].into()
+    })
+}
+
+/// The transpose of 8 × 8 halves, of which each fragment row has a row.
+#[cube]
+pub(super) fn transpose(word: u32) -> u32 {
+    intrinsic!(|scope| {
+        let text = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;";
+        ptx(scope, text, &["=r", "r"], vec![word.read_value(scope)])[0].into()
+    })
+}
+
+/// Each digit of `choices` picks one of the bytes of `word`, or is 4 for a zero.
+#[cube]
+pub(super) fn permute(word: u32, choices: u32) -> u32 {
+    intrinsic!(|scope| {
+        let operands = vec![word.read_value(scope), choices.read_value(scope)];
+        ptx(scope, "prmt.b32 $0, $1, 0, $2;", &["=r", "r", "r"], operands)[0].into()
+    })
+}
+
+/// Asks for the first of `buffer` in the second-level cache, which takes no register and waits for nothing.
+#[cube]
+pub(super) fn prefetch<T: CubePrimitive>(buffer: &[T]) {
+    intrinsic!(|scope| {
+        ptx(scope, "prefetch.global.L2 [$0];", &["l"], vec![pointer_to(scope, buffer)]);
+    })
+}
+
+/// Adds one to the first of `counters`, and returns what it was. A cube then sees the stores that the others made before
+/// theirs, if a barrier stands on either side.
+#[cube]
+pub(super) fn count(counters: &[Atomic<u32>]) -> u32 {
+    intrinsic!(|scope| {
+        let text = "atom.acq_rel.gpu.global.add.u32 $0, [$1], 1;";
+        ptx(scope, text, &["=r", "l", MEMORY], vec![pointer_to(scope, counters)])[0].into()
+    })
+}
