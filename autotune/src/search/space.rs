@@ -65,7 +65,7 @@ impl Space {
             let is_contender = match start.routine {
                 routine if routine == default.routine => true,
                 Routine::Portable => default.routine == Routine::Subgroup,
-                Routine::Subgroup => false,
+                Routine::Subgroup => default.routine == Routine::Portable,
                 _ => (STAGED_ROWS / 3..=4 * STAGED_ROWS).contains(&rows),
             };
             let plans = if is_contender { kernels.plan_space(start, rows)? } else { vec![start] };

@@ -44,6 +44,9 @@ pub struct Capabilities {
     /// Whether it has plane operations, in planes of at least 32 units.
     #[doc(hidden)]
     pub has_subgroups: bool,
+    /// Whether the subgroup routine would spill registers, as LLVM makes it do on RDNA cards. The tuner may still choose it.
+    #[doc(hidden)]
+    pub spills_subgroups: bool,
     /// Whether it has Hopper's `wgmma`.
     #[doc(hidden)]
     pub has_warpgroups: bool,
@@ -79,6 +82,7 @@ impl Capabilities {
             flushes_subnormals: properties.identity.fingerprint.contains("gfx90a"),
             has_subgroups: properties.features.plane.contains(Plane::Ops)
                 && hardware.plane_size_min >= 32,
+            spills_subgroups: properties.identity.fingerprint.starts_with("hip-kernel_gfx1"),
             has_warpgroups: has_warpgroups(client),
             is_software,
         }

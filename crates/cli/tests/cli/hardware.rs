@@ -75,7 +75,7 @@ fn selftest_writes_a_report(gpu: &Gpu) -> Outcome {
     let report = json(&mut selftest("recipe/paper-qjl3"));
     assert_eq!(
         ["passed", "failed", "skipped"].map(|count| number(&report[count])),
-        [1.0, 0.0, 3.0]
+        [1.0, 0.0, 4.0]
     );
     assert_eq!((&report, report["device"].as_str()), (&saved(), Some(&*gpu.name)));
     assert!((1e-9..1e-4).contains(&number(&report["cases"][1]["relative_error"])), "{report}");
@@ -114,7 +114,7 @@ fn a_survey_has_all_three_parts_even_if_one_fails(gpu: &Gpu) -> Outcome {
     assert!(refusal(&mut survey("", "1"), 2).contains("matrix.toml") && !out.exists());
 
     fs::write(&matrix, "[[group]]\ntitle = 'A'\nheads = ['2/1x32']\nbatches = ['1x500']")?;
-    let printed = json(&mut survey("portable/number/zeros", "20"));
+    let printed = json(&mut survey("portable/number/zeros", "120"));
     assert_eq!(printed, serde_json::from_slice::<Value>(&fs::read(&out)?)?);
     assert_eq!(number(&printed["selftest"]["passed"]), 1.0);
     assert!(printed["profile"].as_str().unwrap().contains("measured = true") && !own.exists());

@@ -122,7 +122,7 @@ fn compile_decode(
 }
 
 fn an_mi200_keeps_fp8_off_its_matrix_cores() -> Outcome {
-    for (name, routine) in [("gfx90a", Routine::Portable), ("gfx942", Routine::RegisterMma)] {
+    for (name, routine) in [("gfx90a", Routine::Subgroup), ("gfx942", Routine::RegisterMma)] {
         let kernels = kernels(name.parse()?, "vllm-k8v4".parse()?, "32/8x128".parse()?, None)?;
         assert_eq!(kernels.iter().find_map(Kernel::plan).unwrap().routine, routine);
     }

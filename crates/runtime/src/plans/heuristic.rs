@@ -9,7 +9,10 @@ use turboquant_kernels::{AttentionPlan, KernelError, Kernels, Routine, STAGED_RO
 /// # Errors
 /// If not even the portable routine fits the device.
 pub fn default_plan(kernels: &Kernels, workload: Workload) -> Result<AttentionPlan, KernelError> {
-    let is_long = workload.queries.rows() >= STAGED_ROWS && !needs_f32(kernels.layout(), workload);
+    let layout = kernels.layout();
+    // On NVIDIA's cards a wider head makes the staged routine spill a few bytes, so only a tuner may choose it.
+    let spills = kernels.capabilities().register_mma && layout.values().padded_dim > 128;
+    let is_long = workload.queries.rows() >= STAGED_ROWS && !needs_f32(layout, workload) && !spills;
     let staged = [Routine::WarpgroupMma, Routine::StagedMma].into_iter().filter(|_| is_long);
     let mut plans = staged.filter_map(|routine| default_plan_of(kernels, routine, workload).ok());
     plans.next().map_or_else(|| default_unstaged_plan(kernels, workload), Ok)
@@ -20,7 +23,10 @@ pub(crate) fn default_unstaged_plan(
     kernels: &Kernels,
     workload: Workload,
 ) -> Result<AttentionPlan, KernelError> {
-    let is_allowed = |routine: &Routine| routine.is_f32() || !needs_f32(kernels.layout(), workload);
+    let is_allowed = |routine: &Routine| match routine {
+        Routine::Subgroup => !kernels.capabilities().spills_subgroups,
+        _ => !needs_f32(kernels.layout(), workload),
+    };
     let faster = [Routine::RegisterMma, Routine::Subgroup].into_iter().filter(is_allowed);
     let mut plans = faster.filter_map(|routine| default_plan_of(kernels, routine, workload).ok());
     plans.next().map_or_else(|| default_plan_of(kernels, Routine::Portable, workload), Ok)

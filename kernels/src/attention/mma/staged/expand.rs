@@ -7,6 +7,8 @@ use super::fragments::{
 };
 use super::slab::Slabs;
 use super::tiling::TileShape;
+use crate::Geometry;
+use crate::attention::mma::registers;
 use crate::attention::mma::tables::operand;
 use crate::attention::work::Call;
 use crate::common::bits::bf16_quad;
@@ -64,6 +66,10 @@ pub(super) fn expand<E: Float, K: Size, V: Size, W: Size>(
 ) {
     let (spec, layout) = comptime!((shape.spec, shape.spec.layout));
     let (heads, units) = comptime!((layout.kv_heads(), units(shape)));
+    // All that such a cube can have. Left alone, the assembler may spill to fit two.
+    if comptime!(shape.geometry == Geometry::Mma && units == 512) {
+        registers::limit(128usize);
+    }
     let entry = (cube_index() / heads) as u32 / most_tiles;
     let tile = (cube_index() / heads) as u32 % most_tiles;
     if entry >= call.entries {

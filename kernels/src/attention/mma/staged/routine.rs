@@ -72,15 +72,18 @@ impl Implementation for Staged {
     }
 
     fn default_plans(&self, spec: Spec, device: &Capabilities, rows: usize) -> Vec<AttentionPlan> {
-        let is_large = rows > 128 && widest_head(spec) <= 128;
-        let sizes: &[_] =
-            match (self.by_warpgroups, device.geometry.is_some_and(Geometry::is_mfma), is_large) {
-                (true, ..) => &[(128, 256, 128)],
-                (_, true, true) => &[(256, 512, 32), (128, 256, 32)],
-                (_, true, false) => &[(128, 512, 32), (64, 256, 32)],
-                (_, false, true) => &[(128, 128, 32)],
-                (_, false, false) => &[(128, 256, 64), (128, 256, 32), (32, 64, 32)],
-            };
+        // The largest that the registers hold. A unit of 512 has 256 of them under MFMA, and one of 256 twice as many.
+        let (is_mfma, dim) = (device.geometry.is_some_and(Geometry::is_mfma), widest_head(spec));
+        let sizes: &[_] = match (is_mfma, dim, rows > 128) {
+            _ if self.by_warpgroups => &[(128, 256, 128)],
+            (true, ..=64, true) => &[(256, 512, 32), (128, 256, 32)],
+            (true, ..=128, true) => &[(128, 256, 32)],
+            (true, ..=128, false) => &[(128, 512, 32), (64, 256, 32)],
+            (true, ..) => &[(64, 256, 32)],
+            (false, ..=128, true) => &[(128, 128, 32)],
+            (false, ..=128, false) => &[(128, 256, 64), (128, 256, 32), (32, 64, 32)],
+            (false, ..) => &[(128, 256, 32), (32, 64, 32)],
+        };
         let routine = if self.by_warpgroups { Routine::WarpgroupMma } else { Routine::StagedMma };
         sizes
             .iter()
