@@ -1,4 +1,4 @@
-"""Times PyTorch's attention on a dense bf16 cache, vLLM's TurboQuant kernels, and those of `fp8.py`.
+"""Times PyTorch's attention on a dense bf16 cache, vLLM's TurboQuant kernels, and those of `fp8.py` and `package.py`.
 
 `turboquant bench` runs it as `peers.py JOB ANSWERS`. The method is the one used for our own kernels:
 check the result, then replay a graph of calls that cycle through copies of the cache. Each kernel is
@@ -6,7 +6,7 @@ tried in every form that it has, and answers with its best.
 """
 
 import functools
-import importlib
+import importlib.metadata
 import json
 import math
 import sys
@@ -203,6 +203,15 @@ def on_fp8(request):
     return version, {"FP8": [functools.partial(time_form, form) for form in forms]}
 
 
+def through_package(request):
+    """The same, for our own cache in `package.py`."""
+    import package
+
+    if request.library == "package":
+        return importlib.metadata.version("turboquant"), package.decode(request, COLD_BYTES, check, measure)
+    return f"{package.transformers.__version__} on PyTorch {torch.__version__}", package.generate(request)
+
+
 def first_line(error):
     return f"{type(error).__name__}: {error}".splitlines()[0]
 
@@ -234,13 +243,16 @@ def open_device(name, index):
 def answers_to(job, request):
     try:
         open_device(job["device_name"], job["device_index"])
-        library = {"pytorch": pytorch, "vllm": vllm}.get(request["library"], on_fp8)
+        libraries = {"pytorch": pytorch, "vllm": vllm, "package": through_package, "transformers": through_package}
+        library = libraries.get(request["library"], on_fp8)
         version, kernels = library(SimpleNamespace(**request))
     except Exception as error:
         yield {"version": None, "kernel": "any", "time": {"skipped": first_line(error)}}
     else:
         for kernel, forms in kernels.items():
-            yield {"version": version, "kernel": kernel, "time": best_of(forms)}
+            outcome = best_of(forms)
+            peak_bytes = outcome.get("measured", {}).pop("peak_bytes", None)
+            yield {"version": version, "kernel": kernel, "time": outcome, "peak_bytes": peak_bytes}
 
 
 def main(job_path, answers_path):

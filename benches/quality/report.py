@@ -91,6 +91,14 @@ def replay(name):
     return table(headings, map(cells, load(name)))
 
 
+def families():
+    def cells(row):
+        cache = "`k4v4`" if row["cache"] == "k4v4" else "Transformers' own"
+        return [row["model"].split("/")[1], cache, *(f"{row[key]:.4f} ± {row[key + '_error']:.4f}" for key in ["kl", "recall_kl"])]
+
+    return table(["Model", "Cache", "KL", "KL on recall"], map(cells, load("families")))
+
+
 def update(page, **tables):
     text = (DOCS / page).read_text()
     for name, content in tables.items():
@@ -107,6 +115,7 @@ if __name__ == "__main__":
         pythia=with_recall("pythia"),
         **{name: with_recall(name) for name in ["360m", "3b"]},
         faults=faults(),
+        families=families(),
         recipes=quality(recipes, in_order(recipes[0])),
         needles=answers("needles"),
         lambada=answers("lambada"),

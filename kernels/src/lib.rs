@@ -46,7 +46,7 @@ pub use {
     kernels::Kernels,
     plan::{Footprint, MAX_SPLITS, MAX_VECTOR_WORDS, STAGED_BYTES, STAGED_ROWS, vary},
     rows::Rows,
-    step::{Bucket, DeviceStep, PartPlan, StepPlan},
+    step::{Bucket, COUNTED_ROWS, DeviceStep, PartPlan, StepPlan},
     tensor::DeviceTensor,
 };
 

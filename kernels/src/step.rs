@@ -9,7 +9,7 @@ use std::cmp::Reverse;
 use turboquant_core::{Format, Layout, MAX_TOKENS, Masking, Operation, StepSequence};
 
 /// The most query rows of a stream whose splits a launch counts.
-pub(crate) const COUNTED_ROWS: usize = 16;
+pub const COUNTED_ROWS: usize = 16;
 
 /// How to run a step. Each part has launches of its own.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -125,6 +125,12 @@ impl DeviceStep {
     /// What it does.
     pub fn operation(&self) -> Operation {
         self.outline.operation
+    }
+
+    /// The only buffer of its own that its launches write: [`COUNTED_ROWS`] words for each sequence and KV head, which
+    /// they find zero and leave so.
+    pub fn counters(&self) -> &Handle {
+        &self.counters
     }
 
     /// What its largest part allocates.

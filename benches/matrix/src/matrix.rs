@@ -28,11 +28,20 @@ pub enum Library {
     Flashinfer,
     /// Flash decoding in Triton, on an FP8 cache.
     Triton,
+    /// Our own kernels, through the Python package.
+    Package,
+    /// The `generate` of Transformers, on our cache and on its own.
+    Transformers,
 }
 
 impl Library {
     pub(crate) fn is_dense(self) -> bool {
         matches!(self, Self::Pytorch | Self::Burn)
+    }
+
+    /// Whether it is timed with our own cache.
+    pub(crate) fn runs_ours(self) -> bool {
+        matches!(self, Self::Package | Self::Transformers)
     }
 
     pub(crate) fn is_fp8(self) -> bool {
@@ -56,6 +65,8 @@ impl fmt::Display for Library {
             Self::Vllm => "vLLM",
             Self::Flashinfer => "FlashInfer",
             Self::Triton => "Triton",
+            Self::Package => "Python package",
+            Self::Transformers => "Transformers",
         })
     }
 }
@@ -88,6 +99,7 @@ struct Group {
     #[serde(default)]
     peers: Vec<Library>,
     model: Option<ModelSize>,
+    generate: Option<ModelSize>,
 }
 
 #[derive(Deserialize)]
@@ -105,6 +117,8 @@ pub(crate) struct Entry {
     pub routine: Option<Routine>,
     pub peers: Vec<Library>,
     pub model: Option<ModelSize>,
+    /// The model that Transformers runs.
+    pub generate: Option<ModelSize>,
 }
 
 /// Each of `entries` with each of `choices`, or as it is if there is no such list.
@@ -125,8 +139,9 @@ impl Group {
     fn entries(self) -> Result<Vec<Entry>, String> {
         let first = self.batches.first().ok_or("expected at least one batch")?;
         let cell = Cell::new(self.work.unwrap_or(Work::Decode), first.clone());
-        let Self { title, on, peers, model, .. } = self;
-        let mut entries = vec![Entry { group: title, on, cell, routine: None, peers, model }];
+        let Self { title, on, peers, model, generate, .. } = self;
+        let mut entries =
+            vec![Entry { group: title, on, cell, routine: None, peers, model, generate }];
         vary(&mut entries, Some(self.batches), |entry, batch| {
             entry.cell = Cell::new(entry.cell.work, batch)
         })?;
@@ -169,7 +184,15 @@ impl Entry {
             is_plain_decode || (self.model.is_none() && !self.peers.contains(&Library::Burn)),
             "a model, and burn as a peer, need a decode of one query over sequences of one length"
         );
-        self.model.map_or(Ok(()), |size| crate::model::config(size, cell).map(drop))
+        anyhow::ensure!(
+            self.generate.is_some() == self.peers.contains(&Library::Transformers)
+                && (is_plain_decode || self.generate.is_none()),
+            "`generate` and the peer `transformers` go together, on a decode of one query"
+        );
+        self.model
+            .iter()
+            .chain(&self.generate)
+            .try_for_each(|&size| crate::model::config(size, cell).map(drop))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use crate::Library;
 use crate::matrix::Entry;
+use crate::model::ModelSize;
 use crate::results::{Outcome, Peer};
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
@@ -11,7 +12,7 @@ use turboquant_autotune::trial::Work;
 use turboquant_kernels::{Gpu, Runtime};
 
 /// What a peer's time depends on.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Request {
     library: Library,
     work: Work,
@@ -21,6 +22,9 @@ struct Request {
     heads: usize,
     kv_heads: usize,
     dim: usize,
+    /// For those that run our own cache.
+    format: Option<String>,
+    generate: Option<ModelSize>,
 }
 
 #[derive(Serialize)]
@@ -37,6 +41,7 @@ struct Answer {
     version: Option<String>,
     kernel: String,
     time: Outcome,
+    peak_bytes: Option<u64>,
 }
 
 #[derive(Default)]
@@ -58,6 +63,8 @@ fn requests(entry: &Entry) -> impl Iterator<Item = Request> {
         heads: cell.heads.query,
         kv_heads: cell.heads.kv,
         dim: cell.heads.dim,
+        format: library.runs_ours().then(|| cell.format.to_string()),
+        generate: entry.generate.filter(|_| library == Library::Transformers),
     })
 }
 
@@ -88,6 +95,7 @@ impl PythonPeers {
             ["peers.py", "job.json", "answers.jsonl"].map(|name| folder.path().join(name));
         std::fs::write(&script, include_str!("../peers.py"))?;
         std::fs::write(folder.path().join("fp8.py"), include_str!("../fp8.py"))?;
+        std::fs::write(folder.path().join("package.py"), include_str!("../package.py"))?;
         std::fs::write(
             &job,
             serde_json::to_string(&Job { device_name: &gpu.name, device_index, requests })?,
@@ -114,16 +122,18 @@ impl PythonPeers {
         for request in requests(entry) {
             let (library, before) = (request.library, peers.len());
             let answers = self.answers.iter().filter(|answer| answer.request == request);
-            peers.extend(answers.map(|Answer { kernel, time, .. }| Peer {
+            peers.extend(answers.map(|Answer { kernel, time, peak_bytes, .. }| Peer {
                 library,
                 kernel: kernel.clone(),
                 time: time.clone(),
+                peak_bytes: *peak_bytes,
             }));
             if peers.len() == before {
                 peers.push(Peer {
                     library,
                     kernel: "any".into(),
                     time: Outcome::Skipped(self.failure.clone()),
+                    peak_bytes: None,
                 });
             }
         }

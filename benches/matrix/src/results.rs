@@ -57,6 +57,9 @@ pub(crate) struct Peer {
     pub library: Library,
     pub kernel: String,
     pub time: Outcome,
+    /// Of a whole model while it decodes, beyond its weights.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub peak_bytes: Option<u64>,
 }
 
 /// The time of a whole model's step.
@@ -181,7 +184,7 @@ impl Row {
 impl fmt::Display for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.label(), self.time)?;
-        for Peer { library, kernel, time } in &self.peers {
+        for Peer { library, kernel, time, .. } in &self.peers {
             write!(f, "; {library} {kernel} {time}")?;
         }
         match &self.model {

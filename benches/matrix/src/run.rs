@@ -96,7 +96,12 @@ impl<'a> Run<'a> {
         let has_burn = entry.peers.contains(&Library::Burn);
         if has_burn {
             let time = self.measure(|| burn_peer::time(self.burn, &entry.cell));
-            peers.push(Peer { library: Library::Burn, kernel: "attention".into(), time });
+            peers.push(Peer {
+                library: Library::Burn,
+                kernel: "attention".into(),
+                time,
+                peak_bytes: None,
+            });
         }
         let model = entry.model.map(|size| {
             let mut model = None;

@@ -2,7 +2,7 @@
 
 use crate::cache::Mark;
 use crate::graph::{Recording, Repeatable};
-use crate::{Error, QuantizedKv, Routine, StepTensors};
+use crate::{Error, QuantizedKv, StepTensors};
 use burn::tensor::Device;
 
 type Step<'a, S, I, O, E> = Box<dyn Fn(&mut S, I) -> Result<O, E> + 'a>;
@@ -84,11 +84,7 @@ where
         let device = common_device(pinned.0.as_mut())?;
         let pin = |cache: &mut QuantizedKv| cache.pin(max_tokens);
         let marks = pinned.0.as_mut().iter_mut().map(pin).collect::<Result<Vec<_>, _>>()?;
-        let uses_host = pinned
-            .0
-            .as_mut()
-            .iter()
-            .any(|cache| matches!(cache.routine(), Routine::Cpu | Routine::PreDequant));
+        let uses_host = pinned.0.as_mut().iter().any(|cache| !cache.routine().is_on_own_gpu());
         let (step, inputs) = (Box::new(step), example.duplicate());
         let mut captured = Self {
             pinned,

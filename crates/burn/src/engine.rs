@@ -8,7 +8,10 @@ use std::path::Path;
 use turboquant_core::{Layout, Precision};
 use turboquant_runtime::Engine;
 
-#[cfg_attr(not(feature = "cube"), allow(unused_variables, reason = "only a GPU has profiles"))]
+#[cfg_attr(
+    not(any(feature = "cube", feature = "remote")),
+    allow(unused_variables, reason = "only a GPU has profiles")
+)]
 pub(crate) fn open(
     layout: Layout,
     profile: Option<&Path>,
@@ -28,8 +31,16 @@ pub(crate) fn open(
         DispatchDevice::Cube(gpu) => {
             Ok(Engine::Gpu(turboquant_runtime::gpu::GpuEngine::new(layout, profile, gpu)?.into()))
         }
+        #[cfg(feature = "remote")]
+        DispatchDevice::Remote(_) if profile.is_some() => {
+            Err(refuse("a worker reads the profiles of its own machine; leave out `with_profile`"))
+        }
+        #[cfg(feature = "remote")]
+        DispatchDevice::Remote(_) => {
+            Ok(Engine::Remote(layout, crate::remote::limits(layout, device)?))
+        }
         _ => Err(refuse(
-            "expected Flex, or a GPU whose feature (`wgpu`, `cuda`, `hip`) burn-turboquant has",
+            "expected Flex, or a device whose feature (`wgpu`, `cuda`, `hip`, `remote`) burn-turboquant has",
         )),
     }
 }
@@ -53,7 +64,12 @@ pub(crate) fn check_memory(
     // Fusion may be holding back allocations, and releases too.
     device.flush().map_err(Error::device_failed)?;
     let needed = buffers.iter().copied().fold(0, usize::saturating_add);
-    if engine.has_memory_for(buffers) { Ok(()) } else { Err(Error::OutOfMemory { needed }) }
+    let has_memory = match engine {
+        #[cfg(feature = "remote")]
+        Engine::Remote(layout, _) => crate::remote::has_memory_for(*layout, buffers, device)?,
+        _ => engine.has_memory_for(buffers),
+    };
+    if has_memory { Ok(()) } else { Err(Error::OutOfMemory { needed }) }
 }
 
 /// Refuses tokens under `burn::tensor::capture`, which runs its closure four times and replays it with no count.

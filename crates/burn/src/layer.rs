@@ -1,6 +1,5 @@
 //! One layer's way to attend on one device, whoever owns its memory.
 
-use crate::settings::Settings;
 use crate::{Axis, Error, Operand, Routine};
 use std::sync::Arc;
 use turboquant_core::Layout;
@@ -14,15 +13,15 @@ pub(crate) struct Layer {
 }
 
 impl Layer {
-    pub fn new(settings: &Settings, engine: Arc<Engine>) -> Result<Arc<Self>, Error> {
+    pub fn new(softmax: &Softmax, engine: Arc<Engine>) -> Result<Arc<Self>, Error> {
         Ok(Arc::new(Self {
             #[cfg(feature = "cube")]
-            sinks_on_gpu: match (&*engine, &settings.softmax.sink_logits) {
+            sinks_on_gpu: match (&*engine, &softmax.sink_logits) {
                 (Engine::Gpu(gpu), Some(logits)) => Some(gpu.upload_sink_logits(logits)?),
                 _ => None,
             },
             engine,
-            softmax: settings.softmax.clone(),
+            softmax: softmax.clone(),
         }))
     }
 
@@ -32,11 +31,12 @@ impl Layer {
 
     /// That of a step of one token.
     pub fn routine(&self) -> Routine {
-        #[cfg(feature = "cube")]
-        if let Engine::Gpu(gpu) = &*self.engine {
-            return gpu.routine.into();
+        match &*self.engine {
+            #[cfg(feature = "cube")]
+            Engine::Gpu(gpu) => gpu.routine.into(),
+            Engine::Remote(..) => Routine::Remote,
+            _ => Routine::Cpu,
         }
-        Routine::Cpu
     }
 
     /// Whether queries of this shape have a head for each learned sink.

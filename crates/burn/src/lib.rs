@@ -25,7 +25,7 @@
 //! # Features
 //!
 //! The CPU (burn's Flex) is always there. `wgpu` (a default), `cuda` and `hip` each add a runtime,
-//! and `fusion` (a default) turns on burn's own.
+//! and `fusion` (a default) turns on burn's own. `remote` lets a cache be on another machine.
 
 mod cache;
 mod capture;
@@ -43,6 +43,8 @@ mod plan_report;
 mod pool;
 #[doc(hidden)]
 pub mod precise;
+#[cfg(feature = "remote")]
+pub mod remote;
 mod routine;
 mod settings;
 mod tensors;

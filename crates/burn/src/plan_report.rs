@@ -21,7 +21,8 @@ impl PlanReport {
             let choice = gpu.planner.attention(&gpu.kernels, workload).ok()?;
             return Some(Self { routine: choice.plan.routine.into(), on_gpu: Some(choice) });
         }
-        Some(Self::without_kernels(Routine::Cpu))
+        let is_remote = matches!(engine, Engine::Remote(..));
+        Some(Self::without_kernels(if is_remote { Routine::Remote } else { Routine::Cpu }))
     }
 
     pub(crate) fn without_kernels(routine: Routine) -> Self {

@@ -20,6 +20,8 @@ pub enum Routine {
     WarpgroupMma,
     /// burn's own operations, over a dense copy: see [`Mode::PreDequant`](crate::Mode::PreDequant).
     PreDequant,
+    /// Whichever a remote worker chooses.
+    Remote,
 }
 
 impl fmt::Display for Routine {
@@ -32,7 +34,15 @@ impl fmt::Display for Routine {
             Self::StagedMma => "staged-mma",
             Self::WarpgroupMma => "warpgroup-mma",
             Self::PreDequant => "pre-dequant",
+            Self::Remote => "remote",
         })
+    }
+}
+
+impl Routine {
+    /// Whether this process launches its kernels, so that a graph can hold them and the device counts the tokens.
+    pub(crate) fn is_on_own_gpu(self) -> bool {
+        !matches!(self, Self::Cpu | Self::PreDequant | Self::Remote)
     }
 }
 

@@ -38,8 +38,12 @@ impl QuantizedKvConfig {
         tuning: &Tuning,
     ) -> Result<Vec<Tuned>, Error> {
         let settings = self.settings()?;
-        let Engine::Gpu(gpu) = engine::open(settings.layout, None, device)? else {
-            return Ok(Vec::new());
+        let gpu = match engine::open(settings.layout, None, device)? {
+            Engine::Gpu(gpu) => gpu,
+            Engine::Cpu(_) => return Ok(Vec::new()),
+            Engine::Remote(..) => {
+                return Err(failed("a remote device is tuned on its own machine"));
+            }
         };
         let shape = settings.layout.shape();
         if shape.key_dim != shape.value_dim {

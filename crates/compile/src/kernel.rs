@@ -1,6 +1,5 @@
 //! The kernels that a target is given, and their source.
 
-use crate::stand_in::StandIn;
 use crate::target::Family;
 use crate::{CompileError, Target};
 use cubecl::{Compiler, CubeKernel};
@@ -89,7 +88,7 @@ pub fn kernels(
     heads: Heads,
     precision: Option<Precision>,
 ) -> Result<Vec<Kernel>, CompileError> {
-    let device = StandIn::new(target);
+    let device = target.recorder();
     let kernels = Kernels::new(&device.client, heads.layout(format)?)?;
     let (planner, precision) =
         (Planner::shipped(&kernels), precision.unwrap_or(kernels.capabilities().usual_precision()));

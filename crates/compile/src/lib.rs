@@ -10,7 +10,6 @@
 
 mod binary;
 mod kernel;
-mod stand_in;
 mod target;
 
 pub use kernel::{HotLoop, Kernel, Output, Resources, kernels};

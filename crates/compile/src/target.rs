@@ -13,6 +13,7 @@ use cubecl_cpp::cuda::arch::CudaArchitecture;
 use cubecl_cpp::cuda::mma::manual::contiguous_elements_cuda;
 use cubecl_cpp::shared::{CompilationOptions, CppSupportedFeatures, register_mma_features};
 use std::{fmt, str::FromStr};
+use turboquant_foreign::Recorder;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Family {
@@ -110,7 +111,12 @@ impl Target {
         }
     }
 
-    pub(crate) fn properties(self) -> DeviceProperties {
+    /// A stand-in for one such card.
+    pub(crate) fn recorder(self) -> Recorder {
+        Recorder::new(self.runtime(), self.properties(), self.fragments())
+    }
+
+    fn properties(self) -> DeviceProperties {
         let is_wgsl = self.family == Family::Wgsl;
         let units = if is_wgsl { 256 } else { 1024 };
         let hardware = HardwareProperties {
@@ -177,7 +183,7 @@ impl Target {
     }
 
     /// Only NVIDIA's layout of fragments is ever used.
-    pub(crate) fn fragments(self) -> TargetProperties {
+    fn fragments(self) -> TargetProperties {
         let mma = MmaProperties {
             register_size_bits: 32,
             const_plane_size: 32,
@@ -219,5 +225,55 @@ impl FromStr for Target {
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::collections::HashSet;
+    use turboquant_core::{
+        Format, HeadShape, Layout, Operation, PageTable, Precision, SparseValues,
+    };
+    use turboquant_kernels::{Attention, CacheBuffers, Chunk, Kernels, Routine};
+    use turboquant_runtime::{Request, gpu::schedule};
+
+    /// That hash is all that CubeCL's cache on disk knows a kernel by.
+    #[test]
+    fn kernels_with_different_options_have_different_hashes() {
+        let (device, precision) = ("sm_90".parse::<Target>().unwrap().recorder(), Precision::F32);
+        let layout = Layout::new(Format::default(), HeadShape::new(2, 64)).unwrap();
+        let kernels = Kernels::new(&device.client, layout).unwrap();
+        let [pages, exact] =
+            kernels.cache_bytes(1, 1, precision).unwrap().map(|bytes| device.client.empty(bytes));
+        let tensor = |dim| kernels.allocate("a tensor", [1, 2, 1, dim], precision).unwrap();
+        let (cache, chunk) = (
+            CacheBuffers { pages, exact, precision },
+            Chunk { keys: tensor(64), values: tensor(64), queries: None },
+        );
+        let sequences = vec![PageTable::interleaved(1, 1).unwrap().in_step(0, 50, 0..1)];
+        let request = Request { sequences, operation: Operation::Forward { group: 1 }, precision };
+        for options in 0..64 {
+            let [has_cap, has_sinks, has_sums, is_sparse, counts, is_portable] =
+                std::array::from_fn(|bit| options >> bit & 1 == 1);
+            let mut attention = Attention::new(tensor(64), tensor(64), 1.0);
+            (attention.soft_cap, attention.sparse_values) =
+                (has_cap.then_some(50.0), is_sparse.then(SparseValues::default));
+            (attention.sink_logits, attention.log_sum_exp) =
+                (has_sinks.then(|| tensor(1)), has_sums.then(|| tensor(1)));
+            let plan = schedule(
+                &kernels,
+                &request,
+                &if is_portable { Routine::Portable } else { Routine::RegisterMma },
+            )
+            .unwrap();
+            let step = kernels
+                .step(&request.sequences, &plan, counts.then(|| device.client.empty(8)).as_ref())
+                .unwrap();
+            kernels.run(&step, &cache, Some(&chunk), Some(&attention)).unwrap();
+        }
+        let ids: HashSet<_> = device.launched().iter().map(|kernel| kernel.id()).collect();
+        assert!(ids.len() > 16);
+        assert_eq!(ids.iter().map(|id| id.stable_hash()).collect::<HashSet<_>>().len(), ids.len());
     }
 }

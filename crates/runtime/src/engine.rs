@@ -17,12 +17,25 @@ pub enum Engine {
     /// A GPU.
     #[cfg(feature = "gpu")]
     Gpu(Box<GpuEngine>),
+    /// Another process's, which is sent each request and plans it there.
+    Remote(Layout, Limits),
+}
+
+/// What a caller must know of an engine to check its own arguments.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// The types that tensors can have.
+    pub precisions: Vec<Precision>,
+    /// The most pages of one layer.
+    pub max_pool_pages: usize,
+    /// Whether a step can give its log-sum-exp.
+    pub has_log_sum_exp: bool,
 }
 
 /// A step that is ready for every layer of its engine.
 #[derive(Clone, Debug)]
 pub enum Step {
-    /// For [`CpuEngine::run`].
+    /// For [`CpuEngine::run`], or to send to a remote engine.
     Cpu(Arc<Request>),
     /// For the kernels' `run`.
     #[cfg(feature = "gpu")]
@@ -57,6 +70,7 @@ impl Engine {
     pub fn layout(&self) -> Layout {
         match self {
             Self::Cpu(cpu) => cpu.layout(),
+            Self::Remote(layout, _) => *layout,
             #[cfg(feature = "gpu")]
             Self::Gpu(gpu) => gpu.kernels.layout(),
         }
@@ -65,7 +79,7 @@ impl Engine {
     /// Plans a step, and uploads its descriptor.
     pub fn plan(&self, request: Request) -> Result<Step, Error> {
         match self {
-            Self::Cpu(_) => Ok(Step::Cpu(request.into())),
+            Self::Cpu(_) | Self::Remote(..) => Ok(Step::Cpu(request.into())),
             #[cfg(feature = "gpu")]
             Self::Gpu(gpu) => {
                 let plan = gpu.checked(schedule(&gpu.kernels, &request, &gpu.planner))?;
@@ -79,7 +93,7 @@ impl Engine {
     /// The same for a graph.
     pub fn plan_in_bucket(&self, request: Request, size: BucketSize) -> Result<BucketStep, Error> {
         match self {
-            Self::Cpu(_) => Ok(BucketStep {
+            Self::Cpu(_) | Self::Remote(..) => Ok(BucketStep {
                 step: self.plan(request)?,
                 #[cfg(feature = "gpu")]
                 plan: None,
@@ -116,6 +130,7 @@ impl Engine {
     pub fn precisions(&self) -> &[Precision] {
         match self {
             Self::Cpu(_) => &Precision::ALL,
+            Self::Remote(_, limits) => &limits.precisions,
             #[cfg(feature = "gpu")]
             Self::Gpu(gpu) => &gpu.kernels.capabilities().precisions,
         }
@@ -126,6 +141,7 @@ impl Engine {
     pub fn max_pool_pages(&self) -> usize {
         match self {
             Self::Cpu(_) => u32::MAX as usize / self.layout().page_words(),
+            Self::Remote(_, limits) => limits.max_pool_pages,
             #[cfg(feature = "gpu")]
             Self::Gpu(gpu) => gpu.kernels.max_pool_pages(),
         }
@@ -139,7 +155,7 @@ impl Engine {
         precision: Precision,
     ) -> Result<(), Error> {
         match self {
-            Self::Cpu(_) => Ok(()),
+            Self::Cpu(_) | Self::Remote(..) => Ok(()),
             #[cfg(feature = "gpu")]
             Self::Gpu(gpu) => {
                 gpu.checked(gpu.kernels.cache_bytes(pages, slots, precision)).map(drop)
@@ -147,12 +163,13 @@ impl Engine {
         }
     }
 
-    /// Whether there is the memory now for all of these buffers, of so many bytes each.
+    /// Whether there is the memory now for all of these buffers, of so many bytes each. A remote engine must be asked.
     pub fn has_memory_for(&self, buffers: &[usize]) -> bool {
         match self {
             Self::Cpu(_) => turboquant_core::can_allocate(
                 buffers.iter().copied().fold(0, usize::saturating_add),
             ),
+            Self::Remote(..) => true,
             #[cfg(feature = "gpu")]
             Self::Gpu(gpu) => gpu.has_memory_for(buffers),
         }
@@ -166,7 +183,7 @@ impl Engine {
         precision: Precision,
     ) -> Result<(), Error> {
         match self {
-            Self::Cpu(_) => Ok(()),
+            Self::Cpu(_) | Self::Remote(..) => Ok(()),
             #[cfg(feature = "gpu")]
             Self::Gpu(gpu) => gpu.checked(gpu.kernels.check_tensor(what, dims, precision)),
         }
@@ -175,7 +192,11 @@ impl Engine {
     /// Whether a step can give its log-sum-exp.
     pub fn check_log_sum_exp(&self) -> Result<(), Error> {
         match self {
-            Self::Cpu(_) => Ok(()),
+            Self::Remote(_, Limits { has_log_sum_exp: false, .. }) => Err(Error::Unsupported {
+                device: "the worker's device".into(),
+                reason: "it cannot bind the buffers of a partial result".into(),
+            }),
+            Self::Cpu(_) | Self::Remote(..) => Ok(()),
             #[cfg(feature = "gpu")]
             Self::Gpu(gpu) => gpu.checked(gpu.kernels.check_options()),
         }

@@ -14,7 +14,7 @@ pub mod plans;
 mod pool_step;
 mod request;
 
-pub use engine::{BucketStep, Engine, Step};
+pub use engine::{BucketStep, Engine, Limits, Step};
 pub use error::Error;
 pub use own_pages::OwnPages;
 pub use pool_step::{Pass, PoolStep};

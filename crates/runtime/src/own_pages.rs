@@ -45,7 +45,7 @@ impl OwnPages {
             precision,
             #[cfg(feature = "gpu")]
             lengths: match engine {
-                Engine::Cpu(_) => None,
+                Engine::Cpu(_) | Engine::Remote(..) => None,
                 Engine::Gpu(gpu) => Some(gpu.kernels.client().create(by_stream(engine, lengths))),
             },
             #[cfg(feature = "gpu")]

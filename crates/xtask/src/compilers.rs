@@ -1,8 +1,7 @@
 //! What building kernels for absent GPUs needs: NVIDIA's `ptxas` and libdevice, and AMD's device
 //! libraries and run-time compiler.
 
-use crate::system::{self, run, works};
-use anyhow::Context;
+use crate::{conda, system};
 use std::env;
 use std::path::Path;
 use std::process::Command;
@@ -32,23 +31,7 @@ pub fn configure(cargo: &mut Command, hip: Option<&Path>) -> anyhow::Result<()> 
         TOOLS.into_iter().filter(|tool| env::var_os(tool.variable).is_none())
     {
         if !prefix.join(folder).join(file).exists() {
-            let installer = ["micromamba", "mamba", "conda"]
-                .into_iter()
-                .find(|name| works(name, &["--version"]));
-            let lack = || {
-                format!("set {variable}, or install micromamba to fetch {}", PACKAGES.join(", "))
-            };
-            let mut install = Command::new(installer.with_context(lack)?);
-            install.args([
-                "create",
-                "--quiet",
-                "--yes",
-                "--override-channels",
-                "--channel",
-                "conda-forge",
-                "--prefix",
-            ]);
-            run(install.arg(&prefix).args(PACKAGES))?;
+            conda::create(&prefix, &PACKAGES, variable)?;
         }
         runner.push(format!("{variable}={}", prefix.join(folder).display()));
     }

@@ -94,7 +94,14 @@ impl Stranger {
         run(system::cargo()
             .current_dir(self.path("clone"))
             .args(["package", "--workspace", "--no-verify", "--target-dir", "../made"])
-            .args(["--exclude", "xtask", "--exclude", "turboquant-testkit"]))?;
+            .args([
+                "--exclude",
+                "xtask",
+                "--exclude",
+                "turboquant-testkit",
+                "--exclude",
+                "turboquant-python",
+            ]))?;
 
         // A package has no profiles. With ours, the dependencies need not be built a second time.
         let manifest = fs::read_to_string(self.path("clone/Cargo.toml"))?;

@@ -2,6 +2,7 @@
 
 mod adapter;
 mod compilers;
+mod conda;
 mod gfx950;
 mod install;
 mod interpreter;
@@ -20,6 +21,8 @@ usage: cargo xtask <task> [cargo's arguments]
   test        run every test; installs a software Vulkan driver if there is no adapter
   build       build in release mode
   run         the same, and run the turboquant command
+  wheel       build the Python package's wheel
+  pytest      test that wheel, with a PyTorch for the CPU that it installs
   lint        check the formatting and the docs, and run clippy on every target and set of features
   compile     build the kernels for NVIDIA and AMD GPUs that are not here, check their resources,
               and run a few cases on an interpreter of AMD's
@@ -36,6 +39,15 @@ fn main() -> anyhow::Result<()> {
     match arguments.split_first().map(|(task, rest)| (task.as_str(), rest)) {
         Some(("test", rest)) => test(rest),
         Some((task @ ("build" | "run"), rest)) => run(&mut cargo(task, rest)?),
+        Some(("wheel", rest)) => python::wheel(rest).map(|wheel| println!("{}", wheel.display())),
+        Some(("pytest", rest)) => {
+            // With the tests, so that it has their features and is already built.
+            run(cargo("test", rest)?.args(["--no-run", "--test", "cli"]))?;
+            python::test(
+                if needs_llvm(rest) { rest } else { &[] },
+                &system::target_folder().join("release/turboquant"),
+            )
+        }
         Some(("lint", [])) => lint(),
         Some(("compile", rest)) => run(with_compilers()?.args(rest)),
         Some(("interpret", rest)) => run(with_compilers()?
@@ -72,13 +84,15 @@ fn cargo(task: &str, arguments: &[impl AsRef<str>]) -> anyhow::Result<Command> {
         compilers::configure(&mut command, Some(&interpreter::provide()?))?;
     }
     command.args(&arguments);
-    if feature_flags(&arguments)
-        .iter()
-        .any(|flag| ["cuda", "hip", "all-features"].iter().any(|name| flag.contains(name)))
-    {
+    if needs_llvm(&arguments) {
         llvm::configure(&mut command)?;
     }
     Ok(command)
+}
+
+fn needs_llvm(arguments: &[impl AsRef<str>]) -> bool {
+    let flags = feature_flags(&arguments.iter().map(AsRef::as_ref).collect::<Vec<_>>());
+    flags.iter().any(|flag| ["cuda", "hip", "all-features"].iter().any(|name| flag.contains(name)))
 }
 
 /// Those of cargo's arguments that choose features.
@@ -104,7 +118,14 @@ fn test(arguments: &[String]) -> anyhow::Result<()> {
 
 /// The patch rebuilds all that is above CubeCL, so this build leaves burn out.
 fn with_compilers() -> anyhow::Result<Command> {
-    let packages = ["--package", "turboquant-compile", "--package", "turboquant-interpreter"];
+    let packages = [
+        "--package",
+        "turboquant-compile",
+        "--package",
+        "turboquant-foreign",
+        "--package",
+        "turboquant-interpreter",
+    ];
     let mut tests =
         cargo("test", &[&packages[..], &["--gfx950", "--features", "cuda,hip"]].concat())?;
     compilers::configure(&mut tests, None)?;
@@ -118,9 +139,12 @@ fn lint() -> anyhow::Result<()> {
     let cpu_only = ["--package", "turboquant-cli", "--no-default-features"];
     // Users build this crate alone, with none of the features that the rest of the workspace turns on.
     let library = ["--package", "burn-turboquant"];
-    for selection in
-        [&["--all-targets"][..], &["--all-targets", "--all-features"], &cpu_only, &library]
-    {
+    for selection in [
+        &["--all-targets"][..],
+        &["--workspace", "--all-targets", "--all-features"],
+        &cpu_only,
+        &library,
+    ] {
         run(cargo("clippy", selection)?.args(["--", "--deny", "warnings"]))?;
     }
     run(cargo("doc", &["--no-deps", "--lib"])?.env("RUSTDOCFLAGS", "--deny warnings"))

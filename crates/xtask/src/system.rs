@@ -2,12 +2,17 @@
 
 use anyhow::{Context, ensure};
 use std::env;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 pub fn cargo() -> Command {
-    let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    // Cargo set these for this program. Build scripts that watch them would all run again.
+    without_cargos_variables(env::var_os("CARGO").unwrap_or("cargo".into()))
+}
+
+/// Cargo set some for this program. Build scripts that watch them would all run again.
+pub fn without_cargos_variables(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
     for (name, _) in env::vars_os().filter(|(name, _)| {
         ["CARGO_PKG_", "CARGO_MANIFEST_"]
             .iter()

@@ -2,6 +2,7 @@
 
 mod chart;
 mod escape;
+mod pytorch;
 mod tables;
 
 use crate::input::{read_text, write_whole};
@@ -13,12 +14,13 @@ use std::path::{Path, PathBuf};
 type Render = fn(&[Results]) -> String;
 
 /// Each has a name, by which a document asks for it.
-const SECTIONS: [(&str, Render); 5] = [
+const SECTIONS: [(&str, Render); 6] = [
     ("headline", tables::headline),
     ("devices", tables::devices),
     ("times", tables::times),
     ("peers", tables::peers),
     ("model", tables::model),
+    ("pytorch", pytorch::tables),
 ];
 const OPENING: &str = "<!-- report:";
 const CLOSING: &str = "<!-- /report -->";

@@ -1,7 +1,7 @@
 //! The report's Markdown.
 
 use super::escape::markdown;
-use crate::results::Outcome;
+use crate::results::{Outcome, Peer};
 use crate::{Library, Results, Row};
 use turboquant_autotune::trial::Work;
 
@@ -41,7 +41,10 @@ fn gpus(devices: &[Results]) -> impl Iterator<Item = &Results> {
 }
 
 /// Nothing, if there are no rows.
-fn table(header: &[impl AsRef<str>], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+pub(super) fn table(
+    header: &[impl AsRef<str>],
+    rows: impl IntoIterator<Item = Vec<String>>,
+) -> String {
     let line = |cells: Vec<&str>| format!("| {} |\n", cells.join(" | "));
     let body: String =
         rows.into_iter().map(|row| line(row.iter().map(String::as_str).collect())).collect();
@@ -51,7 +54,7 @@ fn table(header: &[impl AsRef<str>], rows: impl IntoIterator<Item = Vec<String>>
     line(header.iter().map(AsRef::as_ref).collect()) + &"|-".repeat(header.len()) + "|\n" + &body
 }
 
-fn or_nothing(value: Option<f64>, show: impl Fn(f64) -> String) -> String {
+pub(super) fn or_nothing(value: Option<f64>, show: impl Fn(f64) -> String) -> String {
     value.map_or(NOTHING.into(), show)
 }
 
@@ -59,7 +62,7 @@ fn microseconds(time: f64) -> String {
     format!("{time:.*}", usize::from(time < 1000.0))
 }
 
-fn with_spread(outcome: &Outcome) -> String {
+pub(super) fn with_spread(outcome: &Outcome) -> String {
     match outcome {
         Outcome::Measured(timing) => format!(
             "{} ± {}",
@@ -71,7 +74,7 @@ fn with_spread(outcome: &Outcome) -> String {
     }
 }
 
-fn times_as_fast(ratio: f64) -> String {
+pub(super) fn times_as_fast(ratio: f64) -> String {
     format!("{ratio:.2}×")
 }
 
@@ -121,7 +124,7 @@ pub(super) fn devices(devices: &[Results]) -> String {
     joined(tables)
 }
 
-fn joined(tables: impl IntoIterator<Item = String>) -> String {
+pub(super) fn joined(tables: impl IntoIterator<Item = String>) -> String {
     tables.into_iter().filter(|table| !table.is_empty()).collect::<Vec<_>>().join("\n")
 }
 
@@ -174,9 +177,9 @@ pub(super) fn peers(devices: &[Results]) -> String {
 }
 
 fn peers_on(results: &Results) -> String {
-    let rows = results.rows.iter().filter(|row| row.fastest_peer_us(|_| true).is_some());
-    let measured =
-        rows.clone().flat_map(|row| &row.peers).filter(|peer| peer.time.median_us().is_some());
+    let counts = |peer: &Peer| !peer.library.runs_ours() && peer.time.median_us().is_some();
+    let rows = results.rows.iter().filter(|row| row.peers.iter().any(counts));
+    let measured = rows.clone().flat_map(|row| &row.peers).filter(|peer| counts(peer));
     let kernels: std::collections::BTreeSet<(Library, &str)> =
         measured.map(|peer| (peer.library, &*peer.kernel)).collect();
 

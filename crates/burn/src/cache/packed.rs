@@ -6,7 +6,7 @@ use crate::layer::Layer;
 use crate::ops::{Call, Counted, KvOps};
 use crate::settings::{Budget, Settings};
 use crate::tensors::{Guarded, Tensors, copied, output_for};
-use crate::{Error, Memory, Partial, Routine};
+use crate::{Error, Memory, Partial};
 use burn::backend::Dispatch;
 use burn::tensor::{DType, Device, Int, StreamId, Tensor};
 use std::ops::Range;
@@ -49,7 +49,7 @@ impl Packed {
     pub fn new(settings: &Settings, device: &Device) -> Result<Self, Error> {
         let engine = engine::open(settings.layout, settings.profile.as_deref(), device)?;
         Ok(Self {
-            layer: Layer::new(settings, engine.into())?,
+            layer: Layer::new(&settings.softmax, engine.into())?,
             device: device.clone(),
             budget: settings.budget,
             reserved: 0,
@@ -177,7 +177,7 @@ impl Packed {
         let storage = self
             .storage
             .as_ref()
-            .filter(|_| self.layer.routine() != Routine::Cpu && !self.has_padding_left())?;
+            .filter(|_| self.layer.routine().is_on_own_gpu() && !self.has_padding_left())?;
         let first = Tensor::<1, Int>::from_dispatch(
             storage.tensors.run(|buffers| Dispatch::kv_length(buffers, self.counted(storage), 0)),
         );

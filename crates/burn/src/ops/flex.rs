@@ -157,7 +157,6 @@ fn bytes_of(buffers: &mut Buffers<Flex>, part: Part) -> &mut [u8] {
     }
 }
 
-#[allow(irrefutable_let_patterns, reason = "a build may have no GPU")]
 fn open(call: &Call) -> (&CpuEngine, &Request) {
     let (Engine::Cpu(engine), Step::Cpu(request)) = (&*call.layer.engine, &call.step) else {
         unreachable!("a cache's engine is its device's")

@@ -67,7 +67,7 @@ pub(crate) struct Rows {
     pub words: usize,
 }
 
-#[backend_extension(Cube: cfg(feature = "cube"), Flex, Fusion: cfg(feature = "cube"))]
+#[backend_extension(Cube: cfg(feature = "cube"), Flex, Fusion: cfg(feature = "cube"), Remote: cfg(feature = "remote"))]
 pub(crate) trait KvOps: Backend {
     /// `queries` are not read unless the tokens have any.
     #[fusion(meta = |buffers, _, _, _, _, _| buffers.clone())]

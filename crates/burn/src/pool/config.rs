@@ -119,7 +119,7 @@ impl KvPoolConfig {
 
         let layer = |(own, (kind, group)): (&Settings, (usize, usize))| {
             let pages = self.pages(&layouts, &own.layout, tokens);
-            let layer = Layer::new(own, kinds[kind].1.clone())?;
+            let layer = Layer::new(&own.softmax, kinds[kind].1.clone())?;
             Ok(PoolLayer {
                 layer,
                 tensors: Guarded::new(own.layout, batch, pages, device),

@@ -2,7 +2,7 @@
 
 use super::step::{BucketSteps, Step};
 use crate::graph::{Recording, Repeatable};
-use crate::{Error, Routine, StepTensors};
+use crate::{Error, StepTensors};
 use std::sync::Arc;
 use turboquant_runtime::BucketSize;
 
@@ -85,7 +85,7 @@ impl<'a, I: StepTensors, O: StepTensors, E: From<Error>> StepGraphs<'a, I, O, E>
     }
 
     fn bucket(&mut self, step: &mut Step, inputs: &I) -> Result<Option<&mut Bucket<I, O>>, E> {
-        let is_on_gpu = step.pool.routine(0)? != Routine::Cpu;
+        let is_on_gpu = step.pool.routine(0)?.is_on_own_gpu();
         let Some(size) = step.bucket().filter(|_| is_on_gpu && step.is_untouched()) else {
             return Ok(None);
         };

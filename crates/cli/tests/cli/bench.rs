@@ -148,14 +148,18 @@ fn the_docs_show_the_saved_results() -> Outcome {
     let text = |path: &Path| fs::read_to_string(path).map(|text| text.replace("\r\n", "\n"));
     let copy = folder.path().join("copy");
     let files = [
-        ("--update", "README.md"),
-        ("--update", "docs/performance.md"),
-        ("--chart", "docs/speed.svg"),
+        ("benches/results", "--update", "README.md"),
+        ("benches/results", "--update", "docs/performance.md"),
+        ("benches/results", "--chart", "docs/speed.svg"),
+        ("benches/results/pytorch", "--update", "docs/pytorch.md"),
     ];
-    for (flag, file) in files {
+    for (results, flag, file) in files {
         fs::copy(root.join(file), &copy)?;
-        json(turboquant(["report", flag]).arg(&copy).current_dir(&root));
-        assert!(text(&copy)? == text(&root.join(file))?, "run `turboquant report {flag} {file}`");
+        json(turboquant(["report", results, flag]).arg(&copy).current_dir(&root));
+        assert!(
+            text(&copy)? == text(&root.join(file))?,
+            "run `turboquant report {results} {flag} {file}`"
+        );
     }
     Ok(())
 }

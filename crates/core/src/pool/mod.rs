@@ -14,6 +14,7 @@ mod step;
 pub use error::PoolError;
 pub use group::Paging;
 pub use prefix::Resumed;
+pub use rollback::returns_exactly;
 
 use crate::{Format, StepSequence};
 use entries::Entries;

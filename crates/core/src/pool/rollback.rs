@@ -41,6 +41,12 @@ impl Return {
     }
 }
 
+/// Whether a sequence that goes back to `length` is just what a cold run makes, if it still has the exact window of
+/// `intact` tokens.
+pub fn returns_exactly(format: &Format, intact: usize, length: usize) -> bool {
+    length == 0 || Return::of(format, intact, length) == Return::Exact
+}
+
 impl Ledger {
     /// Whether taking back so many tokens would make the exact window from its codes.
     pub fn is_deep(&self, id: SequenceId, tokens: usize) -> Result<bool, PoolError> {

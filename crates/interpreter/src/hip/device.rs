@@ -32,6 +32,11 @@ extern "C" fn hipSetDevice(index: c_int) -> hipError_t {
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn hipGetDevice(index: *mut c_int) -> hipError_t {
+    unsafe { give(index, CURRENT.get() as c_int) }
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn hipSetDeviceFlags(_: c_uint) -> hipError_t {
     HIP_SUCCESS
 }

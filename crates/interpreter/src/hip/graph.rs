@@ -43,6 +43,11 @@ unsafe extern "C" fn hipStreamEndCapture(stream: hipStream_t, to: *mut *mut Grap
     }
 }
 
+#[unsafe(no_mangle)]
+unsafe extern "C" fn hipStreamIsCapturing(stream: hipStream_t, to: *mut c_uint) -> hipError_t {
+    unsafe { give(to, captures().contains_key(&stream.addr()).into()) }
+}
+
 /// CubeCL asks only to look for allocations, and there are none to show.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn hipGraphGetNodes(_: &Graph, _: *mut c_void, count: *mut usize) -> hipError_t {

@@ -47,6 +47,8 @@ macro_rules! succeeding {
 }
 
 succeeding! {
+    hipDeviceSynchronize();
+    hipThreadExchangeStreamCaptureMode(&mut c_uint);
     hipStreamDestroy(hipStream_t);
     hipStreamSynchronize(hipStream_t);
     hipStreamWaitEvent(hipStream_t, &Instant, c_uint);

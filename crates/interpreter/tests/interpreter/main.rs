@@ -2,6 +2,7 @@
 //! them, and `cargo xtask interpret` all.
 
 mod faults;
+mod foreign;
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::process::ExitCode;
@@ -48,6 +49,7 @@ fn main() -> io::Result<ExitCode> {
     let mut suite = Suite::without_gpus();
     if !cfg!(feature = "hip") || env::var_os("TURBOQUANT_TEST_COMPILERS").is_none() {
         FEW.into_iter()
+            .chain([foreign::NAME])
             .for_each(|name| suite.ignore(name, "`cargo xtask compile` sets up its compilers"));
         return Ok(suite.run());
     }
@@ -86,6 +88,7 @@ fn main() -> io::Result<ExitCode> {
         }
     }
     faults::register(&mut suite);
+    foreign::register(&mut suite);
     Ok(suite.run())
 }
 

@@ -8,6 +8,7 @@ pub use schedule::{BucketPlan, Plans, schedule};
 use crate::Error;
 use crate::plans::Planner;
 use cubecl::Device;
+use cubecl::prelude::Client;
 use std::path::Path;
 use turboquant_core::{Layout, Precision, Workload};
 use turboquant_kernels::{DeviceTensor, KernelError, Kernels, Routine};
@@ -26,9 +27,17 @@ pub struct GpuEngine {
 impl GpuEngine {
     /// With the plans of `profile`, before the user's own and the shipped ones.
     pub fn new(layout: Layout, profile: Option<&Path>, device: &Device) -> Result<Self, Error> {
-        open::check(device).map_err(|reason| unsupported(device, reason))?;
-        let kernels =
-            Kernels::new(&device.client(), layout).map_err(|error| unsupported(device, error))?;
+        Self::through(&open(device)?, layout, profile, device)
+    }
+
+    /// The same, where `client` stands for the device.
+    pub fn through(
+        client: &Client,
+        layout: Layout,
+        profile: Option<&Path>,
+        device: &Device,
+    ) -> Result<Self, Error> {
+        let kernels = Kernels::new(client, layout).map_err(|error| unsupported(device, error))?;
         let planner = Planner::new(&kernels, profile);
         let choice = planner
             .attention(&kernels, Workload::SMALLEST)
@@ -70,6 +79,11 @@ impl GpuEngine {
             other => unsupported(&self.device, other),
         })
     }
+}
+
+/// The client of a device, if it is there and CubeCL can open it.
+pub fn open(device: &Device) -> Result<Client, Error> {
+    open::check(device).map_err(|reason| unsupported(device, reason)).map(|()| device.client())
 }
 
 fn unsupported(device: &Device, reason: impl ToString) -> Error {

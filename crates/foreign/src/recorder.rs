@@ -1,9 +1,9 @@
-//! A CubeCL device that has no memory and runs nothing, but keeps the kernels that are launched on it.
+//! A CubeCL device that has no memory and runs nothing, but notes what it is asked to do.
 
-use crate::Target;
 use cubecl::bytes::Bytes;
 use cubecl::dry_run::LaunchMode;
 use cubecl::future::DynFut;
+use cubecl::ir::{DeviceProperties, TargetProperties};
 use cubecl::logging::ServerLogger;
 use cubecl::prelude::Client;
 use cubecl::profile::ProfileDuration;
@@ -22,44 +22,74 @@ use std::sync::{Arc, mpsc};
 
 const NEVER: &str = "launching reads nothing back, and times nothing";
 
-pub(crate) struct StandIn {
-    pub client: Client,
-    launched: mpsc::Receiver<Box<dyn CubeKernel>>,
+/// What a device was asked to do.
+pub enum Event {
+    /// To make a buffer of so many bytes.
+    Allocate(ManagedMemoryHandle, u64),
+    /// To copy these bytes to the start of one.
+    Write(BufferBinding, Bytes),
+    /// To run a kernel.
+    Launch(Box<dyn CubeKernel>, CubeCount, KernelArguments),
 }
 
-impl StandIn {
-    pub fn new(target: Target) -> Self {
+/// A stand-in for a device, with its limits and features.
+pub struct Recorder {
+    /// What launch code takes for the device.
+    pub client: Client,
+    events: mpsc::Receiver<Event>,
+}
+
+impl Recorder {
+    /// For such a device of the CubeCL runtime with this name.
+    pub fn new(runtime: &'static str, device: DeviceProperties, target: TargetProperties) -> Self {
         static MADE: AtomicU16 = AtomicU16::new(0);
-        let id = DeviceId::new(0, MADE.fetch_add(1, Ordering::Relaxed));
+        // Of a type that no runtime has, so that it shares no real device's thread.
+        let id = DeviceId::new(u16::MAX, MADE.fetch_add(1, Ordering::Relaxed));
         let (utilities, _) = ServerUtilities::init(
-            ServiceId::of::<Recorder>(id),
-            target.runtime(),
-            target.properties(),
-            target.fragments(),
+            ServiceId::of::<Service>(id),
+            runtime,
+            device,
+            target,
             Arc::new(ServerLogger::default()),
             ContiguousMemoryLayoutPolicy::new(256),
         );
-        let (sender, launched) = mpsc::channel();
+        let (sender, events) = mpsc::channel();
         Self {
-            client: Client::init(id, Recorder { utilities: Arc::new(utilities), sender }),
-            launched,
+            client: Client::init(id, Service { utilities: Arc::new(utilities), sender }),
+            events,
         }
     }
 
     /// Those since the last time, in order.
-    pub fn launched(&self) -> Vec<Box<dyn CubeKernel>> {
+    pub fn events(&self) -> Vec<Event> {
         cubecl::future::block_on(self.client.sync()).expect("it has nothing to fail at");
-        self.launched.try_iter().collect()
+        self.events.try_iter().collect()
+    }
+
+    /// The kernels among those.
+    pub fn launched(&self) -> Vec<Box<dyn CubeKernel>> {
+        let kernel = |event| match event {
+            Event::Launch(kernel, ..) => Some(kernel),
+            Event::Allocate(..) | Event::Write(..) => None,
+        };
+        self.events().into_iter().filter_map(kernel).collect()
     }
 }
 
 #[derive(Debug)]
-struct Recorder {
+struct Service {
     utilities: Arc<ServerUtilities>,
-    sender: mpsc::Sender<Box<dyn CubeKernel>>,
+    sender: mpsc::Sender<Event>,
 }
 
-impl DeviceService for Recorder {
+impl Service {
+    fn note(&self, event: Event) {
+        // Without a receiver nobody wants it.
+        let _ = self.sender.send(event);
+    }
+}
+
+impl DeviceService for Service {
     fn init(_: DeviceId) -> Self {
         unreachable!("it is handed to its client ready made")
     }
@@ -69,19 +99,18 @@ impl DeviceService for Recorder {
     }
 }
 
-impl ServerCommunication for Recorder {}
+impl ServerCommunication for Service {}
 
-impl Server for Recorder {
+impl Server for Service {
     unsafe fn launch(
         &mut self,
         kernel: Box<dyn CubeKernel>,
-        _: CubeCount,
-        _: KernelArguments,
+        count: CubeCount,
+        arguments: KernelArguments,
         _: StreamId,
         _: LaunchMode,
     ) {
-        // Without a receiver nobody wants it.
-        let _ = self.sender.send(kernel);
+        self.note(Event::Launch(kernel, count, arguments));
     }
 
     fn logger(&self) -> Arc<ServerLogger> {
@@ -94,14 +123,17 @@ impl Server for Recorder {
 
     fn initialize_memory(
         &mut self,
-        _: ManagedMemoryHandle,
-        _: u64,
+        memory: ManagedMemoryHandle,
+        bytes: u64,
         _: StreamId,
     ) -> Result<(), ServerError> {
+        self.note(Event::Allocate(memory, bytes));
         Ok(())
     }
 
-    fn write(&mut self, _: Vec<(CopyDescriptor, Bytes)>, _: StreamId) {}
+    fn write(&mut self, copies: Vec<(CopyDescriptor, Bytes)>, _: StreamId) {
+        copies.into_iter().for_each(|(to, bytes)| self.note(Event::Write(to.handle, bytes)));
+    }
 
     fn sync(&mut self, _: Vec<BufferBinding>, _: StreamId) -> DynFut<Result<(), ServerError>> {
         Box::pin(async { Ok(()) })
@@ -146,7 +178,7 @@ impl Server for Recorder {
     }
 }
 
-impl ServerStorage for Recorder {
+impl ServerStorage for Service {
     type Storage = NoStorage;
 
     fn get_resource(
@@ -182,55 +214,5 @@ impl ComputeStorage for NoStorage {
 
     fn bytes_allocated(&self) -> u64 {
         match *self {}
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use std::collections::HashSet;
-    use turboquant_core::{
-        Format, HeadShape, Layout, Operation, PageTable, Precision, SparseValues,
-    };
-    use turboquant_kernels::{Attention, CacheBuffers, Chunk, Kernels, Routine};
-    use turboquant_runtime::{Request, gpu::schedule};
-
-    /// That hash is all that CubeCL's cache on disk knows a kernel by.
-    #[test]
-    fn kernels_with_different_options_have_different_hashes() {
-        let (device, precision) = (StandIn::new("sm_90".parse().unwrap()), Precision::F32);
-        let layout = Layout::new(Format::default(), HeadShape::new(2, 64)).unwrap();
-        let kernels = Kernels::new(&device.client, layout).unwrap();
-        let [pages, exact] =
-            kernels.cache_bytes(1, 1, precision).unwrap().map(|bytes| device.client.empty(bytes));
-        let tensor = |dim| kernels.allocate("a tensor", [1, 2, 1, dim], precision).unwrap();
-        let (cache, chunk) = (
-            CacheBuffers { pages, exact, precision },
-            Chunk { keys: tensor(64), values: tensor(64), queries: None },
-        );
-        let sequences = vec![PageTable::interleaved(1, 1).unwrap().in_step(0, 50, 0..1)];
-        let request = Request { sequences, operation: Operation::Forward { group: 1 }, precision };
-        for options in 0..64 {
-            let [has_cap, has_sinks, has_sums, is_sparse, counts, is_portable] =
-                std::array::from_fn(|bit| options >> bit & 1 == 1);
-            let mut attention = Attention::new(tensor(64), tensor(64), 1.0);
-            (attention.soft_cap, attention.sparse_values) =
-                (has_cap.then_some(50.0), is_sparse.then(SparseValues::default));
-            (attention.sink_logits, attention.log_sum_exp) =
-                (has_sinks.then(|| tensor(1)), has_sums.then(|| tensor(1)));
-            let plan = schedule(
-                &kernels,
-                &request,
-                &if is_portable { Routine::Portable } else { Routine::RegisterMma },
-            )
-            .unwrap();
-            let step = kernels
-                .step(&request.sequences, &plan, counts.then(|| device.client.empty(8)).as_ref())
-                .unwrap();
-            kernels.run(&step, &cache, Some(&chunk), Some(&attention)).unwrap();
-        }
-        let ids: HashSet<_> = device.launched().iter().map(|kernel| kernel.id()).collect();
-        assert!(ids.len() > 16);
-        assert_eq!(ids.iter().map(|id| id.stable_hash()).collect::<HashSet<_>>().len(), ids.len());
     }
 }

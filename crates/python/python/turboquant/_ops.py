@@ -1,0 +1,132 @@
+"""The custom operations.
+
+All that they read or write is in their tensors, and the lengths are counted there. So a graph of
+one replays correctly as the sequences grow, and over the buffers of another cache.
+
+`starts` has each sequence's first token in the tensors, after any padding. `contexts` has the
+lengths to plan the launches for, on which the result does not depend.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ._settings import engine_of, parse
+
+_MEMORY = ("pages", "exact", "counts")
+_NO_LOGIT = -1e30
+
+
+def _run(
+    action: str,
+    memory: Sequence[Tensor],
+    inputs: Sequence[Tensor | None],
+    outputs: Sequence[Tensor | None],
+    settings: str,
+    starts: Sequence[int],
+    contexts: Sequence[int],
+) -> None:
+    device, stream = memory[0].device, 0
+    if device.type == "cuda":
+        stream = torch.cuda.current_stream(device).cuda_stream
+    else:
+        inputs = [None if tensor is None else tensor.contiguous() for tensor in inputs]
+
+    def allocate(size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+
+    tensors = [*inputs, *outputs]
+    engine_of(settings, device).run(action, memory, tensors, starts, contexts, stream, allocate)
+
+
+def _results(queries: Tensor, settings: str, has_sums: bool) -> tuple[Tensor, Tensor]:
+    """The output has its tokens before its heads in memory, as the next projection takes it."""
+    batch, heads, tokens, _ = queries.shape
+    output = queries.new_empty(batch, tokens, heads, parse(settings).value_dim).transpose(1, 2)
+    return output, queries.new_empty(batch, heads, tokens, int(has_sums), dtype=torch.float32)
+
+
+@torch.library.custom_op("turboquant::attend", mutates_args=_MEMORY)
+def attend(
+    pages: Tensor,
+    exact: Tensor,
+    counts: Tensor,
+    queries: Tensor,
+    keys: Tensor | None,
+    values: Tensor | None,
+    sink_logits: Tensor | None,
+    settings: str,
+    starts: Sequence[int],
+    contexts: Sequence[int],
+    keeps_queries: bool,
+    has_sums: bool,
+) -> tuple[Tensor, Tensor]:
+    """With keys and values it appends them, and is causal. Without, each query sees every token."""
+    output, sums = _results(queries, settings, has_sums)
+    if any(starts):
+        output.zero_()
+        sums.fill_(_NO_LOGIT)
+    action = "forward" if keys is not None else "attend and keep" if keeps_queries else "attend"
+    inputs, outputs = (queries, keys, values, sink_logits), (output, sums if has_sums else None)
+    _run(action, (pages, exact, counts), inputs, outputs, settings, starts, contexts)
+    return output, sums
+
+
+@attend.register_fake
+def _(
+    pages: Tensor,
+    exact: Tensor,
+    counts: Tensor,
+    queries: Tensor,
+    keys: Tensor | None,
+    values: Tensor | None,
+    sink_logits: Tensor | None,
+    settings: str,
+    starts: Sequence[int],
+    contexts: Sequence[int],
+    keeps_queries: bool,
+    has_sums: bool,
+) -> tuple[Tensor, Tensor]:
+    return _results(queries, settings, has_sums)
+
+
+@torch.library.custom_op("turboquant::append", mutates_args=_MEMORY)
+def append(
+    pages: Tensor,
+    exact: Tensor,
+    counts: Tensor,
+    queries: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    settings: str,
+    starts: Sequence[int],
+    contexts: Sequence[int],
+) -> None:
+    """Any queries only tell the format which errors matter."""
+    inputs = (queries, keys, values, None)
+    _run("append", (pages, exact, counts), inputs, (None, None), settings, starts, contexts)
+
+
+def _dense(exact: Tensor, settings: str, tokens: int) -> tuple[Tensor, Tensor]:
+    own = parse(settings)
+    shape = (exact.shape[0], own.kv_heads, tokens)
+    return exact.new_zeros(*shape, own.key_dim), exact.new_zeros(*shape, own.value_dim)
+
+
+@torch.library.custom_op("turboquant::dequantize", mutates_args=())
+def dequantize(
+    pages: Tensor, exact: Tensor, counts: Tensor, settings: str, starts: Sequence[int], tokens: int
+) -> tuple[Tensor, Tensor]:
+    """The keys and the values of the last `tokens`."""
+    dense, memory = _dense(exact, settings, tokens), (pages, exact, counts)
+    for side, output in zip(("keys", "values"), dense, strict=True):
+        _run(side, memory, (None,) * 4, (output, None), settings, starts, [tokens] * len(starts))
+    return dense
+
+
+@dequantize.register_fake
+def _(
+    pages: Tensor, exact: Tensor, counts: Tensor, settings: str, starts: Sequence[int], tokens: int
+) -> tuple[Tensor, Tensor]:
+    return _dense(exact, settings, tokens)
