@@ -194,11 +194,10 @@ fn more_rows_than_a_grid_axis_are_all_attended(gpu: &Gpu) -> Outcome {
             tensor.vector(0, head, 0)[channel]
         })
     };
-    compare_vectors(
-        fixture.attend(&repeated(&query))?.data(),
-        repeated(&fixture.attend(&query)?).data(),
-        1e-4,
-    )?;
+    // Left to the planner, so many rows would get another routine than one does.
+    let routine = default_plan(&fixture.kernels, Workload::SMALLEST)?.routine;
+    let attend = |queries: &HostTensor| fixture.attend_with(&fixture.attention(queries), &routine);
+    compare_vectors(attend(&repeated(&query))?.data(), repeated(&attend(&query)?).data(), 1e-4)?;
     Ok(())
 }
 

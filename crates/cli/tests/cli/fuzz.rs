@@ -97,7 +97,7 @@ fn fuzzed_profiles_name_real_calls() -> Outcome {
 
 fn fuzzed_matrices_and_results_never_panic() -> Outcome {
     fuzz("../../configs/matrix.toml", |path| Matrix::load(path).is_ok())?;
-    for results in ["cpu", "h100-cuda"] {
+    for results in ["cpu", "h200-cuda"] {
         fuzz(format!("../../benches/results/{results}.json"), |path| {
             let check = |report: &Report| {
                 assert!(!report.to_string().is_empty() && report.chart().ends_with("</svg>\n"));

@@ -48,11 +48,15 @@ class QuantizedLayer(CacheLayerMixin):
     def __init__(self, format: str, window: int | None, max_tokens: int | None) -> None:
         CacheLayerMixin.__init__(self)
         self.format, self.window, self.max_tokens = format, window, max_tokens
-        self.is_sliding, self.is_compileable = window is not None, max_tokens is not None
+        self.is_sliding = window is not None
         self.is_first = False
         self.kv: QuantizedKv | None = None
         self.padding: list[int] = []
         self._keeps_history = False
+
+    @property
+    def is_compileable(self) -> bool:  # type: ignore[override]
+        return self.max_tokens is not None
 
     def forward(
         self,
@@ -128,7 +132,7 @@ class QuantizedLayer(CacheLayerMixin):
             self.kv.reset()
             self.kv.keep_history(False)
 
-    def activate_past_recording(self) -> None:
+    def activate_past_recording(self, **options: int) -> None:
         self._keeps_history = True
         if self.kv is not None:
             self.kv.keep_history()
@@ -146,14 +150,12 @@ class QuantizedLayer(CacheLayerMixin):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.kv is not None:
-            QuantizedLayer.reorder_cache(
-                self, torch.arange(self.kv.shape[0])[torch.as_tensor(indices).cpu()]
+            self.reorder_cache(torch.arange(self.kv.shape[0])[torch.as_tensor(indices).cpu()]
             )
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.kv is not None:
-            QuantizedLayer.reorder_cache(
-                self, torch.arange(self.kv.shape[0]).repeat_interleave(repeats)
+            self.reorder_cache(torch.arange(self.kv.shape[0]).repeat_interleave(repeats)
             )
 
 
@@ -166,14 +168,18 @@ class HybridLayer(LinearAttentionLayer, QuantizedLayer):  # type: ignore[overrid
         QuantizedLayer.__init__(self, format, window, max_tokens)
         LinearAttentionLayer.__init__(self, number_of_states=states)
 
+    is_compileable = QuantizedLayer.is_compileable
+    get_seq_length = QuantizedLayer.get_seq_length
     get_max_length = QuantizedLayer.get_max_length
+    batch_select_indices = QuantizedLayer.batch_select_indices
+    batch_repeat_interleave = QuantizedLayer.batch_repeat_interleave
 
     def reset(self) -> None:
         LinearAttentionLayer.reset(self)
         QuantizedLayer.reset(self)
 
-    def activate_past_recording(self) -> None:
-        LinearAttentionLayer.activate_past_recording(self)
+    def activate_past_recording(self, **options: int) -> None:
+        LinearAttentionLayer.activate_past_recording(self, **options)
         QuantizedLayer.activate_past_recording(self)
 
     def crop(self, tokens_to_remove: int) -> None:

@@ -130,3 +130,14 @@ def _(
     pages: Tensor, exact: Tensor, counts: Tensor, settings: str, starts: Sequence[int], tokens: int
 ) -> tuple[Tensor, Tensor]:
     return _dense(exact, settings, tokens)
+
+
+@torch.library.custom_op("turboquant::length", mutates_args=())
+def length(counts: Tensor, least_padding: Tensor) -> Tensor:
+    """As plain arithmetic, Inductor may put this off until a later call has changed `counts`."""
+    return counts[0].amax() + least_padding
+
+
+@length.register_fake
+def _(counts: Tensor, least_padding: Tensor) -> Tensor:
+    return torch.empty_like(least_padding)

@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from . import _native
+from . import _native, _ops
 from ._settings import layout_of, parse
 
 
@@ -50,7 +50,8 @@ class Storage:
 
     def length(self) -> Tensor:
         """With any padding, once some sequence is past its own."""
-        return self.counts[0].amax() + self.least_padding
+        length: Tensor = _ops.length(self.counts, self.least_padding)
+        return length
 
     @torch.inference_mode(False)
     def grown(self, pages: int) -> "Storage":

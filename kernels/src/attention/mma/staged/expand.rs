@@ -19,7 +19,7 @@ use crate::common::tokens::{balance_of, block_start};
 use crate::common::{Quad, cube_index, is_within, largest_of};
 use cubecl::prelude::*;
 use half::f16;
-use turboquant_core::Side;
+use turboquant_core::{Codec, Side};
 
 /// Quads from one segment in shared memory to the next, which then starts in other banks.
 const SEGMENT_STRIDE: usize = SEGMENT_QUADS + 1;
@@ -133,7 +133,7 @@ pub(super) fn expand<E: Float, K: Size, V: Size, W: Size>(
     let of_values = write_side(staged, &vectors, first, largest, comptime!(Side::Values), shape);
     if UNIT_POS == 0 {
         staged[(first + comptime!(shape.matrix_quads())) * (4 / W::value())] =
-            Vector::<u32, W>::new(of_keys | (of_values << 16));
+            Vector::<u32, W>::new(of_keys | (of_values >> 23));
     }
 }
 
@@ -255,8 +255,8 @@ fn largest_of_cube(own: f32, #[comptime] units: usize) -> f32 {
     largest
 }
 
-/// The planes take the fragments of a side in turn, after a barrier. It returns the side's exponent, from the `largest`
-/// channel of each unit.
+/// The planes take the fragments of a side in turn, after a barrier. It returns the bits of what the side is divided by, from the
+/// `largest` channel of each unit. The lowest eight are zero.
 #[cube]
 fn write_side<W: Size>(
     staged: &mut [Vector<u32, W>],
@@ -266,8 +266,17 @@ fn write_side<W: Size>(
     #[comptime] side: Side,
     #[comptime] shape: TileShape,
 ) -> u32 {
-    let exponent = f16_exponent(largest_of_cube(largest, comptime!(units(shape))));
-    let gain = inverse_power_of_two(exponent);
+    let largest = largest_of_cube(largest, comptime!(units(shape)));
+    let exponent = f16_exponent(largest);
+    let (mut divisor, mut gain) = (exponent << 23, inverse_power_of_two(exponent));
+    // An outlier would be rounded the most, and weighs the most in a logit. This makes it a power of two. Keys that f16 holds
+    // exactly are left so.
+    if comptime!(
+        side == Side::Keys && !matches!(shape.spec.keys.part.codec, Codec::Float16 | Codec::Fp8)
+    ) {
+        divisor |= u32::reinterpret(largest) & 0x007f_ff00u32;
+        gain = 1.0f32 / f32::reinterpret(divisor);
+    }
     let (geometry, lanes) = comptime!((shape.geometry, shape.geometry.lanes()));
     let (planes, groups) = comptime!((units(shape) / lanes, shape.groups(side)));
     let count = comptime!(shape.steps(side) * groups);
@@ -316,5 +325,5 @@ fn write_side<W: Size>(
             }
         }
     }
-    exponent
+    divisor
 }

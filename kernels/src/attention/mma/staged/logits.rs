@@ -28,7 +28,7 @@ const DEEPEST: u32 = 64;
 pub(super) struct Logits {
     of_queries: Array<f32>,
     of_pages: OffsetLogits,
-    next_exponents: u32,
+    next_divisors: u32,
     /// The biased exponent of this tile's values, and of the sums' unit.
     of_values: u32,
     of_sums: u32,
@@ -57,7 +57,7 @@ impl Logits {
         Logits {
             of_queries,
             of_pages: OffsetLogits::new(tiling),
-            next_exponents: tiles.exponents(staged, 0usize),
+            next_divisors: tiles.divisors(staged, 0usize),
             of_values: 0u32,
             of_sums: 1u32,
             factors: Array::new(comptime!(tiling.own_rows())),
@@ -86,11 +86,11 @@ impl Logits {
         #[unroll]
         for row in 0..comptime!(self.tiling.own_rows()) {
             self.factors[row] =
-                self.of_queries[row] * power_of_two(self.next_exponents & 0xffffu32);
+                self.of_queries[row] * f32::reinterpret(self.next_divisors & 0xffff_ff00u32);
             self.offsets[row] = offsets[row];
         }
-        self.of_values = self.next_exponents >> 16;
-        self.next_exponents = tiles.exponents(staged, tile + 1);
+        self.of_values = self.next_divisors & 0xffu32;
+        self.next_divisors = tiles.divisors(staged, tile + 1);
     }
 
     /// Turns the scores into their weights, and counts those. A warpgroup's sums are still busy, so it returns whether

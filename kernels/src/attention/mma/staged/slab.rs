@@ -88,8 +88,8 @@ impl Tiles {
         self.first + tile * comptime!(self.shape.stride())
     }
 
-    /// The exponents of its sides. Past the last tile, they are that one's.
-    pub fn exponents(&self, staged: &[Words], tile: usize) -> u32 {
+    /// What its sides were divided by, in one word. Past the last tile, they are that one's.
+    pub fn divisors(&self, staged: &[Words], tile: usize) -> u32 {
         staged[self.staged(min(tile, self.count - 1)) + comptime!(self.shape.matrix_quads())]
             .extract(0usize)
     }

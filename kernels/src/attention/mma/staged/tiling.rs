@@ -5,7 +5,7 @@ use crate::attention::blueprint::Blueprint;
 use crate::common::spec::Spec;
 use turboquant_core::Side;
 
-/// Quads after a tile's matrices. The first word has the exponent of each side in a half, and the rest keep the next tile on a line.
+/// Quads after a tile's matrices. The first word is the keys' divisor, with the exponent of the values' in its lowest byte. The rest keep the next tile on a line.
 const TRAILER_QUADS: usize = 8;
 /// Pages whose offsets' logits are computed at once.
 pub(super) const OFFSET_PAGES: usize = 32;
@@ -14,7 +14,7 @@ pub(super) const WARPGROUP: usize = 4;
 /// Registers that a lane's sums and queries may take together.
 const ROW_REGISTERS: usize = 160;
 
-/// Some tokens of a stream as f16: their keys, and then their values, each divided by a power of two.
+/// Some tokens of a stream as f16: their keys, and then their values, each divided into its range.
 ///
 /// Each side is `[depth, others]` [fragments](super::fragments). The depth of the keys is their channels, and that of the
 /// values their tokens.

@@ -43,11 +43,16 @@ impl Queue {
             side,
             tiling,
         };
-        let slot = UNIT_POS as usize;
-        if slot < comptime!(tiling.slots) {
-            initialize(&queue.states[slot..slot + 1]);
+        if UNIT_POS == 0 {
+            #[unroll]
+            for slot in 0..comptime!(tiling.slots) {
+                initialize(&queue.states[slot..slot + 1]);
+            }
             publish();
-            queue.fetch(staged, tiles, slot);
+            #[unroll]
+            for slot in 0..comptime!(tiling.slots) {
+                queue.fetch(staged, tiles, slot);
+            }
         }
         queue
     }
