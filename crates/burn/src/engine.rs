@@ -37,7 +37,7 @@ pub(crate) fn open(
         }
         #[cfg(feature = "remote")]
         DispatchDevice::Remote(_) => {
-            Ok(Engine::Remote(layout, crate::remote::limits(layout, device)?))
+            Ok(Engine::Remote(Box::new(layout), crate::remote::limits(layout, device)?))
         }
         _ => Err(refuse(
             "expected Flex, or a device whose feature (`wgpu`, `cuda`, `hip`, `remote`) burn-turboquant has",
@@ -66,7 +66,7 @@ pub(crate) fn check_memory(
     let needed = buffers.iter().copied().fold(0, usize::saturating_add);
     let has_memory = match engine {
         #[cfg(feature = "remote")]
-        Engine::Remote(layout, _) => crate::remote::has_memory_for(*layout, buffers, device)?,
+        Engine::Remote(layout, _) => crate::remote::has_memory_for(**layout, buffers, device)?,
         _ => engine.has_memory_for(buffers),
     };
     if has_memory { Ok(()) } else { Err(Error::OutOfMemory { needed }) }

@@ -15,7 +15,7 @@ pub struct Arguments {
     /// Run only the groups with these titles
     #[arg(long, value_name = "TITLES", value_delimiter = ',')]
     only: Vec<String>,
-    /// Leave out these peers: pytorch, burn or vllm
+    /// Leave out these peers, such as pytorch, burn, vllm, flashinfer or triton
     #[arg(long, value_name = "PEERS", value_delimiter = ',')]
     skip: Vec<Library>,
     /// Save the results here for `report`, after each cell

@@ -18,7 +18,7 @@ pub enum Engine {
     #[cfg(feature = "gpu")]
     Gpu(Box<GpuEngine>),
     /// Another process's, which is sent each request and plans it there.
-    Remote(Layout, Limits),
+    Remote(Box<Layout>, Limits),
 }
 
 /// What a caller must know of an engine to check its own arguments.
@@ -70,7 +70,7 @@ impl Engine {
     pub fn layout(&self) -> Layout {
         match self {
             Self::Cpu(cpu) => cpu.layout(),
-            Self::Remote(layout, _) => *layout,
+            Self::Remote(layout, _) => **layout,
             #[cfg(feature = "gpu")]
             Self::Gpu(gpu) => gpu.kernels.layout(),
         }

@@ -6,18 +6,16 @@ use std::ptr::null_mut;
 use tempfile::TempDir;
 use turboquant_compile::{Kernel, kernels};
 use turboquant_core::{Format, Precision};
-use turboquant_kernels::Routine;
 use turboquant_runtime::plans::Heads;
 use turboquant_testkit::Outcome;
 
-/// In f32, since the other types need headers that only ROCm itself has. That compiler gets the portable routine.
+/// In f32, since the other types need headers that only ROCm itself has. That compiler gets no MMA routine.
 pub fn takes_the_source() -> Outcome {
     assert!(compile("__global__ void broken() { return 1; }").is_err());
     let (folder, heads) = (TempDir::new()?, Heads { query: 32, kv: 8, dim: 128 });
     let kernels = kernels("gfx942".parse()?, Format::default(), heads, Some(Precision::F32))?;
-    let is_portable =
-        |kernel: &Kernel| kernel.plan().is_none_or(|plan| plan.routine == Routine::Portable);
-    for kernel in kernels.into_iter().filter(is_portable) {
+    let has_source = |kernel: &Kernel| kernel.plan().is_none_or(|plan| plan.routine.is_f32());
+    for kernel in kernels.into_iter().filter(has_source) {
         let source = std::fs::read_to_string(kernel.write_source(folder.path())?.file)?;
         compile(&source).map_err(|log| format!("{}: {log}", kernel.name()))?;
     }

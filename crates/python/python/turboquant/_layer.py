@@ -150,13 +150,11 @@ class QuantizedLayer(CacheLayerMixin):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.kv is not None:
-            self.reorder_cache(torch.arange(self.kv.shape[0])[torch.as_tensor(indices).cpu()]
-            )
+            self.reorder_cache(torch.arange(self.kv.shape[0])[torch.as_tensor(indices).cpu()])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.kv is not None:
-            self.reorder_cache(torch.arange(self.kv.shape[0]).repeat_interleave(repeats)
-            )
+            self.reorder_cache(torch.arange(self.kv.shape[0]).repeat_interleave(repeats))
 
 
 class HybridLayer(LinearAttentionLayer, QuantizedLayer):  # type: ignore[override]
