@@ -78,7 +78,9 @@ fn selftest_writes_a_report(gpu: &Gpu) -> Outcome {
         [1.0, 0.0, 4.0]
     );
     assert_eq!((&report, report["device"].as_str()), (&saved(), Some(&*gpu.name)));
-    assert!((1e-9..1e-4).contains(&number(&report["cases"][1]["relative_error"])), "{report}");
+    let mut cases = report["cases"].as_array().unwrap().iter();
+    let case = cases.find(|case| case["case"] == "portable/recipe/paper-qjl3").unwrap();
+    assert!((1e-9..1e-4).contains(&number(&case["relative_error"])), "{report}");
     assert!(refusal(&mut selftest("no such case"), 2).contains("can run no case"));
 
     let output = selftest("portable/number/zeros").args(["--timeout", "0.001"]).output()?;
