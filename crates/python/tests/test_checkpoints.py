@@ -15,17 +15,17 @@ CONTEXT = 1024
 
 @pytest.mark.skipif("TURBOQUANT_BIN" not in os.environ, reason="TURBOQUANT_BIN names no command")
 @pytest.mark.parametrize("name", [SMOLLM2, PYTHIA])
-def test_kl_agrees_with_eval(name):
-    flags = f"--json --device cpu --dtype f32 --format k4v4 --context {CONTEXT} --windows 1"
+def test_kl_agrees_with_eval(device, name):
+    flags = f"--json --device {device} --dtype f32 --format k4v4 --context {CONTEXT} --windows 1"
     command = [os.environ["TURBOQUANT_BIN"], "eval", "--model", name, "--text", TEXT]
     expected = json.loads(subprocess.check_output([*command, *flags.split()]))[0]["kl"]
 
     model = AutoModelForCausalLM.from_pretrained(
         name, attn_implementation="turboquant", dtype=torch.float32
-    )
+    ).to(device)
     tokens = AutoTokenizer.from_pretrained(name)(TEXT.read_text(), return_tensors="pt").input_ids
     start = tokens.shape[1] // CONTEXT // 2 * CONTEXT
-    window = tokens[:, start : start + CONTEXT - 1]
+    window = tokens[:, start : start + CONTEXT - 1].to(device)
 
     @torch.no_grad()
     def predict(format):

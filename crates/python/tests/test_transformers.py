@@ -29,7 +29,7 @@ def test_a_left_padded_batch_gives_what_eager_attention_does(device, family):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_beams(device, family):
     (model, eager), inputs = both(family, device), prompts([70, 50], device)
-    options = dict(num_beams=3, max_new_tokens=25)
+    options = dict(num_beams=3, num_return_sequences=3, max_new_tokens=25)
     given = model.generate(**inputs, past_key_values=exact_cache(model), **options)
     assert torch.equal(given, eager.generate(**inputs, **options))
 
