@@ -303,7 +303,7 @@ class QuantizedKv:
         call = (self._text, starts, contexts)
         if attends and chunk.queries is not None:
             inputs = (*storage.buffers(), *chunk.tensors(), self._sink_logits)
-            result = Partial(*_ops.attend(*inputs, *call, False, has_sums))
+            result = Partial(*_ops.attention_for(chunk.queries)(*inputs, *call, False, has_sums))
         else:
             _ops.append(*storage.buffers(), *chunk.tensors(), *call)
             result = Partial(chunk.keys[:, :, :0], chunk.keys[:, :, :0])
@@ -323,7 +323,7 @@ class QuantizedKv:
             contexts = [self.max_tokens] * storage.batch
         inputs = (*storage.buffers(), queries, None, None, self._sink_logits)
         call = (self._text, [0] * storage.batch, contexts, self._awaits_queries, has_sums)
-        result = Partial(*_ops.attend(*inputs, *call))
+        result = Partial(*_ops.attention_for(queries)(*inputs, *call))
         if self._awaits_queries and self._history is not None:
             self._history.lend(queries)
         self._awaits_queries = False

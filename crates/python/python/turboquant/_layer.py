@@ -71,7 +71,9 @@ class QuantizedLayer(CacheLayerMixin):
             kv = self._open(tokens.new_keys, tokens.new_values, scale, soft_cap, sink_logits)
         keys, values = tokens.new_keys, tokens.new_values
         # Under autocast, RoPE widens the queries and keys but not the values.
-        return kv.forward(queries.to(values.dtype), keys.to(values.dtype), values)
+        if not queries.dtype == keys.dtype == values.dtype:
+            queries, keys = queries.to(values.dtype), keys.to(values.dtype)
+        return kv.forward(queries, keys, values)
 
     @eager
     def _open(

@@ -7,7 +7,7 @@ one replays correctly as the sequences grow, and over the buffers of another cac
 lengths to plan the launches for, on which the result does not depend.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ def _run(
 ) -> None:
     device, stream = memory[0].device, 0
     if device.type == "cuda":
-        stream = torch.cuda.current_stream(device).cuda_stream
+        stream = torch._C._cuda_getCurrentRawStream(device.index)
     else:
         inputs = [None if tensor is None else tensor.contiguous() for tensor in inputs]
 
@@ -47,8 +47,7 @@ def _results(queries: Tensor, settings: str, has_sums: bool) -> tuple[Tensor, Te
     return output, queries.new_empty(batch, heads, tokens, int(has_sums), dtype=torch.float32)
 
 
-@torch.library.custom_op("turboquant::attend", mutates_args=_MEMORY)
-def attend(
+def _attend(
     pages: Tensor,
     exact: Tensor,
     counts: Tensor,
@@ -73,7 +72,18 @@ def attend(
     return output, sums
 
 
-@attend.register_fake
+_attend_operation = torch.library.custom_op("turboquant::attend", _attend, mutates_args=_MEMORY)
+
+
+def attention_for(queries: Tensor) -> Callable[..., tuple[Tensor, Tensor]]:
+    """The dispatcher costs a step more than its launches do, so plain inference goes around it."""
+    is_plain = not (
+        torch.compiler.is_compiling() or torch.is_grad_enabled() or type(queries) is not Tensor
+    )
+    return _attend if is_plain else _attend_operation
+
+
+@_attend_operation.register_fake
 def _(
     pages: Tensor,
     exact: Tensor,
