@@ -9,32 +9,42 @@ import turboquant
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 SMOLLM2, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-160m"
-TEXT = pathlib.Path(__file__).parents[3] / "LICENSE-APACHE"
+ROOT = pathlib.Path(__file__).parents[3]
 CONTEXT = 1024
 
 
 @pytest.mark.skipif("TURBOQUANT_BIN" not in os.environ, reason="TURBOQUANT_BIN names no command")
 @pytest.mark.parametrize("name", [SMOLLM2, PYTHIA])
-def test_kl_agrees_with_eval(device, name):
-    flags = f"--json --device {device} --dtype f32 --format k4v4 --context {CONTEXT} --windows 1"
-    command = [os.environ["TURBOQUANT_BIN"], "eval", "--model", name, "--text", TEXT]
-    expected = json.loads(subprocess.check_output([*command, *flags.split()]))[0]["kl"]
+def test_kl_agrees_with_eval(device, name, tmp_path):
+    # On the CPU both write the same codes. On a GPU they round differently, so that each draws its
+    # own errors, and the KL of one window then varies by a tenth.
+    files, windows = [ROOT / "LICENSE-APACHE"], 1
+    if device != "cpu":
+        files, windows = sorted(ROOT.glob("docs/*.md")), 32
+    text = tmp_path / "text.txt"
+    text.write_bytes(b"".join(file.read_bytes() for file in files))
+    flags = f"--json --device {device} --dtype f32 --format k4v4 --context {CONTEXT}"
+    command = [os.environ["TURBOQUANT_BIN"], "eval", "--model", name, "--text", text]
+    command += [*flags.split(), "--windows", str(windows)]
+    expected = json.loads(subprocess.check_output(command))[0]["kl"]
 
     model = AutoModelForCausalLM.from_pretrained(
         name, attn_implementation="turboquant", dtype=torch.float32
     ).to(device)
-    tokens = AutoTokenizer.from_pretrained(name)(TEXT.read_text(), return_tensors="pt").input_ids
-    start = tokens.shape[1] // CONTEXT // 2 * CONTEXT
-    window = tokens[:, start : start + CONTEXT - 1].to(device)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokens = tokenizer(text.read_text("utf-8"), return_tensors="pt").input_ids.to(device)
 
     @torch.no_grad()
-    def predict(format):
-        cache = turboquant.QuantizedCache(model.config, format)
-        output = model(window, past_key_values=cache, logits_to_keep=CONTEXT // 2)
-        return output.logits.log_softmax(2)
+    def kl(index):
+        start = (2 * index + 1) * (tokens.shape[1] // CONTEXT) // (2 * windows) * CONTEXT
+        window = tokens[:, start : start + CONTEXT - 1]
+        exact, own = (
+            model(window, past_key_values=cache, logits_to_keep=CONTEXT // 2).logits.log_softmax(2)
+            for cache in (None, turboquant.QuantizedCache(model.config, "k4v4"))
+        )
+        return (exact.exp() * (exact - own)).sum(2).mean().item()
 
-    exact, own = predict("k16v16"), predict("k4v4")
-    assert (exact.exp() * (exact - own)).sum(2).mean().item() == pytest.approx(expected, rel=0.1)
+    assert sum(map(kl, range(windows))) / windows == pytest.approx(expected, rel=0.1)
 
 
 def test_the_two_lines_answer_a_question(device):

@@ -8,6 +8,8 @@ from support import FAMILIES, assert_near, exact_cache, model_of, prompts
 
 # `k16v16` keeps 11 bits of each key and value.
 BOUND = 2e-3
+# For its prompts, eager attention's beams win each place by 6e-3 or more.
+CLEAR_SEED = 13
 LOGITS = dict(max_new_tokens=30, output_logits=True, return_dict_in_generate=True)
 
 
@@ -28,10 +30,27 @@ def test_a_left_padded_batch_gives_what_eager_attention_does(device, family):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_beams(device, family):
-    (model, eager), inputs = both(family, device), prompts([70, 50], device)
+    model, eager = both(family, device)
     options = dict(num_beams=3, num_return_sequences=3, max_new_tokens=25)
-    given = model.generate(**inputs, past_key_values=exact_cache(model), **options)
-    assert torch.equal(given, eager.generate(**inputs, **options))
+
+    def check(beams, scores):
+        mask = torch.ones_like(beams)
+        mask[:, :70] = inputs["attention_mask"].repeat_interleave(3, 0)
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        expected = eager(beams, mask, positions).logits[:, -1]
+        for own, other in zip(scores, expected, strict=True):
+            assert_near(own - own.mean(), other - other.mean(), BOUND)
+        return scores
+
+    # Every beam's every step is checked on all prompts. The whole search can be only where no two
+    # candidates are as close as the rounding: the first has two that are 2e-4 apart.
+    for has_clear_winners in (False, True):
+        if has_clear_winners:
+            torch.manual_seed(CLEAR_SEED)
+        inputs, cache = prompts([70, 50], device), exact_cache(model)
+        given = model.generate(**inputs, past_key_values=cache, logits_processor=[check], **options)
+        if has_clear_winners or device == "cpu":
+            assert torch.equal(given, eager.generate(**inputs, **options))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
