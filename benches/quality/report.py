@@ -121,4 +121,4 @@ if __name__ == "__main__":
         lambada=answers("lambada"),
         recall=recall(),
     )
-    update("serving.md", replay=replay("replay-h100"), long=replay("replay-long-h100"))
+    update("serving.md", replay=replay("replay"), long=replay("replay-long"))

@@ -38,9 +38,11 @@ def test_kl_agrees_with_eval(device, name, tmp_path):
     def kl(index):
         start = (2 * index + 1) * (tokens.shape[1] // CONTEXT) // (2 * windows) * CONTEXT
         window = tokens[:, start : start + CONTEXT - 1]
+        # `eval` measures from `k16v16`, whose own rounding shows on Pythia.
+        caches = (turboquant.QuantizedCache(model.config, name) for name in ("k16v16", "k4v4"))
         exact, own = (
             model(window, past_key_values=cache, logits_to_keep=CONTEXT // 2).logits.log_softmax(2)
-            for cache in (None, turboquant.QuantizedCache(model.config, "k4v4"))
+            for cache in caches
         )
         return (exact.exp() * (exact - own)).sum(2).mean().item()
 
