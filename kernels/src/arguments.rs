@@ -61,10 +61,11 @@ impl<'a> Arguments<'a> {
 
     /// With no `group`, any will do.
     pub fn queries(&self, queries: &DeviceTensor, group: Option<usize>) -> Result<(), KernelError> {
-        let shape = self.launcher.spec.layout.shape();
+        let (shape, dim) =
+            (self.launcher.spec.layout.shape(), self.launcher.spec.layout.query_dim());
         let [sequences, heads, tokens, _] = self.outer_dims(queries);
         let heads = group.unwrap_or(heads.div_ceil(shape.kv_heads)) * shape.kv_heads;
-        check("queries", queries, [sequences, heads, tokens, shape.key_dim], self.precision)
+        check("queries", queries, [sequences, heads, tokens, dim], self.precision)
     }
 
     pub fn attention(&self, attention: &Attention, group: usize) -> Result<(), KernelError> {
@@ -74,6 +75,11 @@ impl<'a> Arguments<'a> {
             true => LEAST_BINDINGS + in_merge,
             false => BINDINGS + in_merge.saturating_sub(1),
         })?;
+        if attention.sparse_values.is_some() && self.launcher.spec.layout.variant().is_latent {
+            return Err(KernelError::Step {
+                reason: "a latent is read for its scores, so none can be skipped",
+            });
+        }
         self.queries(queries, Some(group))?;
         let [sequences, heads, tokens, _] = queries.dims();
         let value_dim = self.launcher.spec.layout.values().dim;

@@ -22,7 +22,7 @@ pub struct Chunk {
     pub keys: DeviceTensor,
     /// `[sequences, kv_heads, tokens, value_dim]`.
     pub values: DeviceTensor,
-    /// Their queries, `[sequences, kv_heads × group, tokens, key_dim]`, by which keys are protected.
+    /// Their queries, `[sequences, kv_heads × group, tokens, query_dim]`, by which keys are protected.
     pub queries: Option<DeviceTensor>,
 }
 
@@ -30,7 +30,7 @@ pub struct Chunk {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Attention {
-    /// `[sequences, kv_heads × group, tokens, key_dim]`.
+    /// `[sequences, kv_heads × group, tokens, query_dim]`.
     pub queries: DeviceTensor,
     /// The same with the values' dim.
     pub output: DeviceTensor,

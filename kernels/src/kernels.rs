@@ -15,7 +15,7 @@ use crate::{
 use cubecl::bytes::Bytes;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use turboquant_core::{Format, Layout, Precision, Side, StepSequence};
+use turboquant_core::{Format, Layout, Operation, Precision, Side, StepSequence};
 
 /// The kernels of one layout on one device. Nothing is read back, so any call can be captured in a graph.
 pub struct Kernels(Launcher);
@@ -234,7 +234,7 @@ impl Kernels {
         (0..outline.records * heads).map(length).collect()
     }
 
-    /// Runs a step on one layer. It takes a `chunk` if the step appends, and `attention` if it has queries. Each
+    /// Runs a step on one layer. It takes a `chunk` if the step has one, and `attention` if it has queries. Each
     /// part is up to three launches, or five if a sequence has more than 16 tokens. A staged routine takes two for each slab.
     pub fn run(
         &self,
@@ -245,7 +245,7 @@ impl Kernels {
     ) -> Result<(), KernelError> {
         let (launcher, operation) = (&self.0, step.outline.operation);
         let (arguments, queries) = (Arguments::new(launcher, step, cache)?, operation.queries(1));
-        if (chunk.is_some(), attention.is_some()) != (operation.appends(), queries.is_some()) {
+        if (chunk.is_some(), attention.is_some()) != (operation.has_chunk(), queries.is_some()) {
             return Err(KernelError::Step { reason: "it was planned for another operation" });
         }
         attention
@@ -256,6 +256,7 @@ impl Kernels {
             .map(|chunk| arguments.chunk(chunk).and_then(|()| pack::packed(launcher, chunk)))
             .transpose()?;
 
+        let is_draft = matches!(operation, Operation::Draft { .. });
         for part in &step.outline.parts {
             let store = |phase| {
                 // SAFETY: all have just been checked.
@@ -269,7 +270,10 @@ impl Kernels {
                     attention::launch::launch(launcher, step, part, cache, attention, tokens)
                 })
             };
-            if part.most_tokens <= Format::SPARE_TOKENS {
+            let coded = chunk.as_ref().map_or(NewTokens::Stored, NewTokens::Coded);
+            if let Operation::Reread { .. } = operation {
+                attend(coded);
+            } else if part.most_tokens <= Format::SPARE_TOKENS && !is_draft {
                 let in_routine = |attention| {
                     attention::launch::store_in_routine(launcher, step, part, attention)
                 };
@@ -285,8 +289,10 @@ impl Kernels {
                     store(Phase::Balance);
                 }
                 store(Phase::Encode);
-                attend(chunk.as_ref().map_or(NewTokens::Stored, NewTokens::Coded));
-                store(Phase::Commit);
+                attend(coded);
+                if !is_draft {
+                    store(Phase::Commit);
+                }
             }
         }
         Ok(())

@@ -25,12 +25,20 @@ pub enum Routine {
     StagedMma,
     /// The staged routine on Hopper's `wgmma`, at head dims up to 128.
     WarpgroupMma,
+    /// The register routine's tensor cores for a latent, whose channels the planes divide.
+    LatentMma,
 }
 
 impl Routine {
     /// Every routine.
-    pub const ALL: &[Self] =
-        &[Self::Portable, Self::Subgroup, Self::RegisterMma, Self::StagedMma, Self::WarpgroupMma];
+    pub const ALL: &[Self] = &[
+        Self::Portable,
+        Self::Subgroup,
+        Self::RegisterMma,
+        Self::StagedMma,
+        Self::WarpgroupMma,
+        Self::LatentMma,
+    ];
 
     /// Whether it expands the codes first, which pays only for many query rows.
     pub fn is_staged(self) -> bool {
@@ -46,6 +54,7 @@ impl fmt::Display for Routine {
             Self::RegisterMma => "register-mma",
             Self::StagedMma => "staged-mma",
             Self::WarpgroupMma => "warpgroup-mma",
+            Self::LatentMma => "latent-mma",
         })
     }
 }

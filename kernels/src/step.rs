@@ -6,7 +6,7 @@ use crate::common::whole;
 use crate::{AttentionPlan, KernelError, MAX_SPLITS, StorePlan};
 use cubecl::server::Handle;
 use std::cmp::Reverse;
-use turboquant_core::{Format, Layout, MAX_TOKENS, Masking, Operation, StepSequence};
+use turboquant_core::{Format, Layout, MAX_TOKENS, Mask, Masking, Operation, Sight, StepSequence};
 
 /// The most query rows of a stream whose splits a launch counts.
 pub const COUNTED_ROWS: usize = 16;
@@ -40,7 +40,7 @@ pub struct PartPlan {
 pub struct Bucket {
     /// Tokens in its tensors, and so the most sequences.
     pub tokens: usize,
-    /// Those of one sequence, up to 16.
+    /// Those of one sequence, up to 16, or 64 drafts.
     pub most_tokens: usize,
     /// Over all sequences, their blocks of rows times their splits.
     pub tiles: usize,
@@ -90,6 +90,8 @@ pub(crate) struct Outline {
     pub layout: Layout,
     pub operation: Operation,
     pub records: usize,
+    /// Whether the descriptor says what each query sees.
+    pub has_sights: bool,
     pub parts: Vec<Part>,
 }
 
@@ -191,8 +193,14 @@ impl Written {
                 pages.iter().map(|&page| page as usize + 1).fold(extent.pages, usize::max);
             extent.slots = extent.slots.max(*slot as usize + 1);
         }
+        let has_sights = match plan.operation {
+            Operation::Forward { .. } => sequences.iter().any(|own| own.mask != Mask::Causal),
+            other => matches!(other, Operation::Draft { .. } | Operation::Reread { .. }),
+        };
+        (0..sequences.len()).filter(|_| has_sights).for_each(|index| writer.sights(index));
         let words = writer.words;
-        let room = bucket.map_or(words.len(), |bucket| lists_end + bucket.pages);
+        let room = bucket
+            .map_or(words.len(), |bucket| lists_end + bucket.pages + SIGHT_WORDS * bucket.tokens);
         if let Some(bucket) = bucket {
             require(
                 extent.tokens <= bucket.tokens && words.len() <= room,
@@ -201,7 +209,7 @@ impl Written {
             extent.tokens = bucket.tokens;
         }
         Ok(Self {
-            outline: Outline { layout, operation: plan.operation, records, parts },
+            outline: Outline { layout, operation: plan.operation, records, has_sights, parts },
             extent,
             words,
             room,
@@ -211,7 +219,9 @@ impl Written {
 
 fn check(sequences: &[StepSequence], plan: &StepPlan) -> Result<(), KernelError> {
     require(!sequences.is_empty(), "it has no sequence")?;
-    for StepSequence { pages, length, tokens, .. } in sequences {
+    for StepSequence { pages, length, tokens, mask, .. } in sequences {
+        let is_kept = matches!(mask, Mask::Tree(_)) && plan.operation.appends();
+        require(mask.suits(tokens.len()) && !is_kept, "a mask is not of its sequence's tokens")?;
         require(!pages.is_empty(), "a sequence has no page")?;
         require(
             tokens.start <= tokens.end && tokens.end.max(*length) <= MAX_TOKENS,
@@ -247,7 +257,7 @@ fn check(sequences: &[StepSequence], plan: &StepPlan) -> Result<(), KernelError>
         plan.parts.len() == 1
             && sequences.len() <= bucket.tokens
             && sequences.iter().all(|sequence| sequence.tokens.len() <= bucket.most_tokens)
-            && (1..=Format::SPARE_TOKENS).contains(&bucket.most_tokens)
+            && (1..=plan.operation.short_tokens()).contains(&bucket.most_tokens)
     };
     require(plan.bucket.is_none_or(fits), "it is larger than its bucket")
 }
@@ -265,6 +275,20 @@ impl Writer<'_> {
     fn set<const N: usize>(&mut self, sequence: usize, fields: [(usize, usize); N]) {
         for (field, value) in fields {
             self.words[records_start(self.layout) + sequence * RECORD_WORDS + field] = value as u32;
+        }
+    }
+
+    fn sights(&mut self, index: usize) {
+        let StepSequence { length, tokens, mask, .. } = &self.sequences[index];
+        let is_stored = matches!(self.operation, Operation::Reread { .. });
+        let stored = if is_stored { length.saturating_sub(tokens.len()) } else { *length };
+        let of_token = |token| self.layout.sight(mask, stored, token, tokens.len(), is_stored);
+        let mut sights: Vec<Sight> = (0..tokens.len()).map(of_token).collect();
+        sights.sort_by_key(|sight| sight.own);
+        self.set(index, [(SIGHTS, self.words.len())]);
+        for Sight { token, own, coded, end, hidden } in sights {
+            self.words.extend([token, own, coded, end].map(|count| count as u32));
+            self.words.extend([hidden as u32, (hidden >> 32) as u32]);
         }
     }
 
@@ -347,13 +371,12 @@ impl Writer<'_> {
             let longest = if self.grows {
                 MAX_TOKENS
             } else {
-                length + if self.operation.appends() { tokens.len() } else { 0 }
+                length + if self.operation.has_new_tokens() { tokens.len() } else { 0 }
             };
             // A window need not start where a tile does.
-            let in_reach =
-                layout.sliding_window().map_or(pages.len() * layout.page_tokens(), |window| {
-                    window + tokens.len() + tile_tokens
-                });
+            let in_reach = layout.lookback().map_or(pages.len() * layout.page_tokens(), |window| {
+                window + tokens.len() + tile_tokens
+            });
             longest.min(in_reach).div_ceil(tile_tokens).max(1)
         };
         let tiles: Vec<usize> = plan.splits.iter().map(tiles_of).collect();

@@ -7,7 +7,8 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 use std::{fmt, str::FromStr};
 use turboquant_core::{
-    Format, Layout, Masking, Operation, PageTable, Precision, QueryShape, SparseValues, Workload,
+    Format, Layout, MAX_DRAFTS, Mask, Masking, Operation, PageTable, Precision, QueryShape,
+    SparseValues, StepSequence, Workload,
 };
 use turboquant_runtime::Request;
 use turboquant_runtime::plans::{Call, Key};
@@ -21,6 +22,8 @@ pub enum Work {
     Decode,
     /// An append and its attention, which end at the context.
     Step,
+    /// The attention of a binary tree of drafts, which end at the context.
+    Tree,
     /// Appending the whole context.
     Store,
     /// A long chunk's append and attention, after the context.
@@ -104,7 +107,7 @@ pub struct Cell {
 impl Cell {
     /// One query for each of 32 heads over 8 of dim 128, on random data in `k4v4`. A prompt has one for each token.
     pub fn new(work: Work, batch: Batch) -> Self {
-        let heads = Heads { query: 32, kv: 8, dim: 128 };
+        let heads = Heads::new(32, 8, 128);
         Self {
             work,
             queries: if work == Work::Prompt { batch.longest() } else { 1 },
@@ -136,6 +139,7 @@ impl Cell {
         let shortest = self.batch.lengths().iter().copied().fold(usize::MAX, usize::min);
         let most = match self.work {
             Work::Decode | Work::Step => Format::SPARE_TOKENS.min(shortest),
+            Work::Tree => MAX_DRAFTS.min(shortest),
             Work::Store => 1,
             Work::Prefill | Work::Mixed | Work::Prompt => Key::MAX_QUERIES,
         };
@@ -159,6 +163,12 @@ impl Cell {
             "a prompt has a query for each of its {shortest} tokens, not {}",
             self.queries
         );
+        require!(!self.sparse_values || self.heads.latent == 0, "a latent has no values to skip");
+        require!(
+            self.format.ageing().is_none(),
+            "`{}` is two caches: time each of its formats, or use `replay`",
+            self.format
+        );
         self.heads.layout(self.format)
     }
 
@@ -166,8 +176,8 @@ impl Cell {
     pub fn appended(&self) -> usize {
         match self.work {
             Work::Decode => 0,
-            Work::Step | Work::Prefill | Work::Mixed | Work::Prompt => self.queries,
             Work::Store => self.batch.longest(),
+            _ => self.queries,
         }
     }
 
@@ -208,13 +218,21 @@ impl Cell {
         match self.work {
             Work::Decode => Operation::Attend { group, masking: Masking::Causal },
             Work::Step | Work::Prefill | Work::Mixed | Work::Prompt => Operation::Forward { group },
+            Work::Tree => Operation::Draft { group },
             Work::Store => Operation::Append,
         }
     }
 
+    pub(crate) fn mask(&self) -> Mask {
+        let parents = (0..self.queries).map(|draft| Some(draft.checked_sub(1)? / 2));
+        if self.work == Work::Tree { Mask::Tree(parents.collect()) } else { Mask::Causal }
+    }
+
     pub(crate) fn request(&self, table: &PageTable, precision: Precision) -> Request {
-        let in_step =
-            |(sequence, length)| table.in_step(sequence, length, 0..self.tokens_of(sequence));
+        let in_step = |(sequence, length)| StepSequence {
+            mask: self.mask(),
+            ..table.in_step(sequence, length, 0..self.tokens_of(sequence))
+        };
         Request {
             sequences: self.lengths_before().enumerate().map(in_step).collect(),
             operation: self.operation(),
@@ -222,12 +240,16 @@ impl Cell {
         }
     }
 
+    pub(crate) fn output_dims(&self) -> [usize; 4] {
+        [self.batch.sequences(), self.heads.query, self.queries, self.heads.value_dim()]
+    }
+
     pub(crate) fn sparse(&self) -> Option<SparseValues> {
         self.sparse_values.then(SparseValues::default)
     }
 
     pub(crate) fn scale(&self) -> f32 {
-        1.0 / (self.heads.dim as f32).sqrt()
+        1.0 / (self.heads.query_dim() as f32).sqrt()
     }
 
     /// The attention that a plan is chosen for. In a mixed step that is the chunk's.

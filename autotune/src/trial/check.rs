@@ -48,12 +48,12 @@ impl Expected {
     ) -> Result<Self, TrialError> {
         let workload = cell.workload();
         let lengths: Vec<usize> = cell.lengths_after().collect();
-        let oracle = Oracle::new(cell.format, HeadShape::new(1, cell.heads.dim));
+        let oracle = Oracle::new(cell.format, HeadShape { kv_heads: 1, ..cell.layout()?.shape() });
         let pages: Vec<u32> = (0..cell.layout()?.pages_for(workload.context) as u32).collect();
         let mut rows = Vec::new();
         for [sequence, kv_head] in checked_streams(cell) {
             let original = move |side, position| {
-                source.token(source.start(side, sequence, kv_head) + position)
+                source.token(side, source.start(side, sequence, kv_head) + position)
             };
             let stream = stream(sequence, kv_head)?;
             let stored = oracle.read_head(
@@ -72,7 +72,12 @@ impl Expected {
             for row in [0, shape.rows() - 1] {
                 let (head, token) = (kv_head * shape.group + row % shape.group, row / shape.group);
                 let query = source.queries.vector(sequence, head, token);
-                let output = stored.attend(query, shape.visible(token, lengths[sequence]), scale);
+                let output = if cell.work == Work::Tree {
+                    let before = lengths[sequence] - cell.queries;
+                    stored.attend_draft(query, cell.layout()?, before, &cell.mask(), token, scale)
+                } else {
+                    stored.attend(query, shape.visible(token, lengths[sequence]), scale)
+                };
                 rows.push(Row { sequence, head, token, output });
             }
         }

@@ -26,8 +26,7 @@ impl Memory {
 }
 
 struct Tokens {
-    sides: [Vec<f32>; 2],
-    dims: [usize; 4],
+    sides: [View<Vec<f32>>; 2],
 }
 
 impl Tokens {
@@ -38,16 +37,17 @@ impl Tokens {
             };
             let starts = (0..cell.batch.sequences() * cell.heads.kv).map(start);
             let tokens = starts.flat_map(|start| start + positions.start..start + positions.end);
-            tokens.flat_map(|token| source.token(token)).copied().collect()
+            let dim = source.channels[side as usize].len();
+            View::new(
+                tokens.flat_map(|token| source.token(side, token)).copied().collect(),
+                [cell.batch.sequences(), cell.heads.kv, positions.len(), dim],
+            )
         };
-        Self {
-            sides: Side::BOTH.map(side),
-            dims: [cell.batch.sequences(), cell.heads.kv, positions.len(), cell.heads.dim],
-        }
+        Self { sides: Side::BOTH.map(side) }
     }
 
     fn tensors(&self) -> Tensors<'_, f32> {
-        let chunk = Some(self.sides.each_ref().map(|data| View::new(&data[..], self.dims)));
+        let chunk = Some(self.sides.each_ref().map(|side| View::new(&side.data[..], side.dims)));
         Tensors { queries: None, chunk, output: None, log_sum_exp: None }
     }
 }
@@ -72,7 +72,7 @@ impl CpuFixture {
         require!(!cell.batch.is_ragged(), "the CPU has no ragged benchmark");
         let values = sequences
             * (workload.context * layout.shape().values_per_token()
-                + cell.queries * cell.heads.query * cell.heads.dim);
+                + cell.queries * cell.heads.query * cell.heads.query_dim());
         require!(values <= MAX_VALUES, "its {values} values are more than the CPU's {MAX_VALUES}");
         let table = PageTable::interleaved(sequences, layout.pages_for(workload.context))
             .map_err(InvalidInput::because)?
@@ -114,7 +114,7 @@ impl CpuFixture {
                     exact: memory.exact[exact_row(&self.layout, sequence, head)].to_vec(),
                 })
             })?;
-        let dims = self.source.queries.dims();
+        let dims = self.cell.output_dims();
         output
             .map(|output| expected.compare(&HostTensor::new(dims, output), Tolerance::Single))
             .transpose()
@@ -135,11 +135,11 @@ impl CpuFixture {
 
     fn call(&self, memory: &mut Memory) -> Option<Vec<f32>> {
         let (queries, attends) = (&self.source.queries, self.cell.work != Work::Store);
-        let (dims, mut output) =
-            (queries.dims(), attends.then(|| vec![f32::NAN; queries.data().len()]));
+        let dims = self.cell.output_dims();
+        let mut output = attends.then(|| vec![f32::NAN; dims.iter().product()]);
         let mut tensors = self.appended.tensors();
         tensors.chunk = tensors.chunk.filter(|_| self.cell.appended() > 0);
-        tensors.queries = attends.then_some(View::new(queries.data(), dims));
+        tensors.queries = attends.then_some(View::new(queries.data(), queries.dims()));
         tensors.output = output.as_deref_mut().map(|data| View::new(data, dims));
         let softmax =
             Softmax { sparse_values: self.cell.sparse(), ..Softmax::new(self.cell.scale()) };

@@ -49,21 +49,27 @@ impl GpuFixture {
         let precision = kernels.capabilities().usual_precision();
         let rounds = match cell.work {
             _ if kernels.capabilities().is_software => Rounds { copies: 1, calls: 1 },
-            Work::Decode | Work::Step => Rounds::new(cell.bytes(precision)?, Rounds::AMORTIZING),
+            Work::Decode | Work::Step | Work::Tree => {
+                Rounds::new(cell.bytes(precision)?, Rounds::AMORTIZING)
+            }
             Work::Store | Work::Prefill | Work::Mixed | Work::Prompt => {
                 Rounds::new(cell.bytes(precision)?, 1)
             }
         };
         let (sequences, pages) = (cell.batch.sequences(), layout.pages_for(context));
         let bytes = kernels.cache_bytes(sequences * pages, sequences, precision)?;
-        let query_dims = [sequences, cell.heads.query, cell.queries, cell.heads.dim];
+        let query_dims = [sequences, cell.heads.query, cell.queries, cell.heads.query_dim()];
         kernels.check_tensor("the queries", query_dims, precision)?;
         let table =
             PageTable::interleaved(sequences, pages).map_err(InvalidInput::because)?.shuffled(1);
 
         let source = Source::new(cell, precision)?;
         let count = source.start(Side::Values, sequences - 1, cell.heads.kv - 1) + context;
-        kernels.check_tensor("the keys and values", [1, 1, count, cell.heads.dim], precision)?;
+        kernels.check_tensor(
+            "the keys and values",
+            [1, 1, count, cell.heads.query_dim()],
+            precision,
+        )?;
         let tokens = client.create(Bytes::from_bytes_vec(source.unrolled(count, precision)));
         let queries = upload(client, &source.queries, precision)?;
         let cache = |_| {
@@ -239,15 +245,15 @@ impl GpuFixture {
         let (heads, source) = (self.cell.heads, &self.source);
         let side = |side| {
             let first = source.start(side, sequences.start, 0) + positions.start;
+            let (dim, channels) = (heads.query_dim(), &source.channels[side as usize]);
             let handle = self
                 .tokens
                 .clone()
-                .offset_start((first * heads.dim * self.precision.bytes()) as u64);
-            let strides =
-                [source.sequence_stride * heads.dim, source.head_stride * heads.dim, heads.dim, 1];
+                .offset_start(((first * dim + channels.start) * self.precision.bytes()) as u64);
+            let strides = [source.sequence_stride * dim, source.head_stride * dim, dim, 1];
             DeviceTensor::new(
                 handle,
-                [sequences.len(), heads.kv, positions.len(), heads.dim],
+                [sequences.len(), heads.kv, positions.len(), channels.len()],
                 strides,
                 self.precision,
             )
@@ -279,7 +285,7 @@ impl GpuFixture {
         let (context, operation) = (self.cell.workload().context, self.cell.operation());
         let attend = |_| {
             let output =
-                self.kernels.allocate("the output", self.queries.dims(), self.precision)?;
+                self.kernels.allocate("the output", self.cell.output_dims(), self.precision)?;
             let mut attention = Attention::new(self.queries.clone(), output, scale);
             attention.sparse_values = self.cell.sparse();
             Ok::<_, KernelError>(attention)
@@ -293,7 +299,7 @@ impl GpuFixture {
                 ..chunk
             })
         };
-        let chunk = operation.appends().then(chunk).transpose()?;
+        let chunk = operation.has_chunk().then(chunk).transpose()?;
         self.kernels.run(
             &self.steps[&plan],
             &self.caches[copy],

@@ -1,6 +1,7 @@
 //! A cell's queries, keys and values.
 
 use super::{Cell, Data, InvalidInput, require};
+use std::ops::Range;
 use std::path::Path;
 use turboquant_core::{Precision, Side};
 use turboquant_verify::{HostTensor, tensor_file};
@@ -21,6 +22,8 @@ pub(crate) struct Source {
     pub sequence_stride: usize,
     pub head_stride: usize,
     side_stride: usize,
+    /// Those of a token that a key has, and a value. With a latent they are apart.
+    pub channels: [Range<usize>; 2],
 }
 
 impl Source {
@@ -38,8 +41,9 @@ impl Source {
 
     fn random(cell: &Cell) -> Self {
         let (heads, sequences) = (cell.heads, cell.batch.sequences());
-        let mut ring = HostTensor::normal([1, 1, PERIODS * PERIOD, heads.dim], 1);
-        let mut queries = HostTensor::normal([sequences, heads.query, cell.queries, heads.dim], 2);
+        let mut ring = HostTensor::normal([1, 1, PERIODS * PERIOD, heads.query_dim()], 1);
+        let mut queries =
+            HostTensor::normal([sequences, heads.query, cell.queries, heads.query_dim()], 2);
         if cell.data == Data::Peaked {
             let key = |token: usize| if token.is_multiple_of(PERIOD) { PEAK } else { 0.0 };
             ring = ring
@@ -56,6 +60,7 @@ impl Source {
             sequence_stride,
             head_stride,
             side_stride: sequences * sequence_stride,
+            channels: [heads.latent..heads.query_dim(), 0..heads.value_dim()],
         }
     }
 
@@ -67,7 +72,8 @@ impl Source {
         let ([_, query_heads, query_tokens, query_dim], length) = (queries.dims(), keys.dims()[2]);
         require!(
             [keys.dims(), values.dims()] == [[1, heads.kv, length, heads.dim]; 2]
-                && [query_heads, query_dim] == [heads.query, heads.dim],
+                && [query_heads, query_dim] == [heads.query, heads.dim]
+                && heads.latent == 0,
             "{}: expected heads {heads}, got q {:?}, k {:?} and v {:?}",
             path.display(),
             queries.dims(),
@@ -95,6 +101,7 @@ impl Source {
             sequence_stride: 0,
             head_stride: length,
             side_stride: heads.kv * length,
+            channels: [0..heads.dim, 0..heads.dim],
         })
     }
 
@@ -103,8 +110,8 @@ impl Source {
         side as usize * self.side_stride + sequence * self.sequence_stride + head * self.head_stride
     }
 
-    pub fn token(&self, index: usize) -> &[f32] {
-        self.ring.vector(0, 0, index % self.ring.dims()[2])
+    pub fn token(&self, side: Side, index: usize) -> &[f32] {
+        &self.ring.vector(0, 0, index % self.ring.dims()[2])[self.channels[side as usize].clone()]
     }
 
     /// The bytes of the first `tokens`.

@@ -79,6 +79,13 @@ impl Tuning {
         heads: Heads,
         device: &Capabilities,
     ) -> Result<Vec<Key>, InvalidInput> {
+        if let Some((old, _)) = format.ageing() {
+            return Ok([
+                self.keys(old, heads, device)?,
+                self.keys(format.recent(), heads, device)?,
+            ]
+            .concat());
+        }
         heads.layout(format)?;
         for (name, sizes) in
             [("batch", &self.batches), ("context", &self.contexts), ("query count", &self.queries)]

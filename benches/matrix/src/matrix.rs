@@ -177,8 +177,13 @@ impl Entry {
             "a ragged batch has no peers"
         );
         anyhow::ensure!(
-            self.peers.is_empty() || cell.work != Work::Mixed,
-            "a mixed step has no peers"
+            self.peers.is_empty() || !matches!(cell.work, Work::Mixed | Work::Tree),
+            "a {} step has no peers",
+            cell.work
+        );
+        anyhow::ensure!(
+            cell.heads.latent == 0 || (self.peers.is_empty() && self.model.is_none()),
+            "a latent has no peers and no model"
         );
         anyhow::ensure!(
             is_plain_decode || (self.model.is_none() && !self.peers.contains(&Library::Burn)),

@@ -15,7 +15,7 @@ struct Arguments {
     /// wgpu, cuda or hip, with an optional :N
     #[arg(long, default_value = "cuda")]
     device: String,
-    /// decode, step, store, prefill, prompt or mixed
+    /// decode, step, tree, store, prefill, prompt or mixed
     #[arg(long, default_value = "decode")]
     work: Work,
     /// The context of each sequence
@@ -34,7 +34,7 @@ struct Arguments {
     /// Skip values whose weights are under 1e-6
     #[arg(long)]
     sparse_values: bool,
-    /// portable, register-mma, staged-mma or warpgroup-mma
+    /// portable, register-mma, latent-mma, staged-mma or warpgroup-mma
     #[arg(long, value_parser = text::variant::<Routine>)]
     routine: Option<Routine>,
     #[arg(long, value_delimiter = ',')]

@@ -3,7 +3,7 @@ use crate::{Error, QuantizedKv};
 use burn::tensor::Device;
 use std::path::Path;
 use std::sync::Arc;
-use turboquant_core::{Format, HeadShape, Layout, SparseValues};
+use turboquant_core::{Codec, Format, HeadShape, Layout, SparseValues, Variant};
 use turboquant_runtime::Softmax;
 
 /// The settings of a [`QuantizedKv`].
@@ -27,6 +27,8 @@ pub struct QuantizedKvConfig {
     mode: Mode,
     scale: Option<f32>,
     sliding_window: Option<usize>,
+    variant: Variant,
+    source: Option<usize>,
     soft_cap: Option<f32>,
     sink_logits: Option<Arc<[f32]>>,
     budget: Option<Budget>,
@@ -43,12 +45,25 @@ impl QuantizedKvConfig {
             mode: Mode::default(),
             scale: None,
             sliding_window: None,
+            variant: Variant::default(),
+            source: None,
             soft_cap: None,
             sink_logits: None,
             budget: None,
             sparse_values: None,
             profile: None,
         }
+    }
+
+    /// A `k8v4` cache for a layer of latent attention (MLA), in its absorbed form. It has one head, and stores the latent once.
+    ///
+    /// The *values* are the latent, of 128, 256 or 512 channels, and the *keys* its RoPE part. A query has `latent_dim`
+    /// channels that meet the first, and then `rope_dim` that meet the second. The format's two widths are theirs. Give
+    /// [`with_scale`](Self::with_scale) the model's own, which is that of its expanded heads.
+    pub fn latent(latent_dim: usize, rope_dim: usize) -> Self {
+        let format = Format::new(Codec::Int8, Format::default().values()).expect("it is k8v4");
+        let variant = Variant { is_latent: true, ..Variant::default() };
+        Self { format, variant, ..Self::new(1, rope_dim).with_value_dim(latent_dim) }
     }
 
     /// Another format.
@@ -74,6 +89,18 @@ impl QuantizedKvConfig {
     /// Each query sees only the last `tokens`, its own among them. Pages behind that are used again.
     pub fn with_sliding_window(self, tokens: usize) -> Self {
         Self { sliding_window: Some(tokens), ..self }
+    }
+
+    /// Each query sees only the tokens of its own chunk, as in Llama 4: chunks start at the multiples of `tokens`. Pages behind
+    /// that are used again.
+    pub fn with_chunked_attention(self, tokens: usize) -> Self {
+        Self { variant: Variant { chunk: Some(tokens), ..self.variant }, ..self }
+    }
+
+    /// In a pool, makes it a layer that stores nothing, and reads the cache of an earlier `layer`. It must have that one's
+    /// format, heads and window. Outside a pool, call [`attend_causal`](QuantizedKv::attend_causal) on that layer's cache.
+    pub fn with_cache_of(self, layer: usize) -> Self {
+        Self { source: Some(layer), ..self }
     }
 
     /// Each scaled logit `x` becomes `cap × tanh(x / cap)`.
@@ -119,9 +146,23 @@ impl QuantizedKvConfig {
     }
 
     pub(crate) fn settings(&self) -> Result<Settings, Error> {
-        let layout =
-            Layout::new(self.format, self.shape)?.with_sliding_window(self.sliding_window)?;
-        let scale = self.scale.unwrap_or(1.0 / (self.shape.key_dim as f32).sqrt());
+        let tiers = Layout::tiers(self.format, self.shape, self.sliding_window, self.variant)?;
+        let (layout, old) = (tiers[0], tiers.get(1).copied());
+        let is_pre_dequant = self.mode == Mode::PreDequant;
+        let conflicts = [
+            (is_pre_dequant && old.is_some(), "pre-dequant mode", "an ageing format"),
+            (is_pre_dequant && self.variant.is_latent, "pre-dequant mode", "a latent"),
+            (
+                is_pre_dequant && self.variant.chunk.is_some(),
+                "pre-dequant mode",
+                "chunked attention",
+            ),
+            (self.sparse_values.is_some() && self.variant.is_latent, "sparse values", "a latent"),
+        ];
+        if let Some((_, what, with)) = conflicts.into_iter().find(|&(holds, ..)| holds) {
+            return Err(Error::Conflict { what, with });
+        }
+        let scale = self.scale.unwrap_or(1.0 / (layout.query_dim() as f32).sqrt());
         if !scale.is_finite() {
             return Err(Error::Scale { given: scale });
         }
@@ -136,7 +177,10 @@ impl QuantizedKvConfig {
             return Err(Error::SinkLogits);
         }
         Ok(Settings {
+            format: self.format,
             layout,
+            old,
+            source: self.source,
             mode,
             softmax: Softmax { scale, soft_cap, sink_logits, sparse_values },
             budget,

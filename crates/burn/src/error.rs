@@ -1,6 +1,6 @@
 use burn::tensor::DType;
 use std::fmt;
-use turboquant_core::{PoolError, SessionError, ShapeError};
+use turboquant_core::{MaskError, PoolError, SessionError, ShapeError};
 
 /// Why a call was refused. The cache is then as it was before the call.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -19,6 +19,21 @@ pub enum Error {
     /// There are no sink logits in the list, or one is not finite.
     #[error("expected a finite sink logit for each query head")]
     SinkLogits,
+    /// Some spans or a tree are out of order or out of range.
+    #[error(transparent)]
+    Mask(#[from] MaskError),
+    /// Two settings, or a setting and a call, do not go together.
+    #[error("{what} cannot go with {with}")]
+    Conflict { what: &'static str, with: &'static str },
+    /// A path of drafts cannot be kept.
+    #[error("cannot keep the drafts: {reason}")]
+    Drafts { reason: &'static str },
+    /// A layer cannot read another's cache.
+    #[error("cannot share the cache: {reason}")]
+    Shared { reason: &'static str },
+    /// Spans were `given` for another number of sequences than the `expected`.
+    #[error("expected a list of spans for each of the {expected} sequences, got {given}")]
+    Spans { expected: usize, given: usize },
     /// A pool is full, or does not have what was named.
     #[error(transparent)]
     Pool(#[from] PoolError),
@@ -49,9 +64,9 @@ pub enum Error {
     /// Two parts of a softmax have the shapes `first` and `other`.
     #[error("expected partial results of one shape, got {first:?} and {other:?}")]
     Partials { first: [usize; 4], other: [usize; 4] },
-    /// A cache with a sliding window was asked for a part of a softmax over several caches.
+    /// A cache with a sliding window or chunks was asked for a part of a softmax over several caches.
     #[error(
-        "a sliding window cannot be split by tokens among caches: keep the layer in one, or split it by heads"
+        "a sliding window or a chunk cannot be split by tokens among caches: keep the layer in one, or split it by heads"
     )]
     PartialWindow,
     /// The driver reported a fault. The cache may be lost.

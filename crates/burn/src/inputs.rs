@@ -3,7 +3,7 @@
 
 use crate::{Axis, Error, Operand};
 use burn::tensor::{DType, Device, Tensor};
-use turboquant_core::{HeadShape, Precision};
+use turboquant_core::{HeadShape, Layout, Precision};
 
 pub(crate) fn precision_of(dtype: DType) -> Option<Precision> {
     match dtype {
@@ -37,7 +37,7 @@ impl Batch {
 /// What a call's tensors must be like.
 pub(crate) struct Expected<'a> {
     pub device: &'a Device,
-    pub shape: HeadShape,
+    pub layout: Layout,
     pub batch: Batch,
 }
 
@@ -56,7 +56,7 @@ impl Expected<'_> {
         values: &Tensor<D>,
         tokens: usize,
     ) -> Result<(), Error> {
-        let HeadShape { kv_heads, key_dim, value_dim } = self.shape;
+        let HeadShape { kv_heads, key_dim, value_dim } = self.layout.shape();
         self.tensor(Operand::Keys, keys, [kv_heads, tokens, key_dim])?;
         self.tensor(Operand::Values, values, [kv_heads, tokens, value_dim])
     }
@@ -67,8 +67,8 @@ impl Expected<'_> {
         queries: &Tensor<D>,
         tokens: usize,
     ) -> Result<usize, Error> {
-        let (query_heads, kv_heads) = (batched(&queries.dims())[1], self.shape.kv_heads);
-        self.tensor(Operand::Queries, queries, [query_heads, tokens, self.shape.key_dim])?;
+        let (query_heads, kv_heads) = (batched(&queries.dims())[1], self.layout.kv_heads());
+        self.tensor(Operand::Queries, queries, [query_heads, tokens, self.layout.query_dim()])?;
         if !query_heads.is_multiple_of(kv_heads) {
             return Err(Error::HeadGroups { query_heads, kv_heads });
         }

@@ -48,6 +48,7 @@ pub mod remote;
 mod routine;
 mod settings;
 mod tensors;
+mod tiers;
 #[cfg(feature = "cube")]
 pub mod tune;
 
@@ -63,7 +64,7 @@ pub use pool::{KvPool, KvPoolConfig, Step, StepGraphs, Usage};
 pub use routine::Routine;
 pub use settings::Mode;
 pub use turboquant_core::{
-    Codec, Format, FormatBuilder, FormatError, ModelFormat, PairWidth, PlanSource, PoolError,
-    Preset, Resumed, RotationKind, ScalarWidth, SequenceId, Session, SessionError, ShapeError,
-    Side, SparseValues, ThresholdError,
+    Codec, Format, FormatBuilder, FormatError, MAX_DRAFTS, MaskError, ModelFormat, PairWidth,
+    PlanSource, PoolError, Preset, Resumed, RotationKind, ScalarWidth, SequenceId, Session,
+    SessionError, ShapeError, Side, SparseValues, ThresholdError,
 };

@@ -17,9 +17,8 @@ pub struct Memory {
 
 impl Memory {
     pub(crate) fn of(layout: Layout, batch: Batch, length: usize, allocated_bytes: usize) -> Self {
-        let values = batch.sequences
-            * (length - layout.first_seen(length))
-            * layout.shape().values_per_token();
+        let values =
+            batch.sequences * layout.seen(length).len() * layout.shape().values_per_token();
         let used_bytes = batch.sequences * layout.used_bytes(length, batch.precision);
         Self { used_bytes, allocated_bytes, dense_bytes: values * batch.precision.bytes(), values }
     }

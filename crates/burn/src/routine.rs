@@ -18,6 +18,8 @@ pub enum Routine {
     StagedMma,
     /// The staged routine on Hopper's `wgmma`.
     WarpgroupMma,
+    /// Tensor cores over a latent, on the same GPUs as the register routine.
+    LatentMma,
     /// burn's own operations, over a dense copy: see [`Mode::PreDequant`](crate::Mode::PreDequant).
     PreDequant,
     /// Whichever a remote worker chooses.
@@ -33,6 +35,7 @@ impl fmt::Display for Routine {
             Self::RegisterMma => "register-mma",
             Self::StagedMma => "staged-mma",
             Self::WarpgroupMma => "warpgroup-mma",
+            Self::LatentMma => "latent-mma",
             Self::PreDequant => "pre-dequant",
             Self::Remote => "remote",
         })
@@ -54,6 +57,7 @@ impl From<turboquant_kernels::Routine> for Routine {
             turboquant_kernels::Routine::RegisterMma => Self::RegisterMma,
             turboquant_kernels::Routine::StagedMma => Self::StagedMma,
             turboquant_kernels::Routine::WarpgroupMma => Self::WarpgroupMma,
+            turboquant_kernels::Routine::LatentMma => Self::LatentMma,
             _ => Self::Portable,
         }
     }

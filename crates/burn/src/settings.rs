@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use turboquant_core::Layout;
+use turboquant_core::{Format, Layout};
 use turboquant_runtime::Softmax;
 
 /// How attention gets at the codes.
@@ -21,11 +21,25 @@ pub enum Mode {
 /// A config that has been checked.
 #[derive(Clone)]
 pub(crate) struct Settings {
+    pub format: Format,
+    /// With ageing, that of the recent tier.
     pub layout: Layout,
+    pub old: Option<Layout>,
+    /// The layer of a pool whose cache it reads.
+    pub source: Option<usize>,
     pub mode: Mode,
     pub softmax: Softmax,
     pub budget: Option<Budget>,
     pub profile: Option<Arc<Path>>,
+}
+
+impl Settings {
+    /// Those of its one cache, or of its recent and its old tier. A learned sink counts once.
+    pub fn tiers(&self) -> Vec<Self> {
+        let softmax = Softmax { sink_logits: None, ..self.softmax.clone() };
+        let old = self.old.map(|layout| Self { layout, softmax, ..self.clone() });
+        [self.clone()].into_iter().chain(old).collect()
+    }
 }
 
 /// A fixed size, which the first append allocates in full.

@@ -7,7 +7,7 @@ use burn::backend::Dispatch;
 use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Device, Int, StreamId, Tensor, TensorData};
 use std::sync::{Mutex, MutexGuard};
-use turboquant_core::{Layout, Side};
+use turboquant_core::{Layout, NO_LOGIT, Side};
 
 /// All are flat, so that no backend pads their rows.
 pub(crate) struct Tensors {
@@ -85,7 +85,7 @@ impl Guarded {
         });
     }
 
-    /// Runs a step that has queries, and writes its tokens of `output`. The keys and values are read only if it appends.
+    /// Runs a step that has queries, and writes its tokens of `output`. The keys and values are read only if it has a chunk.
     pub fn attend<const D: usize>(
         &self,
         call: Call,
@@ -99,13 +99,23 @@ impl Guarded {
         )
     }
 
-    /// The same, with the log-sum-exp as a second output.
-    pub fn partial(
+    /// The same into a new output, which the log-sum-exp follows.
+    pub fn partial<const D: usize>(
         &self,
         call: Call,
-        inputs: [Tensor<4>; 3],
-        outputs: [Tensor<4>; 2],
-    ) -> [Tensor<4>; 2] {
+        inputs: [Tensor<D>; 3],
+        has_padding: bool,
+    ) -> [Tensor<D>; 2] {
+        let outputs = partial_for(&inputs[0], call.layer.layout(), has_padding);
+        self.partial_into(call, inputs, outputs)
+    }
+
+    pub fn partial_into<const D: usize>(
+        &self,
+        call: Call,
+        inputs: [Tensor<D>; 3],
+        outputs: [Tensor<D>; 2],
+    ) -> [Tensor<D>; 2] {
         let ([queries, keys, values], [output, sums]) =
             (inputs.map(Tensor::into_dispatch), outputs.map(Tensor::into_dispatch));
         let outputs = self.run(|buffers| {
@@ -168,6 +178,22 @@ pub(crate) fn output_for<const D: usize>(
     let (mut dims, options) = (queries.dims(), (&queries.device(), queries.dtype()));
     dims[D - 1] = layout.values().dim;
     if has_padding { Tensor::zeros(dims, options) } else { Tensor::empty(dims, options) }
+}
+
+/// The same, and one for their log-sum-exp.
+pub(crate) fn partial_for<const D: usize>(
+    queries: &Tensor<D>,
+    layout: Layout,
+    has_padding: bool,
+) -> [Tensor<D>; 2] {
+    let (mut dims, options) = (queries.dims(), (&queries.device(), DType::F32));
+    dims[D - 1] = 1;
+    let sums = if has_padding {
+        Tensor::full(dims, NO_LOGIT, options)
+    } else {
+        Tensor::empty(dims, options)
+    };
+    [output_for(queries, layout, has_padding), sums]
 }
 
 fn zeros(count: usize, dtype: DType, device: &Device) -> Tensor<1> {

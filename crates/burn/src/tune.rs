@@ -45,14 +45,12 @@ impl QuantizedKvConfig {
                 return Err(failed("a remote device is tuned on its own machine"));
             }
         };
-        let shape = settings.layout.shape();
-        if shape.key_dim != shape.value_dim {
+        let heads = Heads { query: query_heads, ..Heads::of(settings.layout, 1) };
+        if heads.value_dim() != settings.layout.values().dim {
             return Err(failed("keys and values of different widths have only the heuristic"));
         }
-        let heads = Heads { query: query_heads, kv: shape.kv_heads, dim: shape.key_dim };
-        let keys = tuning
-            .keys(settings.layout.format(), heads, gpu.kernels.capabilities())
-            .map_err(failed)?;
+        let keys =
+            tuning.keys(settings.format, heads, gpu.kernels.capabilities()).map_err(failed)?;
         let mut tuning = tuning.clone();
         tuning.out = tuning.out.or(settings.profile.map(|path| path.to_path_buf()));
 

@@ -8,6 +8,9 @@ use serde::Serialize;
 use std::collections::BTreeMap;
 use turboquant_llama::Checkpoint;
 
+/// A latent takes no published format.
+const LATENT_FORMATS: [&str; 5] = ["k8v8", "k8v4", "k4v4", "k8v3", "k4v2.5"];
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// A model's id on the Hugging Face Hub, or its folder; only its config.json is read
@@ -36,17 +39,22 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     let shape = Checkpoint::open_cache_shape(&arguments.model)?;
     let mut kinds = BTreeMap::<_, usize>::new();
     for layer in &shape.layers {
-        *kinds.entry((layer.window, layer.kv_heads, layer.head_dim)).or_default() += 1;
+        *kinds
+            .entry((layer.window, layer.kv_heads, layer.head_dim, layer.latent_dim))
+            .or_default() += 1;
     }
-    for ((window, kv_heads, dim), count) in kinds {
+    for ((window, kv_heads, dim, latent), count) in kinds {
         let window = window.map_or(String::new(), |tokens| format!(", with a window of {tokens}"));
-        note(format_args!(
-            "{}: {count} layers of {kv_heads} KV heads of dim {dim}{window}",
-            arguments.model
-        ));
+        let heads = match latent {
+            Some(latent) => format!("a latent of {latent} + {dim} channels"),
+            None => format!("{kv_heads} KV heads of dim {dim}"),
+        };
+        note(format_args!("{}: {count} layers of {heads}{window}", arguments.model));
     }
     let mut formats = arguments.format;
-    if formats.is_empty() {
+    if formats.is_empty() && shape.layers.iter().any(|layer| layer.latent_dim.is_some()) {
+        formats = LATENT_FORMATS.map(str::parse).into_iter().collect::<Result<_, _>>()?;
+    } else if formats.is_empty() {
         formats.extend(Preset::all().iter().map(|preset| preset.format().into()));
     }
     let bytes = arguments.memory / arguments.sequences as usize;

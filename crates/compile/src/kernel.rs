@@ -120,11 +120,15 @@ pub fn kernels(
             .map(|bytes| device.client.empty(bytes));
         let cache = CacheBuffers { pages, exact, precision };
         let tensor =
-            |count| kernels.allocate("a tensor", [sequences, count, tokens, heads.dim], precision);
-        let attention = Attention::new(tensor(heads.query)?, tensor(heads.query)?, 1.0);
+            |count, dim| kernels.allocate("a tensor", [sequences, count, tokens, dim], precision);
+        let attention = Attention::new(
+            tensor(heads.query, heads.query_dim())?,
+            tensor(heads.query, heads.value_dim())?,
+            1.0,
+        );
         let chunk = Chunk {
-            keys: tensor(heads.kv)?,
-            values: tensor(heads.kv)?,
+            keys: tensor(heads.kv, heads.dim)?,
+            values: tensor(heads.kv, heads.value_dim())?,
             queries: Some(attention.queries.clone()),
         };
         let shape = QueryShape { group: heads.query / heads.kv, tokens, masking: Masking::Causal };

@@ -10,6 +10,7 @@ mod element;
 mod format;
 pub mod index;
 mod layout;
+mod mask;
 mod matrix;
 mod memory;
 mod pages;
@@ -27,6 +28,7 @@ pub use format::{
     ScalarWidth,
 };
 pub use layout::{MAX_TOKENS, ShapeError};
+pub use mask::{MAX_DRAFTS, MaskError};
 pub use plan_source::PlanSource;
 pub use pool::{PoolError, Resumed, SequenceId};
 pub use session::{Session, SessionError};
@@ -47,7 +49,8 @@ pub mod protection;
 #[doc(hidden)]
 pub use {
     element::Element,
-    layout::{Field, HeadShape, Layout, SideLayout},
+    layout::{Field, HeadShape, Layout, Seen, SideLayout, Tier, Variant},
+    mask::{Mask, Sight},
     matrix::Matrix,
     memory::can_allocate,
     pages::{PageError, PageTable},

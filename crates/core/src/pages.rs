@@ -1,6 +1,6 @@
 //! The pages of sequences that each own as many.
 
-use crate::{SplitMix64, StepSequence};
+use crate::{Mask, SplitMix64, StepSequence};
 use std::ops::Range;
 
 /// Page ids, `[sequences, pages_per_sequence]`. Under a sliding window a row is a ring: page `n` of a sequence is
@@ -61,7 +61,13 @@ impl PageTable {
 
     /// One of its sequences in a step. Its slot is its number.
     pub fn in_step(&self, sequence: usize, length: usize, tokens: Range<usize>) -> StepSequence {
-        StepSequence { slot: sequence as u32, pages: self.row(sequence).to_vec(), length, tokens }
+        StepSequence {
+            slot: sequence as u32,
+            pages: self.row(sequence).to_vec(),
+            length,
+            tokens,
+            mask: Mask::Causal,
+        }
     }
 
     /// The same pages in random order, as in a pool that has served for a while.

@@ -1,6 +1,6 @@
 //! The sequences and queries of one step.
 
-use crate::Precision;
+use crate::{Format, MAX_DRAFTS, Mask, Precision};
 use std::ops::Range;
 
 /// The log-sum-exp of a query that sees nothing. It is finite, so that two can be subtracted.
@@ -20,6 +20,8 @@ pub struct StepSequence {
     pub length: usize,
     /// Its tokens in the tensors. With none it takes no part.
     pub tokens: Range<usize>,
+    /// Which of those each of them sees, if the step has their keys and values.
+    pub mask: Mask,
 }
 
 /// What a step does with its tokens.
@@ -29,6 +31,16 @@ pub enum Operation {
     Append,
     /// Stores them, and attends causally with `group` query heads for each KV head.
     Forward {
+        /// Query heads per KV head.
+        group: usize,
+    },
+    /// Attends as that does, but leaves the sequences as they are. Only the rows of their pages past their ends change.
+    Draft {
+        /// Query heads per KV head.
+        group: usize,
+    },
+    /// Attends as that does, where they are the sequences' last tokens already.
+    Reread {
         /// Query heads per KV head.
         group: usize,
     },
@@ -44,14 +56,31 @@ pub enum Operation {
 impl Operation {
     /// Whether the sequences grow.
     pub const fn appends(self) -> bool {
+        matches!(self, Self::Append | Self::Forward { .. })
+    }
+
+    /// Whether its tokens follow those that the sequences have.
+    pub const fn has_new_tokens(self) -> bool {
+        self.appends() || matches!(self, Self::Draft { .. })
+    }
+
+    /// Whether it takes keys and values.
+    pub const fn has_chunk(self) -> bool {
         !matches!(self, Self::Attend { .. })
+    }
+
+    /// The most tokens of a sequence that are not a prompt's chunk. A graph can hold such a step.
+    pub const fn short_tokens(self) -> usize {
+        if matches!(self, Self::Draft { .. }) { MAX_DRAFTS } else { Format::SPARE_TOKENS }
     }
 
     /// The queries of a sequence that has so many `tokens` in the step, if there are any.
     pub const fn queries(self, tokens: usize) -> Option<QueryShape> {
         match self {
             Self::Append => None,
-            Self::Forward { group } => Some(QueryShape { group, tokens, masking: Masking::Causal }),
+            Self::Forward { group } | Self::Draft { group } | Self::Reread { group } => {
+                Some(QueryShape { group, tokens, masking: Masking::Causal })
+            }
             Self::Attend { group, masking } => Some(QueryShape { group, tokens, masking }),
         }
     }

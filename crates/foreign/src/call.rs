@@ -2,7 +2,9 @@
 
 use crate::Error;
 use std::fmt;
-use turboquant_core::{Layout, MAX_TOKENS, Masking, Operation, PageTable, Precision, Side};
+use turboquant_core::{
+    Layout, MAX_TOKENS, Mask, Masking, Operation, PageTable, Precision, Side, StepSequence,
+};
 use turboquant_runtime::Request;
 
 /// Planes of `[sequences, kv_heads]` words in a cache's counts: the lengths, and then zeros for the kernels to count on.
@@ -15,6 +17,8 @@ pub enum Action {
     Append,
     /// Stores them, and attends causally.
     Forward,
+    /// Attends as that does, where they are the last tokens already.
+    Reread,
     /// Attends with queries that see every token.
     Attend {
         /// Whether the last token takes the last of them for its own, since it was appended with none.
@@ -98,6 +102,8 @@ pub struct Call {
     pub starts: Vec<usize>,
     /// For each sequence, the length afterwards to plan for. Any gives the right result.
     pub contexts: Vec<usize>,
+    /// A sequence, a start and an end in the tensors, of each span of tokens that attend both ways. Each sequence's are in order.
+    pub spans: Vec<[usize; 3]>,
 }
 
 impl Call {
@@ -112,9 +118,18 @@ impl Call {
         let in_step = |(sequence, (&start, &context)): (usize, (&usize, &usize))| {
             let own = start.min(tokens)..tokens;
             let added = if operation.appends() { own.len() } else { 0 };
-            table.in_step(sequence, context.min(MAX_TOKENS).saturating_sub(added), own)
+            let spans = self.spans.iter().filter(|span| span[0] == sequence);
+            let spans: Vec<_> = spans
+                .map(|&[_, first, end]| {
+                    first.saturating_sub(own.start)..end.saturating_sub(own.start)
+                })
+                .collect();
+            let mask = Mask::spans(&spans, own.len())?;
+            let length = context.min(MAX_TOKENS).saturating_sub(added);
+            Ok(StepSequence { mask, ..table.in_step(sequence, length, own) })
         };
-        let sequences = self.starts.iter().zip(&self.contexts).enumerate().map(in_step).collect();
+        let sequences = self.starts.iter().zip(&self.contexts).enumerate().map(in_step);
+        let sequences = sequences.collect::<Result<_, Error>>()?;
         Ok(Request { sequences, operation, precision: self.precision })
     }
 
@@ -146,7 +161,7 @@ impl Call {
             _ => Ok(()),
         };
         let leader = match self.action {
-            Action::Append | Action::Forward => Role::Keys,
+            Action::Append | Action::Forward | Action::Reread => Role::Keys,
             Action::Attend { .. } => Role::Queries,
             Action::Dequantize(_) => Role::Output,
         };
@@ -167,12 +182,13 @@ impl Call {
             Action::Append => (Operation::Append, None),
             Action::Dequantize(side) => (Operation::Append, Some(layout.side(side).dim)),
             Action::Forward => (Operation::Forward { group }, Some(shape.value_dim)),
+            Action::Reread => (Operation::Reread { group }, Some(shape.value_dim)),
             Action::Attend { .. } => {
                 (Operation::Attend { group, masking: Masking::Full }, Some(shape.value_dim))
             }
         };
         if operation != Operation::Append || self.tensor(Role::Queries).is_some() {
-            of_heads(Role::Queries, heads, shape.key_dim)?;
+            of_heads(Role::Queries, heads, layout.query_dim())?;
         }
         output_dim.map(|dim| of_heads(Role::Output, heads, dim)).transpose()?;
         for (role, dims) in

@@ -27,4 +27,6 @@ pub enum Error {
     Compiler { kernel: &'static str, reason: String },
     #[error("{function} failed: {reason}")]
     Driver { function: &'static str, reason: String },
+    #[error(transparent)]
+    Mask(#[from] turboquant_core::MaskError),
 }

@@ -35,7 +35,9 @@ unsafe fn run_as<E: Element>(
         let (added, room) = (sequence.tokens.len(), sequence.pages.len() * layout.page_tokens());
         if appends && layout.held_tokens(sequence.length + added, added) > room {
             return Err(Error::Full);
-        } else if matches!(call.action, Action::Dequantize(_)) && added > sequence.length {
+        } else if matches!(call.action, Action::Dequantize(_) | Action::Reread)
+            && added > sequence.length
+        {
             return Err(Error::Memory);
         }
     }

@@ -37,7 +37,7 @@ pub use checkpoint::Checkpoint;
 pub use checkpoint::cache_shape::{CacheShape, LayerShape};
 pub use checkpoint::config::{LlamaConfig, ModelShape};
 pub use error::Error;
-pub use generate::{Generator, GraphGenerator};
+pub use generate::{Acceptance, Generator, GraphGenerator};
 pub use model::{Llama, Stepper};
 pub use sampling::Sampling;
 pub use tokenizer::{Message, TextStream, Tokenizer};

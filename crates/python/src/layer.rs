@@ -46,7 +46,7 @@ impl Layer {
             let (scale, soft_cap, threshold) = softmax;
             let sparse_values = threshold.map(SparseValues::new).transpose().map_err(invalid)?;
             let settings = Settings {
-                layout: layout.0,
+                layout: layout.tier,
                 softmax: Softmax { soft_cap, sparse_values, ..Softmax::new(scale) },
                 profile,
                 kernel_folder: dirs::cache_dir()
@@ -68,6 +68,7 @@ impl Layer {
         tensors: [Option<Bound<PyAny>>; 6],
         starts: Vec<usize>,
         contexts: Vec<usize>,
+        spans: Vec<usize>,
         stream: usize,
         allocate: Bound<PyAny>,
     ) -> PyResult<()> {
@@ -81,6 +82,7 @@ impl Layer {
                 tensors: [None; 6],
                 starts,
                 contexts,
+                spans: spans.as_chunks().0.to_vec(),
             };
             for (role, tensor) in ROLES.into_iter().zip(&tensors) {
                 call.tensors[role as usize] =
@@ -102,6 +104,7 @@ fn action_named(name: &str) -> PyResult<Action> {
     match name {
         "append" => Ok(Action::Append),
         "forward" => Ok(Action::Forward),
+        "reread" => Ok(Action::Reread),
         "attend" => Ok(Action::Attend { keeps_queries: false }),
         "attend and keep" => Ok(Action::Attend { keeps_queries: true }),
         "keys" => Ok(Action::Dequantize(Side::Keys)),

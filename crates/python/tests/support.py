@@ -26,6 +26,23 @@ FAMILIES = {
     "gemma3_text": dict(HYBRID, query_pre_attn_scalar=32),
     "gpt_oss": dict(HYBRID, num_local_experts=2, num_experts_per_tok=2),
     "gpt2": dict(SIZES, num_attention_heads=2, scale_attn_by_inverse_layer_idx=True),
+    "llama4_text": dict(
+        SIZES,
+        attention_chunk_size=40,
+        no_rope_layers=[1, 0],
+        moe_layers=[],
+        intermediate_size_mlp=64,
+    ),
+    "gemma4_text": dict(
+        HYBRID,
+        num_hidden_layers=4,
+        layer_types=2 * HYBRID["layer_types"],
+        num_kv_shared_layers=2,
+        global_head_dim=64,
+        vocab_size_per_layer_input=98,
+        hidden_size_per_layer_input=8,
+        initializer_range=0.02,
+    ),
     "lfm2": dict(SIZES, layer_types=["conv", "full_attention"]),
     "falcon_h1": dict(
         SIZES, mamba_d_ssm=32, mamba_n_heads=4, mamba_d_head=8, mamba_d_state=8, mamba_chunk_size=32
@@ -40,6 +57,9 @@ def model_of(family, attention="turboquant", device="cpu", seed=0, **changes):
     for name, parameter in model.named_parameters():
         if name.endswith("sinks"):
             parameter.data.normal_(3, 1)
+        # Gemma 4 has no softmax scale, but learns one here.
+        if family == "gemma4_text" and name.endswith("q_norm.weight"):
+            parameter.data /= 8
     return model.eval().requires_grad_(False).to(device)
 
 

@@ -16,12 +16,12 @@ def started(inputs, tokens, **options):
 def test_the_operations_agree_with_their_fakes(device):
     inputs = tensors(40, device)
     kv, ops = started(inputs, 40, max_tokens=500), torch.ops.turboquant
-    memory, call = kv._storage.buffers(), (kv._text, [0, 0], [40, 40])
+    memory, call = kv._tiers[0].buffers(), (kv._texts[0], [0, 0], [40, 40])
     checks = ["test_schema", "test_faketensor"]
     for operation, arguments in [
-        (ops.attend, (*memory, *inputs, None, *call, False, True)),
+        (ops.attend, (*memory, *inputs, None, *call, [], "forward", True)),
         (ops.append, (*memory, *inputs, *call)),
-        (ops.dequantize, (*memory, kv._text, [0, 0], 20)),
+        (ops.dequantize, (*memory, kv._texts[0], [0, 0], 20)),
     ]:
         torch.library.opcheck(operation, arguments, test_utils=checks)
 

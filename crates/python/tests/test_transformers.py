@@ -115,7 +115,8 @@ def test_a_dense_mask_that_is_causal_is_honoured():
         (dict(attention_mask=torch.tensor([[1, 1, 1, 0]])), "padding_side"),
         (dict(attention_mask=torch.tensor([[1, 0, 1, 1]])), "cannot honour"),
         (dict(attention_mask=torch.ones(1, 3)), r"mask of \[batch, 4\]"),
-        (dict(attention_mask=torch.ones(1, 1, 4, 4, dtype=torch.bool)), "cannot honour"),
+        (dict(attention_mask=torch.ones(1, 1, 4, 4, dtype=torch.bool).tril(1)), "cannot honour"),
+        (dict(attention_mask=torch.eye(4, dtype=torch.bool)[None, None]), "cannot honour"),
         (dict(attention_mask=torch.full((1, 1, 4, 4), -1e9).triu(1) - 1), "adds a bias"),
         (dict(output_attentions=True), "attention weights"),
         (dict(is_causal=False), "cannot honour|only causal"),
@@ -130,20 +131,35 @@ def test_what_cannot_be_honoured_is_refused(options, message):
     assert cache.get_seq_length() == 0
 
 
-def test_an_overlay_is_refused_only_where_it_changes_the_mask():
-    model = model_of("llama")
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_spans_attend_both_ways(device, family):
+    inputs = prompts([90, 70], device)
+    blocks = torch.full((2, 90), -1, device=device)
+    blocks[0, 3:30], blocks[0, 30:34], blocks[1, 60:] = 0, 1, 0
+    masks = transformers.masking_utils
+    create = (
+        masks.create_causal_mask if family == "llama" else masks.create_sliding_window_causal_mask
+    )
 
-    def run(blocks):
-        cache, embeddings = exact_cache(model), torch.randn(1, 4, 128)
-        mask = transformers.masking_utils.create_causal_mask(
-            model.config, embeddings, None, cache, block_sequence_ids=torch.tensor([blocks])
+    def run(model, cache, blocks):
+        embeddings = model.get_input_embeddings()(inputs["input_ids"])
+        mask = create(
+            model.config, embeddings, inputs["attention_mask"], cache, block_sequence_ids=blocks
         )
-        model(inputs_embeds=embeddings, attention_mask=mask, past_key_values=cache)
-        return cache.get_seq_length()
+        output = model(inputs_embeds=embeddings, attention_mask=mask, past_key_values=cache)
+        return output.logits[inputs["attention_mask"].bool()]
 
-    assert run([-1, -1, -1, -1]) == 4
-    with pytest.raises(ValueError, match="cannot honour"):
-        run([-1, 0, 0, -1])
+    model, eager = both(family, device)
+    expected = run(eager, None, blocks)
+    assert_near(run(model, exact_cache(model), blocks), expected, BOUND)
+    assert (run(eager, None, None) - expected).norm() > 20 * BOUND * expected.norm()
+
+
+def test_layers_that_share_a_cache_are_counted_once(device):
+    (model, eager), inputs = both("gemma4_text", device), prompts([1300], device)
+    cache = exact_cache(model)
+    assert_near(model(**inputs, past_key_values=cache).logits, eager(**inputs).logits, BOUND)
+    assert cache.memory().dense_bytes == (40 + 1300) * 2 * 128 * 4
 
 
 def test_padding_cannot_change_for_stored_tokens():

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use turboquant_core::cpu::{self, Buffers};
-use turboquant_core::{Element, Layout, Side, StepSequence};
+use turboquant_core::{Element, Layout, Operation, Side, StepSequence};
 
 /// The cache of one layout on the processor.
 #[derive(Debug)]
@@ -128,7 +128,10 @@ impl CpuEngine {
         mut tensors: Tensors<E>,
         softmax: &Softmax,
     ) {
-        for group in Group::all(request) {
+        for mut group in Group::all(request) {
+            if let Operation::Reread { .. } = request.operation {
+                group.sequences.iter_mut().for_each(|sequence| sequence.length -= group.tokens);
+            }
             let queries = tensors.queries.map(|view| group.gather(view)).unwrap_or_default();
             let sides = tensors.chunk.map(|sides| sides.map(|view| group.gather(view)));
             let chunk = sides.as_ref().map(|[keys, values]| cpu::Chunk {
@@ -145,9 +148,13 @@ impl CpuEngine {
             let mut queries = cpu::Queries::new(&queries, shape, softmax.scale);
             (queries.sparse_values, queries.soft_cap) = (softmax.sparse_values, softmax.soft_cap);
             queries.sink_logits = softmax.sink_logits.as_deref();
-            let attended = match chunk.filter(|_| request.operation.appends()) {
-                Some(chunk) => self.inner.forward(cache, chunk, queries),
-                None => self.inner.attend(cache, queries),
+            let attended = match (request.operation, chunk) {
+                (Operation::Forward { .. }, Some(chunk)) => {
+                    self.inner.forward(cache, chunk, queries)
+                }
+                (Operation::Draft { .. }, Some(chunk)) => self.inner.draft(cache, chunk, queries),
+                (Operation::Reread { .. }, Some(chunk)) => self.inner.reread(cache, chunk, queries),
+                _ => self.inner.attend(cache, queries),
             };
             tensors.output.iter_mut().for_each(|view| group.scatter(&attended.output, view));
             tensors

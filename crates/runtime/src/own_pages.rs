@@ -20,7 +20,7 @@ const KEPT_STEPS: usize = 4;
 
 #[cfg(feature = "gpu")]
 struct Kept {
-    tokens: Vec<Range<usize>>,
+    tokens: Vec<(Range<usize>, turboquant_core::Mask)>,
     plan: StepPlan,
     step: Arc<DeviceStep>,
 }
@@ -102,8 +102,11 @@ impl OwnPages {
                 .iter_mut()
                 .for_each(|sequence| sequence.length += horizon.unwrap_or(0));
             let plan = gpu.checked(schedule(&gpu.kernels, &request, &gpu.planner))?;
-            let tokens: Vec<_> =
-                request.sequences.iter().map(|sequence| sequence.tokens.clone()).collect();
+            let tokens: Vec<_> = request
+                .sequences
+                .iter()
+                .map(|own| (own.tokens.clone(), own.mask.clone()))
+                .collect();
             let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
             let step = match kept.iter().position(|kept| kept.plan == plan && kept.tokens == tokens)
             {

@@ -18,7 +18,7 @@ impl Request {
     /// The tokens that some query of a sequence reads.
     pub fn context(&self, layout: Layout, sequence: usize) -> usize {
         let StepSequence { length, tokens, .. } = &self.sequences[sequence];
-        let length = length + if self.operation.appends() { tokens.len() } else { 0 };
+        let length = length + if self.operation.has_new_tokens() { tokens.len() } else { 0 };
         let first_sees = self
             .operation
             .queries(tokens.len())
@@ -48,7 +48,7 @@ impl Softmax {
 }
 
 /// The steps that one graph serves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct BucketSize {
     /// Tokens in their tensors.
     pub rows: usize,
@@ -56,4 +56,8 @@ pub struct BucketSize {
     pub most_tokens: usize,
     /// Whether they read so little that their time is all latency, and one cube for each compute unit is best.
     pub is_light: bool,
+    /// Whether some have a mask that is not causal.
+    pub has_masks: bool,
+    /// Whether their tokens are drafts.
+    pub is_draft: bool,
 }

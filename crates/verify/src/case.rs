@@ -1,11 +1,13 @@
 //! Running one conformance case on one implementation.
 
+use crate::seen::Place;
 use crate::{
     Failure, HostTensor, Mismatch, Oracle, Scoring, Setup, Stepping, Subject, Tolerance,
     compare_vectors,
 };
 use turboquant_core::{
-    Format, HeadShape, Layout, Masking, PageTable, Precision, QueryShape, Side, SparseValues,
+    Format, HeadShape, Layout, Mask, Operation, PageTable, Precision, Side, SparseValues,
+    SplitMix64, Variant,
 };
 
 /// One call, and its number of tokens.
@@ -14,13 +16,39 @@ pub(super) enum Step {
     Append(usize),
     Forward(usize),
     Attend(usize),
+    /// A forward in which every other sequence has these spans, each a start and an end.
+    Spans(usize, &'static [[usize; 2]]),
+    /// Each sequence has a seeded tree of its own. Then they are all appended, in their order.
+    Tree(usize),
+    /// Other queries for the last call's tokens, with its masks.
+    Reread,
 }
 
 impl Step {
     fn added(self) -> usize {
         match self {
-            Self::Append(tokens) | Self::Forward(tokens) => tokens,
-            Self::Attend(_) => 0,
+            Self::Append(tokens)
+            | Self::Forward(tokens)
+            | Self::Spans(tokens, _)
+            | Self::Tree(tokens) => tokens,
+            Self::Attend(_) | Self::Reread => 0,
+        }
+    }
+
+    fn mask(self, sequence: usize) -> Mask {
+        match self {
+            Self::Spans(_, spans) if sequence.is_multiple_of(2) => {
+                Mask::Spans(spans.iter().map(|&[start, end]| start..end).collect())
+            }
+            Self::Tree(drafts) => {
+                // The first sequence's are bushy, and the next one's deep.
+                let (mut random, reach) = (SplitMix64::new(sequence as u64), [64, 2][sequence % 2]);
+                let parent = |draft: usize| {
+                    draft.checked_sub(1 + random.next_u64() as usize % reach.min(draft + 1))
+                };
+                Mask::Tree((0..drafts).map(parent).collect())
+            }
+            _ => Mask::Causal,
         }
     }
 }
@@ -42,6 +70,7 @@ pub struct Case {
     pub(super) staged_bytes: Option<usize>,
     pub(super) sparse_values: Option<SparseValues>,
     pub(super) sliding_window: Option<usize>,
+    pub(super) variant: Variant,
     pub(super) soft_cap: Option<f32>,
     /// The first query head's; each later one's is 1 less.
     pub(super) sink_logit: Option<f32>,
@@ -75,7 +104,9 @@ struct Attended {
     step: usize,
     queries: HostTensor,
     output: HostTensor,
-    masking: Masking,
+    call: Step,
+    /// Of each sequence.
+    masks: Vec<Mask>,
     length: usize,
 }
 
@@ -97,6 +128,7 @@ impl Case {
     pub fn setup(&self) -> Setup {
         let layout = Layout::new(self.format, self.shape)
             .and_then(|layout| layout.with_sliding_window(self.sliding_window))
+            .and_then(|layout| layout.with_variant(self.variant))
             .expect("cases have valid shapes");
         let table = PageTable::interleaved(self.sequences, layout.pages_for(self.length()));
         let table = table.expect("cases have tokens").shuffled(1);
@@ -132,8 +164,12 @@ impl Case {
             .rounded(self.precision)
     }
 
+    fn query_dim(&self) -> usize {
+        self.shape.key_dim + if self.variant.is_latent { self.shape.value_dim } else { 0 }
+    }
+
     fn scale(&self) -> f32 {
-        1.0 / (self.shape.key_dim as f32).sqrt()
+        1.0 / (self.query_dim() as f32).sqrt()
     }
 
     /// Makes its calls on a new cache.
@@ -142,42 +178,40 @@ impl Case {
         subject: &dyn Subject,
         [keys, values]: [&HostTensor; 2],
     ) -> Result<Played, Failure> {
-        let (HeadShape { kv_heads, key_dim, .. }, scale) = (self.shape, self.scale());
+        let (group, scale) = (self.group, self.scale());
         let mut cache = subject.open(&self.setup())?;
-        let (mut attended, mut length) = (Vec::new(), 0);
+        let (mut attended, mut new, mut masks) = (Vec::new(), 0..0, Vec::new());
         for (step, &call) in self.steps.iter().enumerate() {
-            let new = length..length + call.added();
-            length = new.end;
-            let queries = |tokens| {
-                self.data(kv_heads * self.group, tokens, key_dim, self.queries, 3 + step as u64)
-            };
-            let (keys, values) = (keys.tokens(new.clone()), values.tokens(new));
-            match call {
-                Step::Append(_) => cache.append(&keys, &values)?,
-                Step::Forward(tokens) => {
-                    let queries = queries(tokens);
-                    let output = cache.forward(&queries, &keys, &values, scale)?;
-                    attended.push(Attended {
-                        step,
-                        queries,
-                        output,
-                        masking: Masking::Causal,
-                        length,
-                    });
-                }
-                Step::Attend(tokens) => {
-                    let queries = queries(tokens);
-                    let output = cache.attend(&queries, scale)?;
-                    attended.push(Attended {
-                        step,
-                        queries,
-                        output,
-                        masking: Masking::Full,
-                        length,
-                    });
-                }
+            if call.added() > 0 {
+                new = new.end..new.end + call.added();
+                masks = (0..self.sequences).map(|sequence| call.mask(sequence)).collect();
             }
+            let (keys, values) = (keys.tokens(new.clone()), values.tokens(new.clone()));
+            let tokens = if let Step::Attend(tokens) = call { tokens } else { new.len() };
+            let heads = self.shape.kv_heads * group;
+            let queries = self.data(heads, tokens, self.query_dim(), self.queries, 3 + step as u64);
+            let inputs = [&queries, &keys, &values];
+            let output = match call {
+                Step::Append(_) => {
+                    cache.append(&keys, &values)?;
+                    continue;
+                }
+                Step::Forward(_) => cache.forward(&queries, &keys, &values, scale)?,
+                Step::Attend(_) => cache.attend(&queries, scale)?,
+                Step::Spans(..) => {
+                    cache.masked(Operation::Forward { group }, &masks, inputs, scale)?
+                }
+                Step::Reread => cache.masked(Operation::Reread { group }, &masks, inputs, scale)?,
+                Step::Tree(_) => {
+                    let output = cache.masked(Operation::Draft { group }, &masks, inputs, scale)?;
+                    cache.append_with(Some(&queries), &keys, &values)?;
+                    output
+                }
+            };
+            let (masks, length) = (masks.clone(), new.end);
+            attended.push(Attended { step, queries, output, call, masks, length });
         }
+        let length = new.end;
         let dense =
             [cache.dequantize(Side::Keys, length)?, cache.dequantize(Side::Values, length)?];
         Ok(Played { attended, dense, pool: cache.pool()?, exact: cache.exact()? })
@@ -186,13 +220,13 @@ impl Case {
     /// Those that each token was given, or zeros.
     fn queries_by_position(&self, attended: &[Attended]) -> HostTensor {
         let mut sources = vec![None; self.length()];
-        for call in attended.iter().filter(|call| call.masking == Masking::Causal) {
+        for call in attended.iter().filter(|attended| attended.call.added() > 0) {
             let tokens = call.queries.dims()[2];
             (0..tokens)
                 .for_each(|token| sources[call.length - tokens + token] = Some((call, token)));
         }
         let dims =
-            [self.sequences, self.shape.kv_heads * self.group, self.length(), self.shape.key_dim];
+            [self.sequences, self.shape.kv_heads * self.group, self.length(), self.query_dim()];
         HostTensor::from_fn(dims, |[sequence, head, position, channel]| {
             sources[position]
                 .map_or(0.0, |(call, token)| call.queries.vector(sequence, head, token)[channel])
@@ -253,11 +287,11 @@ impl Case {
                     original,
                 );
                 let sample = |position: usize| {
-                    Some(queries.vector(
-                        sequence,
-                        head * self.group + position % self.group,
-                        position,
-                    ))
+                    let query_head = head * self.group + position % self.group;
+                    Some(
+                        &queries.vector(sequence, query_head, position)
+                            [setup.layout.latent_dim()..],
+                    )
                 };
                 stored.check_stored(sample).map_err(place("store".into()))?;
 
@@ -272,21 +306,35 @@ impl Case {
                         .map_err(place(format!("dequantized {side:?} at {position}")))?;
                     }
                 }
-                for Attended { step, queries, output, masking, length } in &attended {
-                    let shape = QueryShape {
-                        group: self.group,
-                        tokens: queries.dims()[2],
-                        masking: *masking,
-                    };
-                    for row in 0..shape.rows() {
+                for Attended { step, queries, output, call, masks, length } in &attended {
+                    let tokens = queries.dims()[2];
+                    for row in 0..self.group * tokens {
                         let (query_head, token) =
                             (head * self.group + row % self.group, row / self.group);
                         let query = queries.vector(sequence, query_head, token);
                         let sink_logit =
                             setup.sink_logits.as_ref().map(|logits| logits[query_head]);
-                        let Self { soft_cap, sliding_window, .. } = *self;
-                        let scoring = Scoring { scale, soft_cap, sliding_window, sink_logit };
-                        let expected = stored.attend(query, shape.visible(token, *length), scoring);
+                        let scoring =
+                            Scoring { soft_cap: self.soft_cap, sink_logit, ..scale.into() };
+                        let is_reread = matches!(call, Step::Reread);
+                        let own = match call {
+                            Step::Attend(_) => Place {
+                                before: length.saturating_sub(1),
+                                tokens: 1,
+                                token: 0,
+                                mask: &Mask::Causal,
+                                is_reread,
+                            },
+                            _ => Place {
+                                before: length - tokens,
+                                tokens,
+                                token,
+                                mask: &masks[sequence],
+                                is_reread,
+                            },
+                        };
+                        let seen = if *length == 0 { Vec::new() } else { own.seen(setup.layout) };
+                        let expected = stored.attend_to(query, &seen, scoring);
                         let error = compare_vectors(
                             output.vector(sequence, query_head, token),
                             &expected,

@@ -1,11 +1,11 @@
 //! The kernels as a subject of the cases.
 
 use crate::steps::{Inputs, Layer, Steps};
-use crate::{Cache, Failure, HostTensor, Setup, Subject, Tolerance};
+use crate::{Cache, Case, Failure, HostTensor, Setup, Subject, Tolerance};
 use cubecl::bytes::Bytes;
 use cubecl::prelude::Client;
 use cubecl::server::ServerError;
-use turboquant_core::{Format, Precision, Side, Workload};
+use turboquant_core::{Precision, Side, Workload};
 use turboquant_kernels::{
     Attention, AttentionPlan, CacheBuffers, Chunk, DeviceTensor, KernelError, Kernels, Routine,
     STAGED_BYTES,
@@ -31,6 +31,13 @@ impl Tolerance {
     /// What a routine's results are held to when tensors are f32.
     pub fn of(routine: Routine) -> Self {
         if routine.is_f32() { Self::Single } else { Self::Half }
+    }
+}
+
+impl Case {
+    /// Whether `routine` is meant for such a cache at all. A latent has one of its own, beside the portable one.
+    pub fn is_for(&self, routine: Routine) -> bool {
+        routine == Routine::Portable || (routine == Routine::LatentMma) == self.variant.is_latent
     }
 }
 
@@ -169,8 +176,9 @@ impl Layer for GpuLayer {
                 &request,
                 BucketSize {
                     rows: queries.dims()[2],
-                    most_tokens: Format::SPARE_TOKENS,
+                    most_tokens: request.operation.short_tokens(),
                     is_light: false,
+                    ..BucketSize::default()
                 },
             )?
             .schedule(kernels, &request)?,

@@ -14,6 +14,7 @@ mod gpu;
 mod oracle;
 mod oracle_codec;
 mod oracle_protection;
+mod seen;
 mod steps;
 mod subject;
 mod tensor;

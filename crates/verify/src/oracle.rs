@@ -7,8 +7,9 @@ use crate::compare::Mismatch;
 use crate::exact::{Scoring, attend_row};
 use crate::oracle_codec::{Coded, OracleSide, bf16_halves};
 use crate::oracle_protection::{Protection, Samples, check_header};
+use crate::seen::Place;
 use rayon::prelude::*;
-use turboquant_core::{Codec, Format, HeadShape, Side};
+use turboquant_core::{Codec, Format, HeadShape, Layout, Mask, Side};
 
 /// Reads pools of one fused format and head shape.
 pub struct Oracle {
@@ -116,27 +117,58 @@ pub struct StoredHead<'a> {
 }
 
 impl StoredHead<'_> {
+    fn is_coded(&self, position: usize, visible: usize) -> bool {
+        let format = self.oracle.format;
+        position >= format.sink_tokens() && position + format.window_tokens() < visible
+    }
+
+    fn read(&self, side: Side, (position, is_coded): (usize, bool)) -> Vec<f64> {
+        if is_coded {
+            self.decoded[side as usize][position - self.oracle.format.sink_tokens()].clone()
+        } else {
+            (self.original)(side, position).iter().copied().map(f64::from).collect()
+        }
+    }
+
     /// A token as the query that sees `visible` tokens reads it.
     pub fn vector(&self, side: Side, position: usize, visible: usize) -> Vec<f64> {
-        let format = self.oracle.format;
-        if position < format.sink_tokens() || position + format.window_tokens() >= visible {
-            (self.original)(side, position).iter().copied().map(f64::from).collect()
-        } else {
-            self.decoded[side as usize][position - format.sink_tokens()].clone()
-        }
+        self.read(side, (position, self.is_coded(position, visible)))
     }
 
     /// Attention over the first `visible` tokens; zero if there are none.
     pub fn attend(&self, query: &[f32], visible: usize, scoring: impl Into<Scoring>) -> Vec<f64> {
-        let side = |side| move |position| self.vector(side, position, visible);
-        attend_row(
-            query,
-            visible,
-            scoring.into(),
-            self.oracle.sides[1].dim,
-            side(Side::Keys),
-            side(Side::Values),
-        )
+        let seen = (0..visible).map(|position| (position, self.is_coded(position, visible)));
+        self.attend_to(query, &seen.collect::<Vec<_>>(), scoring.into())
+    }
+
+    /// That of a `draft` of a `tree`, which follows so many tokens `before` it.
+    pub fn attend_draft(
+        &self,
+        query: &[f32],
+        layout: Layout,
+        before: usize,
+        tree: &Mask,
+        draft: usize,
+        scale: f32,
+    ) -> Vec<f64> {
+        let place = Place { before, tokens: draft + 1, token: draft, mask: tree, is_reread: false };
+        self.attend_to(query, &place.seen(layout), scale.into())
+    }
+
+    /// The same over some positions, each through its codes or not. A query that is wider than a key meets the value first,
+    /// as a latent.
+    pub(crate) fn attend_to(
+        &self,
+        query: &[f32],
+        seen: &[(usize, bool)],
+        scoring: Scoring,
+    ) -> Vec<f64> {
+        let value = |index: usize| self.read(Side::Values, seen[index]);
+        let key = |index: usize| {
+            let key = self.read(Side::Keys, seen[index]);
+            if query.len() > key.len() { [value(index), key].concat() } else { key }
+        };
+        attend_row(query, seen.len(), scoring, self.oracle.sides[1].dim, key, value)
     }
 
     /// Whether the balance and every header, field and code are what the originals call for. `sample` gives

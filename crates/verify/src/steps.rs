@@ -2,7 +2,7 @@
 
 use crate::{Cache, Failure, HostTensor, Setup, Stepping};
 use std::ops::Range;
-use turboquant_core::{Masking, Operation, Side, StepSequence};
+use turboquant_core::{Mask, Masking, Operation, Side, StepSequence};
 use turboquant_runtime::{Request, Softmax};
 
 /// The rows of a bucket are a multiple of this, so that some are unused.
@@ -57,9 +57,10 @@ impl<L: Layer> Steps<L> {
     }
 
     /// Each step's share of each sequence's `tokens`.
-    fn shares(&self, tokens: usize) -> [Vec<Range<usize>>; 2] {
+    fn shares(&self, tokens: usize, is_whole: bool) -> [Vec<Range<usize>>; 2] {
         let cut = |sequence: usize| match self.setup.stepping {
             Stepping::Whole => tokens,
+            _ if is_whole => tokens,
             _ => [1, tokens - 1, 0, tokens, tokens / 3][sequence % 5],
         };
         let cuts = (0..self.setup.table.sequences()).map(cut);
@@ -69,6 +70,7 @@ impl<L: Layer> Steps<L> {
     fn call(
         &mut self,
         operation: Operation,
+        masks: &[Mask],
         queries: Option<&HostTensor>,
         chunk: Option<[&HostTensor; 2]>,
         scale: f32,
@@ -85,17 +87,18 @@ impl<L: Layer> Steps<L> {
         };
         let mut results = vec![Vec::new(); sequences * heads];
         for shares in self
-            .shares(tokens)
+            .shares(tokens, !masks.is_empty())
             .into_iter()
             .filter(|shares| shares.iter().any(|share| !share.is_empty()))
         {
             let is_in_bucket = stepping == Stepping::MixedInBucket
                 && operation != Operation::Append
-                && tokens <= BUCKET_ROWS;
+                && tokens <= operation.short_tokens();
             let packing = Packing::new(&shares, stepping == Stepping::MixedPadded, is_in_bucket);
             let in_step = |(index, share): (usize, &Range<usize>)| {
                 let done = if operation.appends() { share.start } else { 0 };
-                self.sequence(index, self.length + done, packing.tokens[index].clone())
+                let own = self.sequence(index, self.length + done, packing.tokens[index].clone());
+                StepSequence { mask: masks.get(index).cloned().unwrap_or_default(), ..own }
             };
             let request = Request {
                 sequences: shares.iter().enumerate().map(in_step).collect(),
@@ -180,7 +183,7 @@ impl<L: Layer> Cache for Steps<L> {
         keys: &HostTensor,
         values: &HostTensor,
     ) -> Result<(), Failure> {
-        self.call(Operation::Append, queries, Some([keys, values]), 1.0).map(drop)
+        self.call(Operation::Append, &[], queries, Some([keys, values]), 1.0).map(drop)
     }
 
     fn forward(
@@ -192,15 +195,27 @@ impl<L: Layer> Cache for Steps<L> {
     ) -> Result<HostTensor, Failure> {
         self.call(
             Operation::Forward { group: self.group(queries) },
+            &[],
             Some(queries),
             Some([keys, values]),
             scale,
         )
     }
 
+    fn masked(
+        &mut self,
+        operation: Operation,
+        masks: &[Mask],
+        [queries, keys, values]: [&HostTensor; 3],
+        scale: f32,
+    ) -> Result<HostTensor, Failure> {
+        self.call(operation, masks, Some(queries), Some([keys, values]), scale)
+    }
+
     fn attend(&mut self, queries: &HostTensor, scale: f32) -> Result<HostTensor, Failure> {
         self.call(
             Operation::Attend { group: self.group(queries), masking: Masking::Full },
+            &[],
             Some(queries),
             None,
             scale,

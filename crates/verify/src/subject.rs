@@ -2,7 +2,7 @@
 
 use crate::{HostTensor, Tolerance};
 use std::error::Error;
-use turboquant_core::{Layout, PageTable, Precision, Side, SparseValues};
+use turboquant_core::{Layout, Mask, Operation, PageTable, Precision, Side, SparseValues};
 
 /// How a call's tokens are given to the engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,6 +91,15 @@ pub trait Cache {
         queries: &HostTensor,
         keys: &HostTensor,
         values: &HostTensor,
+        scale: f32,
+    ) -> Result<HostTensor, Failure>;
+
+    /// Runs any operation that has queries, keys and values, with a mask for each sequence.
+    fn masked(
+        &mut self,
+        operation: Operation,
+        masks: &[Mask],
+        inputs: [&HostTensor; 3],
         scale: f32,
     ) -> Result<HostTensor, Failure>;
 

@@ -25,5 +25,5 @@ pub(crate) struct Blueprint {
     pub finishes: bool,
     /// CubeCL finds a kernel on disk by a hash that leaves out which of its optional arguments it has. So all that decides
     /// those must be in a blueprint too.
-    pub options: [bool; 4],
+    pub options: [bool; 5],
 }

@@ -1,9 +1,10 @@
 //! The tokens that some query rows read exactly: the sinks that any of them sees, and then all of their windows.
 
+use super::seen::Seen;
 use super::work::{Call, Visibility, Work};
 use crate::common::descriptor::FIRST_TOKEN;
 use crate::common::excess;
-use crate::common::tokens::{Strided, coded_end, exact_start, first_seen, read_original};
+use crate::common::tokens::{Strided, exact_start, read_original};
 use cubecl::prelude::*;
 use turboquant_core::{Layout, Side};
 
@@ -37,19 +38,21 @@ impl ExactTokens {
         #[comptime] reads_chunk: bool,
         #[comptime] layout: Layout,
     ) -> ExactTokens {
-        let (fewest, most) = (
-            visibility.visible(call, first_row) as usize,
-            visibility.visible(call, last_row) as usize,
-        );
-        let first_sink = first_seen(fewest, layout);
-        let sinks = excess(min(most, comptime!(layout.format().sink_tokens())), first_sink);
-        let window_start = max(coded_end(fewest, layout), first_sink);
+        let (fewest, most) =
+            (visibility.seen(call, first_row, layout), visibility.seen(call, last_row, layout));
+        let first_sink = fewest.first;
+        let sinks = excess(min(most.end, comptime!(layout.format().sink_tokens())), first_sink);
+        let window_start = max(fewest.coded_end, first_sink);
+        let mut count = sinks;
+        if comptime!(layout.old_age().is_none()) {
+            count += excess(most.end, window_start);
+        }
         ExactTokens {
             stream,
             exact_row: call.descriptor.exact_row(stream, layout),
             stored: visibility.stored as usize,
             first_token: call.descriptor.field(stream, FIRST_TOKEN, layout) as usize,
-            count: sinks + excess(most, window_start),
+            count,
             sinks,
             first_sink,
             window_start,
@@ -91,14 +94,15 @@ impl ExactTokens {
         index + select(index < self.sinks, self.first_sink, self.window_start - self.sinks)
     }
 
-    /// Whether a row that sees so many tokens reads the `index`th exactly.
-    pub fn is_seen(&self, index: usize, visible: u32) -> bool {
-        let (position, visible) = (self.position(index), visible as usize);
-        let is_exact = index < self.sinks || position >= coded_end(visible, self.layout);
+    /// Whether a row reads the `index`th exactly.
+    pub fn is_seen(&self, index: usize, seen: &Seen) -> bool {
+        let position = self.position(index);
+        let is_exact = index < self.sinks || position >= seen.coded_end;
         is_exact
             && index < self.count
-            && position < visible
-            && position >= first_seen(visible, self.layout)
+            && position < seen.end
+            && position >= seen.first
+            && !seen.hides(position, self.stored)
     }
 
     /// The vectors of so many `quads` of one side of the `index`th, `stride` apart from the `first`th. There must be a token; a

@@ -35,7 +35,7 @@ const CHECKED: &str = "the step was checked when it was made";
 pub(crate) enum NewTokens<'a> {
     /// They are all in the cache, or there are none.
     Stored,
-    /// They are coded, but not yet among the exact tokens.
+    /// They are coded, and those that are read exactly come from this chunk.
     Coded(&'a Chunk),
     /// Nothing yet: the routine does this store.
     Given(&'a Chunk, &'a StoreBlueprint),
@@ -54,7 +54,9 @@ fn blueprint_of(
         implementation(plan.routine),
         &launcher.capabilities,
     );
-    let is_small = queries.rows() <= plan.rows && plan.splits <= MOST_FINISHED_SPLITS;
+    let has_sights = step.outline.has_sights;
+    let is_small =
+        queries.rows() <= plan.rows && plan.splits <= MOST_FINISHED_SPLITS && !has_sights;
     let fits =
         || routine.shared_bytes(Blueprint { finishes: true, ..plain }) <= device.shared_bytes;
     let has_soft_cap = attention.soft_cap.is_some();
@@ -67,6 +69,7 @@ fn blueprint_of(
             attention.sink_logits.is_some(),
             attention.log_sum_exp.is_some(),
             device.has_few_bindings(),
+            has_sights,
         ],
         ..plain
     }
@@ -114,7 +117,8 @@ pub(crate) unsafe fn launch(
         attention,
         cache,
         partials: &partials,
-        is_counted: !operation.appends() || (step.advances && matches!(tokens, NewTokens::Stored)),
+        is_counted: !operation.has_new_tokens()
+            || (step.advances && matches!(tokens, NewTokens::Stored)),
         pending,
         store,
     };

@@ -7,6 +7,7 @@
 mod blueprint;
 mod destination;
 mod exact;
+mod latent;
 pub(crate) mod launch;
 mod merge;
 mod mma;
@@ -14,6 +15,7 @@ mod portable;
 mod queries;
 mod routine;
 pub(crate) mod routines;
+mod seen;
 mod sparse;
 mod work;
 

@@ -14,7 +14,7 @@ use crate::store::StoreBlueprint;
 use crate::{AttentionPlan, Capabilities, DeviceTensor, vary};
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use turboquant_core::Masking;
+use turboquant_core::{Masking, Operation};
 
 /// What is missing, as it follows "needs".
 pub(super) type Check = Result<(), &'static str>;
@@ -130,7 +130,9 @@ impl<'a> Launch<'a> {
 
     /// That of a launch over one of the part's lists.
     pub fn call(&self, list: List) -> CallLaunch {
-        let shape = self.step.outline.operation.queries(1).expect("it attends");
+        let outline = &self.step.outline;
+        let shape = outline.operation.queries(1).expect("it attends");
+        let is_stored = matches!(outline.operation, Operation::Reread { .. });
         CallLaunch::new(
             self.step.argument(),
             whole(&self.step.lengths, 4),
@@ -143,6 +145,7 @@ impl<'a> Launch<'a> {
             self.part.attention.map_or(1, |plan| plan.splits) as u32,
             self.attention.scale,
             self.attention.soft_cap.into(),
+            outline.has_sights.then_some(u32::from(is_stored)).into(),
         )
     }
 

@@ -1,6 +1,7 @@
 //! The list of routines, and what is the same for all of them.
 
 use super::blueprint::Blueprint;
+use super::mma::latent::routine::Latent;
 use super::mma::routine::Register;
 use super::mma::staged::routine::Staged;
 use super::portable::routine::Portable;
@@ -15,6 +16,7 @@ pub(super) fn implementation(routine: Routine) -> &'static dyn Implementation {
         Routine::RegisterMma => &Register { has_matrices: true },
         Routine::StagedMma => &Staged { by_warpgroups: false },
         Routine::WarpgroupMma => &Staged { by_warpgroups: true },
+        Routine::LatentMma => &Latent,
     }
 }
 
@@ -84,8 +86,9 @@ pub(super) fn blueprint(
     let (spec, device, routine) =
         (launcher.spec, &launcher.capabilities, implementation(plan.routine));
     let AttentionPlan { rows, units, tile_tokens, table_copies, vector_words, .. } = plan;
-    // Unrolling only costs compile time on a processor, and too much of it for a wide head.
-    let unrolled = !device.is_software && widest_head(spec) <= 256;
+    // Unrolling only costs compile time on a processor, and too much of it for a wide head in the portable routine.
+    let is_wide = widest_head(spec) > 256 && plan.routine != Routine::LatentMma;
+    let unrolled = !device.is_software && !is_wide;
     let blueprint = Blueprint {
         spec,
         rows,
@@ -102,7 +105,7 @@ pub(super) fn blueprint(
         sparse: false,
         has_soft_cap: false,
         finishes: false,
-        options: [false; 4],
+        options: [false; 5],
     };
     check_sizes(launcher, plan)
         .and_then(|()| routine.check_plan(blueprint))

@@ -48,7 +48,7 @@ impl SinkLogits {
         // Those of a pending chunk are not in their slots yet, and a sliding window leaves them behind.
         let sinks = min(
             work.visibility.stored as usize,
-            comptime!(layout.sliding_window().map_or(layout.format().sink_tokens(), |_| 0)),
+            comptime!(layout.lookback().map_or(layout.format().sink_tokens(), |_| 0)),
         );
         // WGSL refuses a division by a constant zero, even in a loop that never runs.
         let per_row = max(sinks, 1);

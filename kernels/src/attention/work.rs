@@ -4,12 +4,13 @@
 
 use super::NO_LOGIT;
 use super::destination::Query;
+use super::seen::Seen;
 use crate::common::descriptor::{
-    Descriptor, FIRST_PARTIAL, FIRST_TOKEN, NO_SEQUENCE, SPLITS, TOKENS,
+    Descriptor, FIRST_PARTIAL, FIRST_TOKEN, NO_SEQUENCE, SIGHT_WORDS, SIGHTS, SPLITS, TOKENS,
 };
 use crate::common::spec::Spec;
-use crate::common::tokens::{Strided, coded_end, first_seen};
-use crate::common::{Quad, cube_index, opaque};
+use crate::common::tokens::Strided;
+use crate::common::{Quad, cube_index, excess, opaque};
 use cubecl::prelude::*;
 use turboquant_core::Layout;
 
@@ -40,38 +41,65 @@ pub(super) struct Call {
     pub splits: u32,
     pub scale: f32,
     pub soft_cap: ComptimeOption<f32>,
+    /// If the descriptor says what each query sees. It is 1 if the step's tokens were stored before it.
+    pub sights: ComptimeOption<u32>,
 }
 
 /// What the queries of one stream see.
 #[derive(CubeType, Clone, Copy)]
 pub(super) struct Visibility {
-    /// Its tokens that the lengths count.
+    /// Its tokens before any that are read from a chunk.
     pub stored: u32,
     /// With any that are pending.
     pub length: u32,
     /// Queries per head.
     pub tokens: u32,
+    first_sight: u32,
 }
 
 #[cube]
 impl Visibility {
-    /// How many tokens a query row sees.
-    pub fn visible(&self, call: &Call, row: u32) -> u32 {
-        let later = call.causal * (self.tokens - 1 - row / call.group);
-        max(self.length, later) - later
+    pub fn seen(&self, call: &Call, row: u32, #[comptime] layout: Layout) -> Seen {
+        #[comptime]
+        let seen = match call.sights {
+            ComptimeOption::Some(_) => {
+                let words = &call.descriptor.words;
+                let at = self.first_sight as usize + (row / call.group) as usize * SIGHT_WORDS;
+                let before = excess(self.length as usize, self.tokens as usize);
+                // A step that did not fit has been dropped, and its tokens are not there.
+                let length = self.length as usize;
+                Seen::new(
+                    min(before + words[at + 1] as usize, length),
+                    min(before + words[at + 2] as usize, length),
+                    min(before + words[at + 3] as usize, length),
+                    words[at + 4],
+                    words[at + 5],
+                    layout,
+                )
+            }
+            ComptimeOption::None => {
+                let later = call.causal * (self.tokens - 1 - row / call.group);
+                let visible = (max(self.length, later) - later) as usize;
+                Seen::new(visible, visible, visible, 0u32, 0u32, layout)
+            }
+        };
+        seen
     }
 }
 
 #[cube]
 impl Call {
     pub fn visibility(&self, stream: usize, #[comptime] layout: Layout) -> Visibility {
-        let stored = self.lengths[stream];
+        let mut stored = self.lengths[stream];
         let tokens = self.descriptor.field(stream, TOKENS, layout);
-        Visibility {
-            stored,
-            length: self.descriptor.length_after(stream, stored, self.pending * tokens, layout),
-            tokens,
+        let length = self.descriptor.length_after(stream, stored, self.pending * tokens, layout);
+        let mut first_sight = 0u32.runtime();
+        #[comptime]
+        if let ComptimeOption::Some(is_stored) = self.sights {
+            stored -= min(is_stored * tokens, stored);
+            first_sight = self.descriptor.field(stream, SIGHTS, layout);
         }
+        Visibility { stored, length, tokens, first_sight }
     }
 
     /// A logit under any soft cap. One that is masked stays so.
@@ -87,10 +115,16 @@ impl Call {
     /// Where a row of a stream is in the queries and the output.
     pub fn query(&self, stream: usize, row: u32, #[comptime] layout: Layout) -> Query {
         let heads = comptime!(layout.kv_heads());
+        let mut token = row / self.group;
+        #[comptime]
+        if let ComptimeOption::Some(_) = self.sights {
+            let first = self.descriptor.field(stream, SIGHTS, layout) as usize;
+            token = self.descriptor.words[first + token as usize * SIGHT_WORDS];
+        }
         Query {
             sequence: stream / heads,
             head: stream % heads * self.group as usize + (row % self.group) as usize,
-            token: (self.descriptor.field(stream, FIRST_TOKEN, layout) + row / self.group) as usize,
+            token: (self.descriptor.field(stream, FIRST_TOKEN, layout) + token) as usize,
         }
     }
 
@@ -193,12 +227,32 @@ impl Work {
                 stored: self.visibility.stored,
                 length: self.visibility.length,
                 tokens: self.visibility.tokens,
+                first_sight: self.visibility.first_sight,
             },
             first_row: self.first_row + rows,
         }
     }
 
-    /// A quad of the query of the block's `index`th row, with zeros for the padding. `N` is at most 4.
+    /// A quad of the channels that meet a latent, in the query of the block's `index`th row.
+    pub fn latent_query<E: Float>(
+        &self,
+        queries: &Strided<E, Const<1>>,
+        call: &Call,
+        index: usize,
+        quad: usize,
+        #[comptime] layout: Layout,
+    ) -> Quad {
+        let query = call.query(self.stream, self.row(call, index), layout);
+        let mut channels = Quad::empty();
+        #[unroll]
+        for within in 0..4usize {
+            let channel = queries.read(query.sequence, query.head, query.token, 4 * quad + within);
+            channels.insert(within, f32::cast_from(channel.extract(0usize)));
+        }
+        channels
+    }
+
+    /// The same of those that meet a key, with zeros for the padding. `N` is at most 4.
     pub fn query<E: Float, N: Size>(
         &self,
         queries: &Strided<E, N>,
@@ -214,8 +268,12 @@ impl Work {
         #[unroll]
         for load in 0..comptime!(4 / width) {
             let column = quad * comptime!(4 / width) + load;
-            let vector =
-                queries.read(query.sequence, query.head, query.token, min(column, columns - 1));
+            let vector = queries.read(
+                query.sequence,
+                query.head,
+                query.token,
+                comptime!(layout.latent_dim() / width) + min(column, columns - 1),
+            );
             #[unroll]
             for within in 0..width {
                 let channel = f32::cast_from(vector.extract(within));
@@ -228,9 +286,9 @@ impl Work {
         channels
     }
 
-    /// How many tokens the block's `index`th row sees.
-    pub fn visible(&self, call: &Call, index: usize) -> u32 {
-        self.visibility.visible(call, self.row(call, index))
+    /// What the block's `index`th row reads.
+    pub fn seen(&self, call: &Call, index: usize, #[comptime] layout: Layout) -> Seen {
+        self.visibility.seen(call, self.row(call, index), layout)
     }
 
     /// Whether the block has an `index`th row.
@@ -245,14 +303,12 @@ impl Work {
 
     /// The first coded position that the block's `index`th row reads.
     pub fn coded_start(&self, call: &Call, index: usize, #[comptime] layout: Layout) -> u32 {
-        let visible = self.visible(call, index);
-        max(first_seen(visible as usize, layout), comptime!(layout.format().sink_tokens())) as u32
+        max(self.seen(call, index, layout).first, comptime!(layout.format().sink_tokens())) as u32
     }
 
     /// The end of the coded positions that the block's `index`th row reads.
     pub fn coded_end(&self, call: &Call, index: usize, #[comptime] layout: Layout) -> u32 {
-        let visible = self.visible(call, index);
-        coded_end(visible as usize, layout) as u32
+        self.seen(call, index, layout).coded_end as u32
     }
 
     /// The float at which the partial result of the block's `index`th row starts.

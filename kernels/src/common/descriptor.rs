@@ -1,7 +1,7 @@
 //! A step's descriptor, as the kernels read it. [`crate::step`] writes it.
 //!
 //! ```text
-//! the values' rotation | a record for each sequence | lists | page ids
+//! the values' rotation | a record for each sequence | lists | page ids and any sights
 //! ```
 //!
 //! A launch finds its share of the work in a list. Where all sequences get the same work, it has none, and
@@ -24,7 +24,12 @@ pub(crate) const FIRST_PARTIAL: usize = 6;
 /// Its first tile of one KV head in the scratch of a staged routine, and how many it has there.
 pub(crate) const FIRST_STAGED: usize = 7;
 pub(crate) const SLAB_TILES: usize = 8;
+/// The word at which its sights start, in a step that has them.
+pub(crate) const SIGHTS: usize = 9;
 pub(crate) const RECORD_WORDS: usize = 16;
+
+/// Each query then has the fields of its `Sight`, with two words for the last. They are sorted so that what a row sees grows.
+pub(crate) const SIGHT_WORDS: usize = 6;
 
 /// The sequence of a list's unused entries.
 pub(crate) const NO_SEQUENCE: u32 = u32::MAX;
@@ -63,7 +68,7 @@ impl Descriptor {
     pub fn page(&self, stream: usize, position: usize, #[comptime] layout: Layout) -> usize {
         let page = position / comptime!(layout.page_tokens());
         let pages = self.field(stream, PAGES, layout) as usize;
-        let index = if comptime!(layout.sliding_window().is_some()) {
+        let index = if comptime!(layout.lookback().is_some()) {
             page % pages
         } else {
             min(page, pages - 1)
@@ -80,7 +85,7 @@ impl Descriptor {
         added: u32,
         #[comptime] layout: Layout,
     ) -> u32 {
-        let capacity = if comptime!(layout.sliding_window().is_some()) {
+        let capacity = if comptime!(layout.lookback().is_some()) {
             comptime!(MAX_TOKENS as u32).runtime()
         } else {
             self.field(stream, PAGES, layout) * comptime!(layout.page_tokens() as u32)

@@ -156,14 +156,15 @@ impl Exchange {
     }
 }
 
-/// In the order of [`within_segment`](super::small_rotation::within_segment), so that both round alike.
+/// Of 4 to 32 values. In the order of [`within_segment`](super::small_rotation::within_segment), so that both round alike.
 #[cube]
-fn butterflies(values: &mut Array<f32>) {
+pub(crate) fn butterflies(values: &mut Array<f32>) {
+    let count = values.len();
     #[unroll]
-    for step in 0..5usize {
+    for step in comptime!(5 - count.ilog2() as usize)..5usize {
         let round = comptime!([4, 3, 2, 0, 1][step]);
         #[unroll]
-        for pair in 0..comptime!(SEGMENT / 2) {
+        for pair in 0..comptime!(count / 2) {
             let low = comptime!(pair + (pair >> round << round));
             let high = comptime!(low + (1 << round));
             let sum = values[low] + values[high];

@@ -146,16 +146,6 @@ pub(crate) fn coded_end(visible: usize, #[comptime] layout: Layout) -> usize {
     max(excess(visible, comptime!(layout.format().window_tokens())), sinks)
 }
 
-/// The first position that a query sees.
-#[cube]
-pub(crate) fn first_seen(visible: usize, #[comptime] layout: Layout) -> usize {
-    if comptime!(layout.sliding_window().is_some()) {
-        excess(visible, comptime!(layout.sliding_window().unwrap_or(0)))
-    } else {
-        0usize.runtime()
-    }
-}
-
 /// The word of the pool at which a stream's block of page `id` starts.
 #[cube]
 pub(crate) fn block_start(id: usize, stream: usize, #[comptime] layout: Layout) -> usize {

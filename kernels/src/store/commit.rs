@@ -49,6 +49,7 @@ pub(super) fn keep_exact<E: Float, N: Size>(
                     position,
                     token,
                     column - sample_column,
+                    comptime!(layout.latent_dim()),
                     layout,
                 )
             };
@@ -81,7 +82,15 @@ pub(super) fn keep_queries<E: Float, N: Size>(
     let columns = select(length > 0 && tokens > 0, comptime!(layout.keys().dim / width), 0usize);
     for column in range_stepped(UNIT_POS as usize, columns, CUBE_DIM as usize) {
         let first = slot_start(exact_row, length - 1, layout) + comptime!(layout.sample_start());
-        exact[first / width + column] =
-            read_sample(queries, group, stream, length - 1, token, column, layout);
+        exact[first / width + column] = read_sample(
+            queries,
+            group,
+            stream,
+            length - 1,
+            token,
+            column,
+            comptime!(layout.latent_dim()),
+            layout,
+        );
     }
 }

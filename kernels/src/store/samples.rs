@@ -12,7 +12,7 @@ use turboquant_core::protection::{LARGEST_SAMPLE, SAMPLES};
 /// Quads of channels at a time. It is the same for any cube, so that no sum's order depends on the plan.
 pub(super) const COLUMNS: usize = 32;
 
-/// The `column`th vector of the query that a token keeps: that of each head of its group in turn.
+/// The `column`th vector of the query that a token keeps: that of each head of its group in turn. The columns start at `first_channel`.
 #[cube]
 pub(super) fn read_sample<E: Float, N: Size>(
     queries: &Strided<E, N>,
@@ -21,13 +21,16 @@ pub(super) fn read_sample<E: Float, N: Size>(
     position: usize,
     token: usize,
     column: usize,
+    #[comptime] first_channel: usize,
     #[comptime] layout: Layout,
 ) -> Vector<E, N> {
     let heads = comptime!(layout.kv_heads());
     let mut vector = Vector::<E, N>::new(E::new(0.0f32));
     if group > 0 {
+        let width = N::value();
+        let first = comptime!(first_channel / width);
         let head = stream % heads * group + position % group;
-        vector = queries.read(stream / heads, head, token, column);
+        vector = queries.read(stream / heads, head, token, first + column);
     }
     vector
 }
@@ -83,6 +86,7 @@ pub(super) fn token_quad<E: Float, N: Size>(
                 position,
                 growth.token(position),
                 column,
+                comptime!(if slot_element == 0 { 0 } else { layout.latent_dim() }),
                 layout,
             )
         };

@@ -24,7 +24,7 @@ pub fn register(suite: &mut Suite) {
     for gpu in suite.gpus() {
         for &routine in Routine::ALL {
             let subject = GpuSubject::new(gpu.device.client(), routine);
-            for case in Case::all() {
+            for case in Case::all().into_iter().filter(|case| case.is_for(routine)) {
                 let name = format!("{}::{routine}::{}", gpu.label(), case.name());
                 let subject = subject.clone();
                 match subject.lacks(&case.setup()) {

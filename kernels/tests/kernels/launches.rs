@@ -2,7 +2,7 @@
 
 use crate::fixture::{DIM, Fixture, Result, layout, request};
 use turboquant_core::{
-    HeadShape, Layout, Masking, Operation, PageTable, Precision, StepSequence, Workload,
+    HeadShape, Layout, Mask, Masking, Operation, PageTable, Precision, StepSequence, Workload,
 };
 use turboquant_kernels::{
     CacheBuffers, Chunk, DeviceTensor, Gpu, KernelError, Kernels, STAGED_BYTES, StorePlan,
@@ -55,7 +55,7 @@ fn a_pool_over_4_gib_has_its_last_page(gpu: &Gpu) -> Outcome {
     fixture.cache.pages = fixture.kernels.client().empty(bytes);
     let ends = [(0, 0), (1, last)].map(|(slot, page)| {
         (
-            StepSequence { slot, pages: vec![page], length: 0, tokens: 0..40 },
+            StepSequence { slot, pages: vec![page], length: 0, tokens: 0..40, mask: Mask::Causal },
             HostTensor::normal([1, 8, 40, DIM], page.into()),
         )
     });
@@ -95,8 +95,13 @@ fn a_learned_sink_counts_once_in_any_splits(gpu: &Gpu) -> Outcome {
 fn scratch_does_not_grow_with_the_context(gpu: &Gpu) -> Outcome {
     let fixture = Fixture::new(gpu, 8, 1);
     let scratch = |length: usize| {
-        let sequence =
-            StepSequence { slot: 0, pages: vec![0; length / 128 + 16], length, tokens: 0..2048 };
+        let sequence = StepSequence {
+            slot: 0,
+            pages: vec![0; length / 128 + 16],
+            length,
+            tokens: 0..2048,
+            mask: Mask::Causal,
+        };
         fixture.step(&request(Operation::Forward { group: 4 }, vec![sequence])).scratch_bytes()
     };
     // A partial result for each query, of its output and a little more, in at most a few splits. Or one slab beside that.

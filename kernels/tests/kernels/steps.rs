@@ -163,7 +163,7 @@ fn replay_a_bucket(gpu: &Gpu, is_light: bool) -> Outcome {
         kernels,
         &batch.planner,
         &first,
-        BucketSize { rows: ROWS, most_tokens: 1, is_light },
+        BucketSize { rows: ROWS, most_tokens: 1, is_light, ..BucketSize::default() },
     )?;
     let mut step = kernels.step(&first.sequences, &bucket.schedule(kernels, &first)?, None)?;
     let graph = capture(kernels.client(), || {

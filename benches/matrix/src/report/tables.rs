@@ -193,8 +193,9 @@ fn peers_on(results: &Results) -> String {
                 row.peers.iter().find(|peer| peer.library == library && peer.kernel == kernel);
             peer.map_or(NOTHING.into(), |peer| with_spread(&peer.time))
         };
+        let heads = row.cell.heads;
         let values =
-            2 * row.cell.heads.kv * row.cell.heads.dim * row.cell.lengths_after().sum::<usize>();
+            heads.kv * (heads.dim + heads.value_dim()) * row.cell.lengths_after().sum::<usize>();
         let fp8 = (row.cell.work == Work::Decode)
             .then(|| values as f64 / results.machine.read_bandwidth_gb_s / 1e3);
         let mut cells = vec![markdown(&row.label()), or_nothing(row.speed_up(), times_as_fast)];

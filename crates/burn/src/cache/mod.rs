@@ -5,13 +5,15 @@ mod room;
 
 pub(crate) use pin::Mark;
 
-use crate::settings::Settings;
+use crate::settings::{Budget, Settings};
 use crate::tensors::moved;
+use crate::tiers::{joined, merged};
 use crate::{Error, Memory, Mode, Partial, PlanReport, Routine};
 use burn::tensor::{DType, Device, Int, Tensor};
-use packed::Packed;
+use packed::{Packed, Planned, Spans};
 use pre_dequant::PreDequant;
 use std::fmt;
+use std::ops::Range;
 use turboquant_core::{Format, Side};
 
 /// One layer's keys and values, quantized, and attention over them. [`QuantizedKvConfig`] makes one.
@@ -27,13 +29,24 @@ use turboquant_core::{Format, Side};
 /// [`QuantizedKvConfig`]: crate::QuantizedKvConfig
 pub struct QuantizedKv {
     settings: Settings,
-    /// In pre-dequant mode it is on the host.
+    /// In pre-dequant mode it is on the host. With ageing it is the recent tier.
     packed: Packed,
+    old: Option<Packed>,
     pre_dequant: Option<PreDequant>,
 }
 
 impl QuantizedKv {
     pub(crate) fn new(settings: Settings, device: &Device) -> Result<Self, Error> {
+        if settings.source.is_some() {
+            return Err(Error::Shared {
+                reason: "outside a pool, call `attend_causal` on the other layer's cache",
+            });
+        } else if settings.old.is_some() && matches!(settings.budget, Some(Budget::Bytes(_))) {
+            return Err(Error::Conflict {
+                what: "`with_max_bytes`",
+                with: "an ageing format; use `with_max_tokens`",
+            });
+        }
         // A device with autodiff on is left for the engine to refuse.
         let pre_dequant = (settings.mode == Mode::PreDequant && !device.is_autodiff())
             .then(|| PreDequant::new(device));
@@ -41,7 +54,9 @@ impl QuantizedKv {
             &settings,
             &pre_dequant.as_ref().map_or(device.clone(), |_| Device::flex()),
         )?;
-        Ok(Self { settings, packed, pre_dequant })
+        let old = settings.tiers().get(1).map(|old| Packed::new(old, device)).transpose()?;
+        old.iter().try_for_each(|old| old.layer.engine.check_log_sum_exp())?;
+        Ok(Self { settings, packed, old, pre_dequant })
     }
 
     /// Makes the batch left-padded: the first `padding[i]` tokens that sequence `i` is given are not its own. They
@@ -54,7 +69,7 @@ impl QuantizedKv {
             Some(_) => {
                 Err(Error::Padding { reason: "pre-dequant mode has one length for all sequences" })
             }
-            None => self.packed.set_padding(padding),
+            None => self.tiers_mut().try_for_each(|tier| tier.set_padding(padding)),
         }
     }
 
@@ -71,8 +86,51 @@ impl QuantizedKv {
     ) -> Result<Tensor<4>, Error> {
         match &self.pre_dequant {
             Some(dense) => Ok(dense.forward(&mut self.packed, [queries, keys, values])?.output),
-            None => self.packed.forward([queries, keys, values]),
+            None => {
+                let inputs = [queries, keys, values];
+                let plans = self.begin_forward(&inputs, None)?;
+                self.output(plans, inputs)
+            }
         }
+    }
+
+    /// [`forward`](Self::forward), where some of the new tokens attend both ways, as those of an image do. Each sequence has a
+    /// list of `spans`, in order, that count from the first of these tokens. A token in a span sees the rest of it too.
+    ///
+    /// # Errors
+    /// The same, or if spans overlap or pass the tokens, or in pre-dequant mode.
+    pub fn forward_with_spans(
+        &mut self,
+        queries: Tensor<4>,
+        keys: Tensor<4>,
+        values: Tensor<4>,
+        spans: &[Vec<Range<usize>>],
+    ) -> Result<Tensor<4>, Error> {
+        if self.pre_dequant.is_some() {
+            return Err(Error::Conflict { what: "pre-dequant mode", with: "spans" });
+        }
+        let inputs = [queries, keys, values];
+        let plans = self.begin_forward(&inputs, Some(spans))?;
+        self.output(plans, inputs)
+    }
+
+    /// For a layer that shares this cache: the causal attention of other `queries` for the tokens that were last appended. It
+    /// takes their `keys` and `values` again, and stores nothing.
+    ///
+    /// # Errors
+    /// If they are not as many tokens, or a tensor has the wrong shape, dtype or device, or in pre-dequant mode.
+    pub fn attend_causal(
+        &self,
+        queries: Tensor<4>,
+        keys: Tensor<4>,
+        values: Tensor<4>,
+    ) -> Result<Tensor<4>, Error> {
+        if self.pre_dequant.is_some() {
+            return Err(Error::Conflict { what: "pre-dequant mode", with: "a shared cache" });
+        }
+        let inputs = [queries, keys, values];
+        let plans = self.tiers().map(|tier| tier.plan_reread(&inputs)).collect::<Result<_, _>>()?;
+        self.output(plans, inputs)
     }
 
     /// [`forward`](Self::forward), as one part of a softmax whose other tokens are in other caches.
@@ -87,7 +145,12 @@ impl QuantizedKv {
     ) -> Result<Partial, Error> {
         match &self.pre_dequant {
             Some(dense) => dense.forward(&mut self.packed, [queries, keys, values]),
-            None => self.packed.forward_partial([queries, keys, values]),
+            None => {
+                self.packed.layer.engine.check_log_sum_exp()?;
+                let inputs = [queries, keys, values];
+                let plans = self.begin_forward(&inputs, None)?;
+                self.partial(plans, inputs)
+            }
         }
     }
 
@@ -99,7 +162,15 @@ impl QuantizedKv {
     pub fn append(&mut self, keys: Tensor<4>, values: Tensor<4>) -> Result<(), Error> {
         match &self.pre_dequant {
             Some(dense) => dense.append(&mut self.packed, keys, values),
-            None => self.packed.append(None, keys, values),
+            None => {
+                let plans =
+                    self.tiers_mut().map(|tier| tier.plan_chunk(None, [&keys, &values], None));
+                let plans = plans.collect::<Result<Vec<_>, _>>()?;
+                let mut tiers = self.tiers_mut().zip(plans);
+                tiers.try_for_each(|(tier, plan)| {
+                    tier.append(plan, None, keys.clone(), values.clone())
+                })
+            }
         }
     }
 
@@ -111,19 +182,25 @@ impl QuantizedKv {
     pub fn attend(&self, queries: Tensor<4>) -> Result<Tensor<4>, Error> {
         match &self.pre_dequant {
             Some(dense) => Ok(dense.attend(&self.packed, queries)?.output),
-            None => self.packed.attend(queries),
+            None => self.output(self.begin_attend(&queries)?, [(); 3].map(|()| queries.clone())),
         }
     }
 
     /// [`attend`](Self::attend), as one part of a softmax whose other tokens are in other caches.
     ///
     /// # Errors
-    /// The same, or if it has a sliding window: it cannot know how far after its own tokens the queries are.
+    /// The same, or if it has a sliding window or chunks: it cannot know how far after its own tokens the queries are.
     pub fn attend_partial(&self, queries: Tensor<4>) -> Result<Partial, Error> {
+        let layout = self.settings.layout;
         match &self.pre_dequant {
-            _ if self.settings.layout.sliding_window().is_some() => Err(Error::PartialWindow),
+            _ if layout.sliding_window().or(layout.variant().chunk).is_some() => {
+                Err(Error::PartialWindow)
+            }
             Some(dense) => dense.attend(&self.packed, queries),
-            None => self.packed.attend_partial(queries),
+            None => {
+                self.packed.layer.engine.check_log_sum_exp()?;
+                self.partial(self.begin_attend(&queries)?, [(); 3].map(|()| queries.clone()))
+            }
         }
     }
 
@@ -133,8 +210,24 @@ impl QuantizedKv {
     /// # Errors
     /// If the cache is empty, or a dense copy is too large for the device.
     pub fn dequantize(&self) -> Result<(Tensor<4>, Tensor<4>), Error> {
-        let seen = self.settings.layout.first_seen(self.len())..self.len();
-        let side = |side| moved(self.packed.decoded(side, seen.clone())?, self.device());
+        let (layout, batch) = (self.settings.layout, self.packed.batch().ok_or(Error::Empty)?);
+        let (len, lengths) = (self.len(), self.packed.lengths(batch));
+        // Chunks start at each sequence's own positions, so a padded batch has as many as any sees.
+        let unmasked = |&length: &usize| length - layout.first_unmasked(length);
+        let tokens = match layout.variant().chunk {
+            Some(_) => lengths.iter().map(unmasked).fold(1, usize::max),
+            None => unmasked(&len),
+        };
+        let old_tokens =
+            |&length: &usize| (tokens + layout.first_recent(length)) as i32 - length as i32;
+        let old_tokens: Vec<i32> = lengths.iter().map(old_tokens).collect();
+        let side = |side| {
+            let decoded = |tier: &Packed| tier.decoded(side, len - tokens..len);
+            match &self.old {
+                Some(old) => Ok(joined(decoded(&self.packed)?, decoded(old)?, &old_tokens)),
+                None => moved(decoded(&self.packed)?, self.device()),
+            }
+        };
         Ok((side(Side::Keys)?, side(Side::Values)?))
     }
 
@@ -144,12 +237,12 @@ impl QuantizedKv {
     /// # Errors
     /// If that is more than the budget or the device allows.
     pub fn reserve(&mut self, tokens: usize) -> Result<(), Error> {
-        self.packed.reserve(tokens)
+        self.tiers_mut().try_for_each(|tier| tier.reserve(tokens))
     }
 
     /// Removes every token. The memory is reused if the next append has the same batch size and dtype.
     pub fn reset(&mut self) {
-        self.packed.reset();
+        self.tiers_mut().for_each(Packed::reset);
         self.pre_dequant.iter().for_each(PreDequant::clear);
     }
 
@@ -159,7 +252,7 @@ impl QuantizedKv {
     /// If `device` cannot hold it, or its own has failed.
     pub fn to_device(&self, device: &Device) -> Result<Self, Error> {
         let mut copy = Self::new(self.settings.clone(), device)?;
-        copy.packed.copy_from(&self.packed)?;
+        copy.tiers_mut().zip(self.tiers()).try_for_each(|(own, source)| own.copy_from(source))?;
         Ok(copy)
     }
 
@@ -190,14 +283,14 @@ impl QuantizedKv {
 
     /// Its size, and that of a dense cache of the same tokens.
     pub fn memory(&self) -> Memory {
-        let mut memory = self.packed.memory();
+        let mut memory: Memory = self.tiers().map(Packed::memory).sum();
         memory.allocated_bytes += self.pre_dequant.as_ref().map_or(0, PreDequant::bytes);
         memory
     }
 
     /// Its format.
     pub fn format(&self) -> Format {
-        self.settings.layout.format()
+        self.settings.format
     }
 
     /// Its device.
@@ -210,13 +303,60 @@ impl QuantizedKv {
         if self.pre_dequant.is_some() { Routine::PreDequant } else { self.packed.layer.routine() }
     }
 
-    /// The plan of the latest `forward` or `attend`, and why it was chosen.
+    /// The plan of the latest `forward` or `attend`, and why it was chosen. With ageing it is that of the old pages.
     pub fn last_plan(&self) -> Option<PlanReport> {
-        let workload = self.packed.last_attention()?;
+        let packed = self.old.as_ref().unwrap_or(&self.packed);
+        let workload = packed.last_attention()?;
         match self.pre_dequant {
             Some(_) => Some(PlanReport::without_kernels(Routine::PreDequant)),
-            None => PlanReport::of(&self.packed.layer.engine, workload),
+            None => PlanReport::of(&packed.layer.engine, workload),
         }
+    }
+}
+
+/// The calls on one tier, or on both.
+impl QuantizedKv {
+    fn tiers(&self) -> impl Iterator<Item = &Packed> {
+        [&self.packed].into_iter().chain(&self.old)
+    }
+
+    fn tiers_mut(&mut self) -> impl Iterator<Item = &mut Packed> {
+        [&mut self.packed].into_iter().chain(&mut self.old)
+    }
+
+    fn begin_forward(
+        &mut self,
+        [queries, keys, values]: &[Tensor<4>; 3],
+        spans: Option<&Spans>,
+    ) -> Result<Vec<Planned>, Error> {
+        let plans =
+            self.tiers_mut().map(|tier| tier.plan_chunk(Some(queries), [keys, values], spans));
+        let plans = plans.collect::<Result<Vec<_>, _>>()?;
+        self.tiers_mut().zip(&plans).for_each(|(tier, plan)| tier.count(plan, true));
+        Ok(plans)
+    }
+
+    fn begin_attend(&self, queries: &Tensor<4>) -> Result<Vec<Planned>, Error> {
+        self.tiers().map(|tier| tier.plan_attend(queries)).collect()
+    }
+
+    fn output(&self, plans: Vec<Planned>, inputs: [Tensor<4>; 3]) -> Result<Tensor<4>, Error> {
+        let mut plans = plans.into_iter();
+        let recent = plans.next().expect("each tier has one");
+        match self.old.as_ref().zip(plans.next()) {
+            Some((old, plan)) => {
+                Ok(merged(self.packed.partial(recent, inputs.clone())?, old.partial(plan, inputs)?))
+            }
+            None => self.packed.attend(recent, inputs),
+        }
+    }
+
+    fn partial(&self, plans: Vec<Planned>, inputs: [Tensor<4>; 3]) -> Result<Partial, Error> {
+        let parts = self.tiers().zip(plans).map(|(tier, plan)| {
+            let [output, log_sum_exp] = tier.partial(plan, inputs.clone())?;
+            Ok(Partial { output, log_sum_exp })
+        });
+        parts.reduce(|recent, old| recent?.merge(old?)).expect("there is a tier")
     }
 }
 

@@ -6,13 +6,13 @@ use crate::layer::Layer;
 use crate::ops::{Call, Counted, KvOps};
 use crate::settings::{Budget, Settings};
 use crate::tensors::{Guarded, Tensors, copied, output_for};
-use crate::{Error, Memory, Partial};
+use crate::{Error, Memory};
 use burn::backend::Dispatch;
-use burn::tensor::{DType, Device, Int, StreamId, Tensor};
+use burn::tensor::{Device, Int, StreamId, Tensor};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
-use turboquant_core::{Masking, NO_LOGIT, Operation, PageTable, QueryShape, Side, Workload};
+use turboquant_core::{Mask, Masking, Operation, PageTable, QueryShape, Side, Workload};
 use turboquant_runtime::OwnPages;
 
 pub(super) struct Storage {
@@ -28,6 +28,20 @@ pub(super) struct Pin {
     pub was_reset: bool,
 }
 
+/// For each sequence, the spans of a chunk that attend both ways.
+pub(super) type Spans = [Vec<Range<usize>>];
+
+/// A call that has passed its checks. Both tiers of a layer get this far before either runs.
+pub(super) struct Planned {
+    call: Call,
+    batch: Batch,
+    shape: Option<QueryShape>,
+    has_padding: bool,
+    tokens: usize,
+    /// Of each sequence, or none.
+    masks: Vec<Mask>,
+}
+
 pub(super) struct Packed {
     pub layer: Arc<Layer>,
     pub device: Device,
@@ -40,6 +54,8 @@ pub(super) struct Packed {
     pub padding: Vec<usize>,
     pub storage: Option<Storage>,
     pub pin: Option<Pin>,
+    /// The tokens of the latest append and their masks, while its pages are all there.
+    pub last_chunk: Option<(usize, Vec<Mask>)>,
     /// Whether the last token was appended with no queries, and none have attended since.
     awaits_queries: AtomicBool,
     last_attention: Mutex<Option<Workload>>,
@@ -57,6 +73,7 @@ impl Packed {
             padding: Vec::new(),
             storage: None,
             pin: None,
+            last_chunk: None,
             awaits_queries: AtomicBool::new(false),
             last_attention: Mutex::new(None),
         })
@@ -72,47 +89,99 @@ impl Packed {
         Ok(())
     }
 
-    pub fn forward(&mut self, inputs: [Tensor<4>; 3]) -> Result<Tensor<4>, Error> {
-        let has_padding = self.has_padding_left();
-        let call = self.begin_forward(&inputs)?;
-        let output = output_for(&inputs[0], self.layer.layout(), has_padding);
-        Ok(self.storage()?.tensors.attend(call, inputs, output))
+    /// Checks a chunk, and makes room for it.
+    pub fn plan_chunk(
+        &mut self,
+        queries: Option<&Tensor<4>>,
+        [keys, values]: [&Tensor<4>; 2],
+        spans: Option<&Spans>,
+    ) -> Result<Planned, Error> {
+        let (batch, tokens) = (self.check_chunk(&self.device, keys, values)?, keys.dims()[2]);
+        let shape = queries
+            .map(|own| self.check_queries(&self.device, batch, own, Some(tokens)))
+            .transpose()?;
+        let (new, masks) = (self.len..self.len + tokens, self.masks(batch, tokens, spans)?);
+        self.make_room(batch, new.end)?;
+        let operation =
+            shape.map_or(Operation::Append, |shape| Operation::Forward { group: shape.group });
+        let call = self.call(operation, self.own_tokens(batch, new.clone()), &masks, new.end)?;
+        Ok(Planned { call, batch, shape, has_padding: self.has_padding_left(), tokens, masks })
     }
 
-    pub fn forward_partial(&mut self, inputs: [Tensor<4>; 3]) -> Result<Partial, Error> {
-        self.layer.engine.check_log_sum_exp()?;
-        let call = self.begin_forward(&inputs)?;
-        self.partial(call, inputs)
+    /// Of queries for the tokens of the latest append.
+    pub fn plan_reread(&self, [queries, keys, values]: &[Tensor<4>; 3]) -> Result<Planned, Error> {
+        let (batch, tokens) = (self.batch().ok_or(Error::Empty)?, keys.dims()[2]);
+        self.check_chunk(&self.device, keys, values)?;
+        let shape = self.check_queries(&self.device, batch, queries, Some(tokens))?;
+        let Some((_, masks)) = self.last_chunk.clone().filter(|(last, _)| *last == tokens) else {
+            return Err(Error::Shared { reason: "expected the tokens of its latest append" });
+        };
+        let (operation, own) =
+            (Operation::Reread { group: shape.group }, self.len - tokens..self.len);
+        let has_padding = self.padding.iter().any(|&padding| padding > own.start);
+        let call = self.call(operation, self.own_tokens(batch, own), &masks, self.len)?;
+        Ok(Planned { call, batch, shape: Some(shape), has_padding, tokens, masks })
+    }
+
+    /// Of queries that see every token. The first after an `append` count as its last token's, which makes the two a `forward`.
+    pub fn plan_attend(&self, queries: &Tensor<4>) -> Result<Planned, Error> {
+        let (batch, storage) = (self.batch().ok_or(Error::Empty)?, self.storage()?);
+        let shape @ QueryShape { group, tokens, masking } =
+            self.check_queries(&self.device, batch, queries, None)?;
+        let operation = Operation::Attend { group, masking };
+        let call = self.call(operation, std::iter::repeat(0..tokens), &[], self.len)?;
+        if self.awaits_queries.swap(false, Ordering::Relaxed) {
+            let queries = queries.clone().into_dispatch();
+            storage
+                .tensors
+                .run(|buffers| (Dispatch::kv_keep_queries(buffers, queries, call.clone()), ()));
+        }
+        Ok(Planned {
+            call,
+            batch,
+            shape: Some(shape),
+            has_padding: false,
+            tokens,
+            masks: Vec::new(),
+        })
+    }
+
+    /// Counts a chunk that is about to be stored.
+    pub fn count(&mut self, planned: &Planned, has_queries: bool) {
+        self.len += planned.tokens;
+        self.last_chunk = Some((planned.tokens, planned.masks.clone()));
+        *self.awaits_queries.get_mut() =
+            self.layer.layout().format().protects_keys() && !has_queries;
     }
 
     /// Any `queries` have been checked.
     pub fn append(
         &mut self,
+        planned: Planned,
         queries: Option<Tensor<4>>,
         keys: Tensor<4>,
         values: Tensor<4>,
     ) -> Result<(), Error> {
-        let batch = self.check_chunk(&self.device, &keys, &values)?;
-        let protects_keys = self.layer.layout().format().protects_keys();
-        let call = self.begin(batch, Operation::Append, keys.dims()[2])?;
-        *self.awaits_queries.get_mut() = protects_keys && queries.is_none();
-        self.storage()?.tensors.append(call, queries.filter(|_| protects_keys), keys, values);
+        self.count(&planned, queries.is_some());
+        let queries = queries.filter(|_| self.layer.layout().format().protects_keys());
+        self.storage()?.tensors.append(planned.call, queries, keys, values);
         Ok(())
     }
 
-    pub fn attend(&self, queries: Tensor<4>) -> Result<Tensor<4>, Error> {
-        let (call, output) =
-            (self.begin_attend(&queries)?, output_for(&queries, self.layer.layout(), false));
-        Ok(self.storage()?.tensors.attend(
-            call,
-            [queries.clone(), queries.clone(), queries],
-            output,
-        ))
+    pub fn attend(&self, planned: Planned, inputs: [Tensor<4>; 3]) -> Result<Tensor<4>, Error> {
+        planned.shape.into_iter().for_each(|shape| self.remember(planned.batch, shape));
+        let output = output_for(&inputs[0], self.layer.layout(), planned.has_padding);
+        Ok(self.storage()?.tensors.attend(planned.call, inputs, output))
     }
 
-    pub fn attend_partial(&self, queries: Tensor<4>) -> Result<Partial, Error> {
-        self.layer.engine.check_log_sum_exp()?;
-        self.partial(self.begin_attend(&queries)?, [queries.clone(), queries.clone(), queries])
+    /// The same, and the log-sum-exp.
+    pub fn partial(
+        &self,
+        planned: Planned,
+        inputs: [Tensor<4>; 3],
+    ) -> Result<[Tensor<4>; 2], Error> {
+        planned.shape.into_iter().for_each(|shape| self.remember(planned.batch, shape));
+        Ok(self.storage()?.tensors.partial(planned.call, inputs, planned.has_padding))
     }
 
     /// One side of some positions, which count any padding, as the last query reads them.
@@ -135,7 +204,7 @@ impl Packed {
             pin.was_reset = true;
             return;
         }
-        (self.len, self.padding) = (0, Vec::new());
+        (self.len, self.padding, self.last_chunk) = (0, Vec::new(), None);
         self.set_device_lengths();
     }
 
@@ -143,6 +212,7 @@ impl Packed {
     pub fn copy_from(&mut self, source: &Self) -> Result<(), Error> {
         (self.reserved, self.len, self.padding) =
             (source.reserved, source.len, source.padding.clone());
+        self.last_chunk = source.last_chunk.clone();
         self.awaits_queries = source.awaits_queries.load(Ordering::Relaxed).into();
         let Some(Storage { batch, pages, tensors }) =
             source.storage.as_ref().filter(|_| source.len > 0)
@@ -243,7 +313,7 @@ impl Packed {
                 precision: engine::precision(&self.layer.engine, keys.dtype())?,
             },
         };
-        Expected { device, shape: self.layer.layout().shape(), batch }.chunk(
+        Expected { device, layout: self.layer.layout(), batch }.chunk(
             keys,
             values,
             keys.dims()[2],
@@ -265,8 +335,8 @@ impl Packed {
         new_tokens: Option<usize>,
     ) -> Result<QueryShape, Error> {
         let tokens = new_tokens.unwrap_or(queries.dims()[2]);
-        let group = Expected { device, shape: self.layer.layout().shape(), batch }
-            .queries(queries, tokens)?;
+        let group =
+            Expected { device, layout: self.layer.layout(), batch }.queries(queries, tokens)?;
         self.layer.check_heads(queries.dims())?;
         Ok(QueryShape {
             group,
@@ -285,38 +355,25 @@ impl Packed {
         *self.last_attention.lock().unwrap_or_else(PoisonError::into_inner) = Some(workload);
     }
 
-    /// Checks and plans. The first queries after an `append` count as its last token's, which makes the two a `forward`.
-    pub fn begin_attend(&self, queries: &Tensor<4>) -> Result<Call, Error> {
-        let (batch, storage) = (self.batch().ok_or(Error::Empty)?, self.storage()?);
-        let shape = self.check_queries(&self.device, batch, queries, None)?;
-        let operation = Operation::Attend { group: shape.group, masking: shape.masking };
-        let call = self.call(operation, std::iter::repeat(0..shape.tokens), self.len)?;
-        if self.awaits_queries.swap(false, Ordering::Relaxed) {
-            let queries = queries.clone().into_dispatch();
-            storage
-                .tensors
-                .run(|buffers| (Dispatch::kv_keep_queries(buffers, queries, call.clone()), ()));
+    /// Those of a chunk of so many `tokens`, whose spans count any padding.
+    fn masks(
+        &self,
+        batch: Batch,
+        tokens: usize,
+        spans: Option<&Spans>,
+    ) -> Result<Vec<Mask>, Error> {
+        let Some(spans) = spans else { return Ok(Vec::new()) };
+        if spans.len() != batch.sequences {
+            return Err(Error::Spans { expected: batch.sequences, given: spans.len() });
         }
-        self.remember(batch, shape);
-        Ok(call)
-    }
-
-    fn begin_forward(&mut self, [queries, keys, values]: &[Tensor<4>; 3]) -> Result<Call, Error> {
-        let batch = self.check_chunk(&self.device, keys, values)?;
-        let shape = self.check_queries(&self.device, batch, queries, Some(keys.dims()[2]))?;
-        let call = self.begin(batch, Operation::Forward { group: shape.group }, shape.tokens)?;
-        *self.awaits_queries.get_mut() = false;
-        self.remember(batch, shape);
-        Ok(call)
-    }
-
-    /// Makes room for so many `tokens`, plans their step, and counts them.
-    fn begin(&mut self, batch: Batch, operation: Operation, tokens: usize) -> Result<Call, Error> {
-        let end = self.len + tokens;
-        self.make_room(batch, end)?;
-        let call = self.call(operation, self.own_tokens(batch, self.len..end), end)?;
-        self.len = end;
-        Ok(call)
+        let mask = |(own, spans): (Range<usize>, &Vec<Range<usize>>)| {
+            Mask::spans(spans, tokens)?;
+            let shifted = |span: &Range<usize>| {
+                span.start.saturating_sub(own.start)..span.end.saturating_sub(own.start)
+            };
+            Ok(Mask::spans(&spans.iter().map(shifted).collect::<Vec<_>>(), own.len())?)
+        };
+        self.own_tokens(batch, self.len..self.len + tokens).zip(spans).map(mask).collect()
     }
 
     /// A step after which there are `end` tokens.
@@ -324,24 +381,17 @@ impl Packed {
         &self,
         operation: Operation,
         tokens: impl Iterator<Item = Range<usize>>,
+        masks: &[Mask],
         end: usize,
     ) -> Result<Call, Error> {
         let Storage { batch, pages, .. } = self.storage()?;
-        let request = pages.request(operation, self.lengths(*batch).into_iter().zip(tokens));
+        let mut request = pages.request(operation, self.lengths(*batch).into_iter().zip(tokens));
+        request.sequences.iter_mut().zip(masks).for_each(|(own, mask)| own.mask = mask.clone());
         let horizon = self.pin.as_ref().map(|pin| pin.max_tokens.saturating_sub(end));
         Ok(Call {
             layer: self.layer.clone(),
             step: pages.plan(&self.layer.engine, request, horizon)?,
         })
-    }
-
-    fn partial(&self, call: Call, inputs: [Tensor<4>; 3]) -> Result<Partial, Error> {
-        let [sequences, heads, tokens, _] = inputs[0].dims();
-        let sums =
-            Tensor::full([sequences, heads, tokens, 1], NO_LOGIT, (&self.device, DType::F32));
-        let output = output_for(&inputs[0], self.layer.layout(), !self.padding.is_empty());
-        let [output, log_sum_exp] = self.storage()?.tensors.partial(call, inputs, [output, sums]);
-        Ok(Partial { output, log_sum_exp })
     }
 
     /// Which of some `positions` are each sequence's own, from the first of them.

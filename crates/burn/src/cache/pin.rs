@@ -15,8 +15,8 @@ pub(crate) struct Mark {
     len: usize,
     /// It tells this cache from any other.
     pages: Arc<OwnPages>,
-    /// What an append overwrites that still had a meaning.
-    exact: Tensor<1>,
+    /// What an append overwrites that still had a meaning, in each tier.
+    exact: Vec<Tensor<1>>,
 }
 
 impl QuantizedKv {
@@ -27,17 +27,17 @@ impl QuantizedKv {
             return Err(Error::Capture { reason: "a sequence has not yet passed its padding" });
         }
         self.reserve(max_tokens)?;
-        self.packed.pin = Some(Pin { max_tokens, was_reset: false });
-        let Storage { pages, tensors, .. } = self.packed.storage.as_ref().ok_or(Error::Empty)?;
+        self.tiers_mut().for_each(|tier| tier.pin = Some(Pin { max_tokens, was_reset: false }));
+        let storages = || self.tiers().filter_map(|tier| tier.storage.as_ref());
         Ok(Mark {
             len: self.len(),
-            pages: pages.clone(),
-            exact: tensors.read(|own| own.exact.duplicate()),
+            pages: storages().next().ok_or(Error::Empty)?.pages.clone(),
+            exact: storages().map(|own| own.tensors.read(|own| own.exact.duplicate())).collect(),
         })
     }
 
     pub(crate) fn unpin(&mut self) {
-        self.packed.pin = None;
+        self.tiers_mut().for_each(|tier| tier.pin = None);
     }
 
     /// Tokens appended since `mark`, if nothing else has happened to the cache.
@@ -48,20 +48,22 @@ impl QuantizedKv {
 
     /// The codes that later tokens left in the pages mean nothing, and are written again.
     pub(crate) fn return_to(&mut self, mark: &Mark) {
-        if let Some(storage) = self.marked_by(mark) {
-            // In place, since a graph may hold the buffers.
-            storage
-                .tensors
-                .update(|old| Tensors { exact: old.exact.overwrite(&mark.exact), ..old });
-            self.packed.len = mark.len;
-            self.packed.set_device_lengths();
-            self.pre_dequant.iter().for_each(PreDequant::clear);
+        if self.marked_by(mark).is_none() {
+            return;
         }
+        for (tier, exact) in self.tiers_mut().zip(&mark.exact) {
+            // In place, since a graph may hold the buffers.
+            let restore = |old: Tensors| Tensors { exact: old.exact.overwrite(exact), ..old };
+            tier.storage.iter().for_each(|storage| storage.tensors.update(restore));
+            (tier.len, tier.last_chunk) = (mark.len, None);
+            tier.set_device_lengths();
+        }
+        self.pre_dequant.iter().for_each(PreDequant::clear);
     }
 
     /// Counts tokens that a graph appended.
     pub(crate) fn count_replayed(&mut self, tokens: usize) {
-        self.packed.len += tokens;
+        self.tiers_mut().for_each(|tier| tier.len += tokens);
     }
 
     fn marked_by(&self, mark: &Mark) -> Option<&Storage> {

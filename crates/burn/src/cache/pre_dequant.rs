@@ -8,7 +8,7 @@ use crate::{Error, Partial};
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use turboquant_core::{NO_LOGIT, QueryShape, Side};
+use turboquant_core::{NO_LOGIT, QueryShape, Side, Sight};
 
 /// Logits at a time, over all heads.
 const LOGITS: usize = 1 << 24;
@@ -75,7 +75,10 @@ impl PreDequant {
         ));
         let [own_queries, keys, values] =
             [queries.clone(), keys, values].map(|tensor| moved(tensor, &packed.device));
-        packed.append(Some(own_queries?), keys?, values?)?;
+        let (keys, values) = (keys?, values?);
+        let (own_queries, planned) =
+            (own_queries?, packed.plan_chunk(None, [&keys, &values], None)?);
+        packed.append(planned, Some(own_queries), keys, values)?;
         packed.remember(batch, shape);
         self.attend_dense(packed, queries, shape, exact)
     }
@@ -87,7 +90,9 @@ impl PreDequant {
         values: Tensor<4>,
     ) -> Result<(), Error> {
         packed.check_chunk(&self.device, &keys, &values)?;
-        packed.append(None, moved(keys, &packed.device)?, moved(values, &packed.device)?)
+        let (keys, values) = (moved(keys, &packed.device)?, moved(values, &packed.device)?);
+        let planned = packed.plan_chunk(None, [&keys, &values], None)?;
+        packed.append(planned, None, keys, values)
     }
 
     pub fn attend(&self, packed: &Packed, queries: Tensor<4>) -> Result<Partial, Error> {
@@ -98,7 +103,8 @@ impl PreDequant {
             None,
         )?;
         // For the last token to keep its query.
-        packed.begin_attend(&moved(queries.clone(), &packed.device)?)?;
+        packed.plan_attend(&moved(queries.clone(), &packed.device)?)?;
+        packed.remember(packed.batch().ok_or(Error::Empty)?, shape);
         self.attend_dense(packed, queries, shape, self.exact_tokens(packed)?)
     }
 
@@ -133,8 +139,13 @@ impl PreDequant {
         exact: Vec<Dense>,
     ) -> Result<Partial, Error> {
         let (layout, settings) = (packed.layer.layout(), &packed.layer.softmax);
-        let coded =
-            self.coded_tokens(packed, layout.coded_seen(shape.visible(0, packed.len)).start)?;
+        let coded = self.coded_tokens(
+            packed,
+            layout
+                .seen_by(shape.visible(0, packed.len).saturating_sub(1), Sight::causal(0))
+                .coded
+                .start,
+        )?;
         let coded_count = coded.as_ref().map_or(0, |coded| coded.positions.len());
         let Dense { positions, sides: [keys, values] } =
             Dense::join(coded.into_iter().chain(exact)).ok_or(Error::Empty)?;

@@ -4,8 +4,11 @@ use super::packed::{Packed, Storage};
 use crate::Error;
 use crate::engine::check_memory;
 use crate::inputs::Batch;
+use crate::ops::{KvOps, Part, Rows};
 use crate::settings::Budget;
 use crate::tensors::{Guarded, Tensors, zero_words};
+use burn::backend::Dispatch;
+use burn::tensor::Tensor;
 use turboquant_core::{Format, MAX_TOKENS, PageTable};
 
 impl Packed {
@@ -46,6 +49,7 @@ impl Packed {
         let pages_now =
             current.as_ref().map_or(0, |storage| storage.pages.table().pages_per_sequence());
         if layout.pages_for(held(needed)) <= pages_now {
+            self.shrink_to(layout.pages_for(held(usize::MAX)));
             return Ok(());
         }
         let pages = layout.pages_for(match self.budget {
@@ -82,6 +86,32 @@ impl Packed {
         let pages = self.own_pages(batch, table.expect("the limits keep page ids in range"));
         self.storage = Some(Storage { batch, pages, tensors });
         Ok(())
+    }
+
+    /// A long chunk needs a long ring of recent pages, which would otherwise outlast it.
+    fn shrink_to(&mut self, pages: usize) {
+        let layout = self.layer.layout();
+        let is_loose = |storage: &mut Storage| {
+            let spare = storage.pages.table().pages_per_sequence().saturating_sub(pages);
+            layout.recent_age().is_some() && self.pin.is_none() && spare > pages
+        };
+        let Some(Storage { batch, pages: old, tensors }) = self.storage.take_if(is_loose) else {
+            return;
+        };
+        let table = PageTable::interleaved(batch.sequences, pages).expect("it had more pages");
+        let mut ids = vec![0; table.pool_pages()];
+        for (sequence, length) in self.lengths(batch).into_iter().enumerate() {
+            let (from, to) = (old.table().row(sequence), table.row(sequence));
+            layout
+                .kept_pages(length)
+                .for_each(|page| ids[to[page % pages] as usize] = from[page % from.len()]);
+        }
+        let rows =
+            Rows { layer: self.layer.clone(), part: Part::Pages, ids, words: layout.page_words() };
+        let kept = Tensor::from_dispatch(tensors.run(|buffers| Dispatch::kv_gather(buffers, rows)));
+        tensors.update(|old| Tensors { pages: kept, ..old });
+        self.storage = Some(Storage { batch, pages: self.own_pages(batch, table), tensors });
+        self.last_chunk = None;
     }
 
     /// The most tokens that the budget and the device let a sequence hold, if it can reach `needed`.

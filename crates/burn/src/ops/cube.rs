@@ -192,7 +192,7 @@ fn attend(
         queries: Some(attention.queries.clone()),
     };
     kernels
-        .run(step, &cache, step.operation().appends().then(chunk).as_ref(), Some(&attention))
+        .run(step, &cache, step.operation().has_chunk().then(chunk).as_ref(), Some(&attention))
         .expect(CHECKED);
 }
 

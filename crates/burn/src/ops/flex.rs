@@ -173,7 +173,7 @@ fn run(
     sums: Option<&mut FlexTensor>,
 ) {
     let ((engine, request), queries) = (open(call), queries.map(|queries| queries.to_contiguous()));
-    let chunk = request.operation.appends().then(|| chunk.map(|side| side.to_contiguous()));
+    let chunk = request.operation.has_chunk().then(|| chunk.map(|side| side.to_contiguous()));
     with_memory!(buffers, |memory| {
         let tensors = Tensors {
             queries: queries.as_ref().map(view),

@@ -88,7 +88,7 @@ pub(crate) trait KvOps: Backend {
         call: Call,
     ) -> Buffers<Self>;
 
-    /// `keys` and `values` are not read unless the step appends.
+    /// `keys` and `values` are not read unless the step has a chunk.
     #[fusion(meta = |buffers, output, _, _, _, _| (buffers.clone(), output.clone()))]
     fn kv_attend(
         #[extension_type] buffers: Buffers<Self>,

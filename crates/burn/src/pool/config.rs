@@ -1,6 +1,6 @@
 //! A pool's settings, and how its budget is divided.
 
-use super::{KvPool, PoolLayer};
+use super::{Cache, KvPool, ModelLayer};
 use crate::engine::{self, check_memory};
 use crate::inputs::Batch;
 use crate::layer::Layer;
@@ -52,7 +52,7 @@ impl KvPoolConfig {
 
     /// The most sequences and remembered prefixes together. Each has its exact tokens set aside, about a page and a
     /// half in every layer. The default follows the budget: one for every 512 tokens, from 64 to 256, and past that
-    /// one more for every 2,048.
+    /// one more for every 2,048. An ageing format is for long sequences, so it has one for every 8,192, and at least 16.
     pub fn with_max_sequences(self, max_sequences: usize) -> Self {
         Self { max_sequences: Some(max_sequences), ..self }
     }
@@ -68,12 +68,15 @@ impl KvPoolConfig {
     /// Those of each layer's [`init`](QuantizedKvConfig::init), or if the budget holds no page or is
     /// more than the free memory, or a layer's share is more than the device's largest buffer.
     pub fn init(&self, device: &Device) -> Result<KvPool, Error> {
-        let settings: Vec<Settings> =
+        let of_layers: Vec<Settings> =
             self.layers.iter().map(QuantizedKvConfig::settings).collect::<Result<_, _>>()?;
+        check_sources(&of_layers)?;
+        let owners = of_layers.iter().filter(|layer| layer.source.is_none());
+        let settings: Vec<Settings> = owners.flat_map(Settings::tiers).collect();
         let refuse = |reason| Err(Error::PoolConfig { reason });
         if settings.is_empty() {
             return refuse("it has no layers");
-        } else if settings.iter().any(|layer| layer.mode != Mode::Packed) {
+        } else if of_layers.iter().any(|layer| layer.mode != Mode::Packed) {
             return refuse("pre-dequant mode is for a QuantizedKv only");
         } else if self.max_sequences.is_some_and(|most| !(1..=MAX_SEQUENCES).contains(&most)) {
             return refuse("expected room for 1 to 65,536 sequences");
@@ -102,7 +105,7 @@ impl KvPoolConfig {
         let precision = engine::precision(&kinds[0].1, self.dtype)?;
         let layouts: Vec<Layout> = settings.iter().map(|layer| layer.layout).collect();
         let tokens = self.tokens(&layouts, precision)?;
-        let batch = Batch { sequences: self.slots(tokens), precision };
+        let batch = Batch { sequences: self.slots(&layouts, tokens), precision };
         for (Settings { layout, .. }, engine) in &kinds {
             let (pages, most) = (self.pages(&layouts, layout, tokens), engine.max_pool_pages());
             if pages > most {
@@ -111,6 +114,7 @@ impl KvPoolConfig {
                 return Err(Error::TooLarge { what: "a layer's pages", needed, available });
             }
             engine.check_cache(0, batch.sequences, precision)?;
+            layout.old_age().map(|_| engine.check_log_sum_exp()).transpose()?;
         }
         let buffers = |layout: &Layout| {
             Guarded::large_buffers(*layout, batch, self.pages(&layouts, layout, tokens))
@@ -120,7 +124,7 @@ impl KvPoolConfig {
         let layer = |(own, (kind, group)): (&Settings, (usize, usize))| {
             let pages = self.pages(&layouts, &own.layout, tokens);
             let layer = Layer::new(&own.softmax, kinds[kind].1.clone())?;
-            Ok(PoolLayer {
+            Ok(Cache {
                 layer,
                 tensors: Guarded::new(own.layout, batch, pages, device),
                 kind,
@@ -131,12 +135,12 @@ impl KvPoolConfig {
             .into_iter()
             .map(|paging| (paging, self.pages(&layouts, &paging.0, tokens) as u32));
         let formats = kinds.iter().map(|(own, _)| own.layout.format()).collect();
+        let caches: Vec<Cache> =
+            settings.iter().zip(kinds_and_groups).map(layer).collect::<Result<_, Error>>()?;
         Ok(KvPool {
-            layers: settings
-                .iter()
-                .zip(kinds_and_groups)
-                .map(layer)
-                .collect::<Result<_, Error>>()?,
+            layers: model_layers(&of_layers, &caches)?,
+            caches,
+            drafts: None,
             ledger: Ledger::new(groups, formats, batch.sequences as u32),
             device: device.clone(),
             precision: batch.precision,
@@ -148,20 +152,25 @@ impl KvPoolConfig {
 
     /// Those of a pool of `tokens`. A small pool is for short chats, and a large one should not give a quarter of
     /// its memory to slots.
-    fn slots(&self, tokens: usize) -> usize {
-        let usual = (tokens / 512).clamp(64, 256) + tokens.saturating_sub(256 * 512) / 2048;
+    fn slots(&self, layouts: &[Layout], tokens: usize) -> usize {
+        let usual = if layouts.iter().any(|layout| layout.old_age().is_some()) {
+            (tokens / 8192).max(16)
+        } else {
+            (tokens / 512).clamp(64, 256) + tokens.saturating_sub(256 * 512) / 2048
+        };
         self.max_sequences.unwrap_or(usual.min(MAX_SEQUENCES))
     }
 
     /// A layer's pages in a pool of `tokens`. Beside layers with no window, one with a window has only
     /// what its sequences can hold.
     fn pages(&self, layouts: &[Layout], layout: &Layout, tokens: usize) -> usize {
-        let has_full = layouts.iter().any(|layout| layout.sliding_window().is_none());
-        let most = match layout.sliding_window() {
+        let has_full = layouts.iter().any(|layout| layout.lookback().is_none());
+        let most = match layout.lookback() {
             Some(_) if has_full => {
                 let each =
                     layout.pages_for(layout.held_tokens(usize::MAX, Format::SPARE_TOKENS)) + 1;
-                (self.slots(tokens) * each).saturating_add(layout.pages_for(self.step_tokens))
+                (self.slots(layouts, tokens) * each)
+                    .saturating_add(layout.pages_for(self.step_tokens))
             }
             _ => usize::MAX,
         };
@@ -171,7 +180,9 @@ impl KvPoolConfig {
     fn bytes(&self, layouts: &[Layout], precision: Precision, tokens: usize) -> usize {
         let of_layer = |layout: &Layout| {
             let pages = self.pages(layouts, layout, tokens).saturating_mul(4 * layout.page_words());
-            pages.saturating_add(self.slots(tokens) * layout.sequence_bytes(0, precision) + 4)
+            pages.saturating_add(
+                self.slots(layouts, tokens) * layout.sequence_bytes(0, precision) + 4,
+            )
         };
         layouts.iter().map(of_layer).fold(0, usize::saturating_add)
     }
@@ -193,4 +204,39 @@ impl KvPoolConfig {
             }
         }
     }
+}
+
+fn check_sources(layers: &[Settings]) -> Result<(), Error> {
+    for (index, own) in layers.iter().enumerate() {
+        let reason = match own.source.map(|source| layers[..index].get(source)) {
+            Some(None) => "expected an earlier layer",
+            Some(Some(source)) if source.source.is_some() => "that layer has no cache of its own",
+            Some(Some(source)) if (source.layout, source.old) != (own.layout, own.old) => {
+                "that layer has another format, heads or window"
+            }
+            _ => continue,
+        };
+        return Err(Error::Shared { reason });
+    }
+    Ok(())
+}
+
+/// `caches` has the tiers of those that have no source, in their order.
+fn model_layers(settings: &[Settings], caches: &[Cache]) -> Result<Vec<ModelLayer>, Error> {
+    let (mut layers, mut unclaimed) = (Vec::<ModelLayer>::new(), caches.iter().enumerate());
+    for own in settings {
+        let tier = |(tier, Settings { softmax, .. }): (usize, Settings)| match own.source {
+            Some(source) => {
+                let (cache, layer) = &layers[source].tiers[tier];
+                Ok((*cache, Layer::new(&softmax, layer.engine.clone())?))
+            }
+            None => {
+                let (index, cache) = unclaimed.next().expect("each tier has a cache");
+                Ok((index, cache.layer.clone()))
+            }
+        };
+        let tiers = own.tiers().into_iter().enumerate().map(tier).collect::<Result<_, Error>>()?;
+        layers.push(ModelLayer { tiers, source: own.source });
+    }
+    Ok(layers)
 }

@@ -1,5 +1,6 @@
 //! Replaying a pool's steps from graphs.
 
+use super::drafts::Drafted;
 use super::step::{BucketSteps, Step};
 use crate::graph::{Recording, Repeatable};
 use crate::{Error, StepTensors};
@@ -11,7 +12,7 @@ type Forward<'a, I, O, E> = Box<dyn Fn(&mut Step, I) -> Result<O, E> + 'a>;
 /// A model's pass over a [`KvPool`](crate::KvPool), recorded as a graph for each size of step that it meets.
 ///
 /// A graph replays for any sequences as they join, leave, fork and grow. [Pad](Step::pad_to) steps to a few sizes, so
-/// that there are few. A step in which a sequence gets more than 16 tokens runs the pass itself, as all do on the CPU.
+/// that there are few. A step in which a sequence gets more than 16 tokens that are not drafts runs the pass itself, as all do on the CPU.
 ///
 /// A replay runs none of the pass's host code, so whatever changes between steps must be an input.
 ///
@@ -48,7 +49,7 @@ struct Bucket<I, O> {
     inputs: I,
     steps: BucketSteps,
     /// `None` if the device could not record it.
-    recording: Option<Recording<O>>,
+    recording: Option<Recording<(O, Drafted)>>,
 }
 
 impl<'a, I: StepTensors, O: StepTensors, E: From<Error>> StepGraphs<'a, I, O, E> {
@@ -71,7 +72,8 @@ impl<'a, I: StepTensors, O: StepTensors, E: From<Error>> StepGraphs<'a, I, O, E>
             bucket.inputs = bucket.inputs.clone().overwrite(inputs);
             // SAFETY: the pass and what it borrows are alive, as are the bucket's inputs and descriptors. The step borrows
             // the pool that was recorded, whose buffers never move, and which has its pages and slots.
-            let outputs = unsafe { recording.replay(&device) }?;
+            let (outputs, drafted) = unsafe { recording.replay(&device) }?;
+            step.drafted = drafted;
             step.count();
             return Ok(outputs);
         }
@@ -119,12 +121,13 @@ struct Rehearsal<'a, 'b, 'c, I, O, E> {
 }
 
 impl<I: StepTensors, O: StepTensors, E: From<Error>> Repeatable for Rehearsal<'_, '_, '_, I, O, E> {
-    type Outputs = O;
+    type Outputs = (O, Drafted);
     type Error = E;
 
-    fn run(&mut self) -> Result<O, E> {
+    fn run(&mut self) -> Result<(O, Drafted), E> {
         let outputs = (self.forward)(self.step, self.inputs.clone())?;
-        Ok(self.step.check_all_have_run().map(|()| outputs)?)
+        self.step.check_all_have_run()?;
+        Ok((outputs, std::mem::take(&mut self.step.drafted)))
     }
 
     fn undo(&mut self) {

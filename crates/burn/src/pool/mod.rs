@@ -1,6 +1,7 @@
 //! One budget of memory for all layers and many sequences.
 
 mod config;
+mod drafts;
 mod graphs;
 mod memory;
 mod step;
@@ -13,15 +14,27 @@ use crate::inputs::{Batch, Expected, batched};
 use crate::layer::Layer;
 use crate::ops::Call;
 use crate::tensors::{Guarded, output_for};
+use crate::tiers::{joined, merged};
 use crate::{Error, Memory, Resumed, Routine, SequenceId};
 use burn::tensor::{Device, Tensor};
+use drafts::Drafts;
+use std::collections::HashMap;
 use std::fmt;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 use turboquant_core::pool::Ledger;
 use turboquant_core::{Masking, Operation, PoolError, Precision, Side};
 use turboquant_runtime::Request;
 
-struct PoolLayer {
+/// One of the model's layers.
+struct ModelLayer {
+    /// Each cache that it reads, and its own softmax there: one, or a recent and an old tier.
+    tiers: Vec<(usize, Arc<Layer>)>,
+    /// The layer whose caches those are, if it has none.
+    source: Option<usize>,
+}
+
+struct Cache {
     layer: Arc<Layer>,
     tensors: Guarded,
     /// Layers of one kind have one layout and engine.
@@ -30,7 +43,7 @@ struct PoolLayer {
     group: usize,
 }
 
-impl PoolLayer {
+impl Cache {
     fn call(&self, step: turboquant_runtime::Step) -> Call {
         Call { layer: self.layer.clone(), step }
     }
@@ -68,15 +81,17 @@ impl PoolLayer {
 /// # Ok::<(), burn_turboquant::Error>(())
 /// ```
 pub struct KvPool {
-    layers: Vec<PoolLayer>,
+    layers: Vec<ModelLayer>,
+    caches: Vec<Cache>,
     ledger: Ledger,
     device: Device,
     precision: Precision,
     bytes: usize,
     /// It tells this pool from any other, for as long as a graph of it lives.
     identity: Arc<()>,
-    /// The latest of `attend`, with the kind of layer that it is for.
-    attended: Mutex<Option<(usize, Request, turboquant_runtime::Step)>>,
+    /// The latest of `attend` for each kind of layer.
+    attended: Mutex<HashMap<usize, (Request, turboquant_runtime::Step)>>,
+    drafts: Option<Drafts>,
 }
 
 /// How a pool's room is used.
@@ -137,40 +152,49 @@ impl KvPool {
         counts: &[(SequenceId, usize)],
         queries: Tensor<3>,
     ) -> Result<Tensor<3>, Error> {
-        let (own, mut sequences, mut tokens) = (self.layer(layer)?, Vec::new(), 0usize);
+        let (own, mut ranges, mut tokens) = (self.layer(layer)?, Vec::new(), 0usize);
         for &(sequence, count) in counts {
             if self.len(sequence)? == 0 {
                 return Err(Error::Empty);
             }
-            sequences.push(self.ledger.in_step(
-                sequence,
-                own.group,
-                0,
-                tokens..tokens.saturating_add(count),
-            )?);
+            ranges.push((sequence, tokens..tokens.saturating_add(count)));
             tokens = tokens.saturating_add(count);
         }
         if counts.is_empty() || counts.iter().any(|&(_, count)| count == 0) {
             return Err(PoolError::NoTokens.into());
         }
-        let group = self.expected(own, 1).queries(&queries, tokens)?;
-        own.layer.check_heads(batched(&queries.dims()))?;
-        let request = Request {
-            sequences,
-            operation: Operation::Attend { group, masking: Masking::Full },
-            precision: self.precision,
-        };
+        let group = self.check_queries(own, 1, &queries, tokens)?;
+        let operation = Operation::Attend { group, masking: Masking::Full };
 
         let mut latest = self.attended.lock().unwrap_or_else(PoisonError::into_inner);
-        let step = match &*latest {
-            Some((kind, known, step)) if (*kind, known) == (own.kind, &request) => step.clone(),
-            _ => latest
-                .insert((own.kind, request.clone(), own.layer.engine.plan(request)?))
-                .2
-                .clone(),
-        };
-        let output = output_for(&queries, own.layer.layout(), false);
-        Ok(own.tensors.attend(own.call(step), [queries.clone(), queries.clone(), queries], output))
+        let mut calls = Vec::new();
+        for (index, layer) in &own.tiers {
+            let cache = &self.caches[*index];
+            let in_step = |(sequence, tokens): &(_, Range<usize>)| {
+                self.ledger.in_step(*sequence, cache.group, 0, tokens.clone())
+            };
+            let sequences = ranges.iter().map(in_step).collect::<Result<_, _>>()?;
+            let request = Request { sequences, operation, precision: self.precision };
+            if latest.get(&cache.kind).is_none_or(|(known, _)| *known != request) {
+                latest.insert(cache.kind, (request.clone(), layer.engine.plan(request)?));
+            }
+            calls.push((
+                &cache.tensors,
+                Call { layer: layer.clone(), step: latest[&cache.kind].1.clone() },
+            ));
+        }
+        let inputs = || [(); 3].map(|()| queries.clone());
+        let (tensors, call) = calls.remove(0);
+        Ok(match calls.pop() {
+            Some((old, old_call)) => merged(
+                tensors.partial(call, inputs(), false),
+                old.partial(old_call, inputs(), false),
+            ),
+            None => {
+                let output = output_for(&queries, call.layer.layout(), false);
+                tensors.attend(call, inputs(), output)
+            }
+        })
     }
 
     /// A copy of a sequence, which then goes its own way.
@@ -189,6 +213,7 @@ impl KvPool {
     /// If there is not one source for each beam.
     pub fn reorder(&mut self, beams: &[SequenceId], sources: &[usize]) -> Result<(), Error> {
         let edits = self.ledger.reorder(beams, sources)?;
+        self.drafts = None;
         self.apply(&edits)?;
         Ok(())
     }
@@ -199,13 +224,14 @@ impl KvPool {
     /// the exact window is made from the codes, and the sequence is no longer [exact](Self::is_exact).
     ///
     /// # Errors
-    /// If it has fewer, or a sliding window has freed what the shorter sequence would read.
+    /// If it has fewer, or a sliding window or ageing has freed what the shorter sequence would read.
     /// [`PoolError::Dependent`](crate::PoolError::Dependent) if it would end among the tokens that a
     /// page's statistics were taken from; the error says how many can be taken back instead.
     pub fn roll_back(&mut self, sequence: SequenceId, tokens: usize) -> Result<(), Error> {
         let is_deep = self.ledger.is_deep(sequence, tokens)?;
         let anchors = if is_deep { self.anchors(sequence)? } else { Vec::new() };
         let edits = self.ledger.roll_back(sequence, tokens, &anchors)?;
+        self.drafts = None;
         self.apply(&edits)?;
         Ok(())
     }
@@ -284,18 +310,25 @@ impl KvPool {
         layer: usize,
     ) -> Result<(Tensor<4>, Tensor<4>), Error> {
         let (own, length) = (self.layer(layer)?, self.len(sequence)?);
-        let seen = own.layer.layout().first_seen(length)..length;
+        let layout = own.tiers[0].1.layout();
+        let seen = layout.first_unmasked(length)..length;
         if seen.is_empty() {
             return Err(Error::Empty);
         }
-        let sequences = vec![self.ledger.in_step(sequence, own.group, 0, 0..seen.len())?];
-        let step = own.layer.engine.plan(Request {
-            sequences,
-            operation: Operation::Append,
-            precision: self.precision,
-        })?;
+        let of_tier = |&(index, _): &(usize, _), side| {
+            let cache = &self.caches[index];
+            let sequences = vec![self.ledger.in_step(sequence, cache.group, 0, 0..seen.len())?];
+            let request =
+                Request { sequences, operation: Operation::Append, precision: self.precision };
+            let call = cache.call(cache.layer.engine.plan(request)?);
+            cache.tensors.dequantize(call, self.batch(1), side, seen.len(), 0)
+        };
+        let old_tokens = [layout.first_recent(length) as i32 - seen.start as i32];
         let decode = |side| {
-            own.tensors.dequantize(own.call(step.clone()), self.batch(1), side, seen.len(), 0)
+            let tiers = own.tiers.iter().map(|tier| of_tier(tier, side));
+            tiers
+                .reduce(|recent, old| Ok(joined(recent?, old?, &old_tokens)))
+                .expect("there is a tier")
         };
         Ok((decode(Side::Keys)?, decode(Side::Values)?))
     }
@@ -306,7 +339,7 @@ impl KvPool {
     /// If it is not open.
     pub fn memory(&self, sequence: SequenceId) -> Result<Memory, Error> {
         let length = self.len(sequence)?;
-        let of_layer = |own: &PoolLayer| {
+        let of_layer = |own: &Cache| {
             let (layout, (_, pages)) =
                 (own.layer.layout(), self.ledger.pages(sequence, own.group)?);
             Ok(Memory::of(
@@ -316,7 +349,7 @@ impl KvPool {
                 layout.sequence_bytes(pages.len(), self.precision),
             ))
         };
-        self.layers.iter().map(of_layer).sum()
+        self.caches.iter().map(of_layer).sum()
     }
 
     /// How its room is used.
@@ -325,12 +358,12 @@ impl KvPool {
         let mut usage =
             Usage { sequences, prefixes, allocated_bytes: self.bytes, ..Usage::default() };
         let mut available = Vec::new();
-        for PoolLayer { layer, group, .. } in &self.layers {
+        for Cache { layer, group, .. } in &self.caches {
             let (layout, pages) = (layer.layout(), self.ledger.page_counts(*group));
             usage.live_bytes += 4 * pages.live * layout.page_words();
             usage.cached_bytes += 4 * pages.cached * layout.page_words();
             available.push((
-                layout.sliding_window().is_some(),
+                layout.lookback().is_some(),
                 (pages.cached + pages.free) * layout.page_tokens(),
             ));
         }
@@ -345,7 +378,7 @@ impl KvPool {
     /// # Errors
     /// If there is no such layer.
     pub fn routine(&self, layer: usize) -> Result<Routine, Error> {
-        Ok(self.layer(layer)?.layer.routine())
+        Ok(self.layer(layer)?.tiers[0].1.routine())
     }
 
     /// Its number of layers.
@@ -358,16 +391,25 @@ impl KvPool {
         &self.device
     }
 
-    fn layer(&self, layer: usize) -> Result<&PoolLayer, Error> {
+    fn layer(&self, layer: usize) -> Result<&ModelLayer, Error> {
         self.layers.get(layer).ok_or(Error::Layer { given: layer, layers: self.layers.len() })
     }
 
-    fn expected(&self, own: &PoolLayer, sequences: usize) -> Expected<'_> {
-        Expected {
-            device: &self.device,
-            shape: own.layer.layout().shape(),
-            batch: self.batch(sequences),
-        }
+    fn expected(&self, own: &ModelLayer, sequences: usize) -> Expected<'_> {
+        let layout = own.tiers[0].1.layout();
+        Expected { device: &self.device, layout, batch: self.batch(sequences) }
+    }
+
+    /// Returns the query heads of each KV head.
+    fn check_queries<const D: usize>(
+        &self,
+        own: &ModelLayer,
+        sequences: usize,
+        queries: &Tensor<D>,
+        tokens: usize,
+    ) -> Result<usize, Error> {
+        let group = self.expected(own, sequences).queries(queries, tokens)?;
+        own.tiers[0].1.check_heads(batched(&queries.dims())).map(|()| group)
     }
 
     fn batch(&self, sequences: usize) -> Batch {

@@ -1,15 +1,17 @@
 //! One step of a ragged batch: planned once, and run for each layer.
 
 use super::KvPool;
+use super::drafts::{Drafted, Drafts};
 use crate::engine::check_not_capturing;
-use crate::inputs::batched;
 use crate::ops::Call;
-use crate::tensors::output_for;
-use crate::{Error, SequenceId};
+use crate::tensors::{Guarded, output_for, partial_for};
+use crate::tiers::merged;
+use crate::{Error, PoolError, SequenceId};
 use burn::tensor::{Int, Tensor};
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use turboquant_core::Operation;
+use std::ops::Range;
+use turboquant_core::{Mask, Operation};
 use turboquant_runtime::{BucketSize, BucketStep, Pass, PoolStep, Request};
 
 /// What one descriptor is for. All layers of a kind that are called alike share it.
@@ -25,10 +27,10 @@ pub(super) struct Use {
 /// The descriptors that a graph reads.
 pub(super) type BucketSteps = HashMap<Use, BucketStep>;
 
-/// A copy of a sequence's exact tokens in one layer.
+/// A copy of a sequence's exact tokens in one cache.
 struct Saved {
     sequence: SequenceId,
-    layer: usize,
+    cache: usize,
     words: Tensor<1, Int>,
 }
 
@@ -48,6 +50,7 @@ pub struct Step<'a> {
     /// What it has overwritten, in case it is dropped.
     backups: Vec<Saved>,
     checkpoints: Vec<Saved>,
+    pub(super) drafted: Drafted,
 }
 
 impl<'a> Step<'a> {
@@ -57,6 +60,7 @@ impl<'a> Step<'a> {
     ) -> Result<Self, Error> {
         check_not_capturing(&pool.device)?;
         let (plan, edits) = PoolStep::begin(&mut pool.ledger, added)?;
+        pool.drafts = None;
         let step = Self {
             has_run: vec![false; pool.layers.len()],
             pool,
@@ -68,6 +72,7 @@ impl<'a> Step<'a> {
             is_counted: false,
             backups: Vec::new(),
             checkpoints: Vec::new(),
+            drafted: Drafted::default(),
         };
         step.pool.apply(&edits).map(|()| step)
     }
@@ -85,6 +90,26 @@ impl<'a> Step<'a> {
         Ok(())
     }
 
+    /// Lets some of a sequence's new tokens attend both ways, as those of an image do, in the layers that run after this. The
+    /// `spans` are in order, and count from the first of those tokens. A token in one sees the rest of it too.
+    ///
+    /// Token ids do not say what such a sequence holds, so it is then not [exact](KvPool::is_exact), and never remembered.
+    ///
+    /// # Errors
+    /// If the sequence is not in the step, the spans overlap or pass its tokens, or the step is of drafts.
+    pub fn set_spans(&mut self, sequence: SequenceId, spans: &[Range<usize>]) -> Result<(), Error> {
+        if self.plan.is_draft() {
+            return Err(Error::Conflict { what: "spans", with: "drafts" });
+        } else if self.rehearsal.is_some() {
+            return Err(Error::Capture { reason: "a replay would not set its spans" });
+        }
+        let index = self.plan.added().iter().position(|&(own, _)| own == sequence);
+        let index = index.ok_or(PoolError::UnknownSequence { id: sequence })?;
+        self.plan.set_mask(index, Mask::spans(spans, self.plan.added()[index].1)?);
+        self.descriptors.clear();
+        Ok(())
+    }
+
     /// The rows of its packed tensors.
     pub fn rows(&self) -> usize {
         self.rows
@@ -96,7 +121,8 @@ impl<'a> Step<'a> {
     }
 
     /// Appends a layer's keys and values, and returns the causal attention of its queries. Tensors are
-    /// `[tokens, heads, dim]`, with the tokens of one sequence after another.
+    /// `[tokens, heads, dim]`, with the tokens of one sequence after another. A layer that
+    /// [reads another's cache](crate::QuantizedKvConfig::with_cache_of) takes that one's keys and values, and stores nothing.
     ///
     /// # Errors
     /// If a tensor has the wrong shape, dtype or device, or the layer is not there or has run.
@@ -109,7 +135,13 @@ impl<'a> Step<'a> {
     ) -> Result<Tensor<3>, Error> {
         // A graph's later steps may have fewer tokens.
         let has_padding = self.rows > if self.rehearsal.is_some() { 1 } else { self.plan.tokens() };
-        self.attend(layer, [queries, keys, values], None, has_padding)
+        let (inputs, own) = ([queries, keys, values], self.pool.layer(layer)?);
+        let drafted =
+            (self.plan.is_draft() && own.source.is_none()).then(|| (layer, inputs.clone()));
+        let output = self.attend(layer, inputs, None, has_padding)?;
+        self.drafted.0.extend(drafted);
+        self.end_layer(layer);
+        Ok(output)
     }
 
     /// The same for a left-padded batch, `[sequences, heads, most tokens, dim]`. The padding is not read,
@@ -126,10 +158,14 @@ impl<'a> Step<'a> {
     ) -> Result<Tensor<4>, Error> {
         if self.rehearsal.is_some() {
             return Err(Error::Capture { reason: "a pool's graphs take packed tensors" });
+        } else if self.plan.is_draft() {
+            return Err(Error::Conflict { what: "padded tensors", with: "drafts" });
         }
         let width = self.plan.most_tokens().max(keys.dims()[2]);
         let has_padding = width * self.plan.added().len() > self.plan.tokens();
-        self.attend(layer, [queries, keys, values], Some(width), has_padding)
+        let output = self.attend(layer, [queries, keys, values], Some(width), has_padding)?;
+        self.end_layer(layer);
+        Ok(output)
     }
 
     /// Only appends a layer's keys and values, as for an encoder's output that [`KvPool::attend`] then reads. They
@@ -143,12 +179,10 @@ impl<'a> Step<'a> {
         keys: Tensor<3>,
         values: Tensor<3>,
     ) -> Result<(), Error> {
-        self.check_chunk(layer, &keys, &values, None)?;
-        let calls = self.calls(layer, Operation::Append, None)?;
-        self.run(layer, calls, (), |pool, call, ()| {
-            pool.layers[layer].tensors.append(call, None, keys.clone(), values.clone())
-        });
-        Ok(())
+        if self.plan.is_draft() {
+            return Err(Error::Conflict { what: "`append`", with: "drafts" });
+        }
+        self.append_with(layer, None, keys, values)
     }
 
     /// Ends it.
@@ -157,6 +191,32 @@ impl<'a> Step<'a> {
     /// If a layer has not run. Its tokens have then been taken back.
     pub fn finish(self) -> Result<(), Error> {
         self.check_all_have_run()
+    }
+
+    /// Any `queries` have been checked.
+    pub(super) fn append_with(
+        &mut self,
+        layer: usize,
+        queries: Option<Tensor<3>>,
+        keys: Tensor<3>,
+        values: Tensor<3>,
+    ) -> Result<(), Error> {
+        self.check_chunk(layer, &keys, &values, None)?;
+        if self.pool.layers[layer].source.is_none() {
+            for tier in self.calls(layer, Operation::Append, None)? {
+                self.run(layer, tier, (), |tensors, call, ()| {
+                    tensors.append(call, queries.clone(), keys.clone(), values.clone())
+                });
+            }
+        }
+        self.end_layer(layer);
+        Ok(())
+    }
+
+    /// Takes the layers that store nothing as having run.
+    pub(super) fn skip_readers(&mut self) {
+        let layers = self.has_run.iter_mut().zip(&self.pool.layers);
+        layers.for_each(|(has_run, layer)| *has_run |= layer.source.is_some());
     }
 
     fn attend<const D: usize>(
@@ -168,14 +228,29 @@ impl<'a> Step<'a> {
     ) -> Result<Tensor<D>, Error> {
         let ([queries, keys, values], own) = (&inputs, self.pool.layer(layer)?);
         let (sequences, tokens) = self.check_chunk(layer, keys, values, width)?;
-        let group = self.pool.expected(own, sequences).queries(queries, tokens)?;
-        own.layer.check_heads(batched(&queries.dims()))?;
-        let layout = own.layer.layout();
-        let calls = self.calls(layer, Operation::Forward { group }, width)?;
-        let output = output_for(queries, layout, has_padding);
-        Ok(self.run(layer, calls, output, |pool, call, output| {
-            pool.layers[layer].tensors.attend(call, inputs.clone(), output)
-        }))
+        let group = self.pool.check_queries(own, sequences, queries, tokens)?;
+        let operation = match own.source {
+            Some(source) if !self.has_run[source] => {
+                return Err(Error::Shared { reason: "the layer that fills it has not yet run" });
+            }
+            Some(_) if !self.plan.is_draft() => Operation::Reread { group },
+            _ => self.plan.forward(group),
+        };
+        let (layout, mut tiers) = (own.tiers[0].1.layout(), self.calls(layer, operation, width)?);
+        let recent = tiers.remove(0);
+        let Some(old) = tiers.pop() else {
+            let output = output_for(queries, layout, has_padding);
+            return Ok(self.run(layer, recent, output, |tensors, call, output| {
+                tensors.attend(call, inputs.clone(), output)
+            }));
+        };
+        let [recent, old] = [recent, old].map(|tier| {
+            let outputs = partial_for(queries, layout, has_padding);
+            self.run(layer, tier, outputs, |tensors, call, outputs| {
+                tensors.partial_into(call, inputs.clone(), outputs)
+            })
+        });
+        Ok(merged(recent, old))
     }
 
     /// Returns the sequences and the tokens that the layer's tensors must have.
@@ -195,80 +270,93 @@ impl<'a> Step<'a> {
         self.pool.expected(own, sequences).chunk(keys, values, tokens).map(|()| (sequences, tokens))
     }
 
-    /// One for each pass.
+    /// For each tier of a layer, its cache and a call for each pass.
     fn calls(
         &mut self,
         layer: usize,
         operation: Operation,
         width: Option<usize>,
-    ) -> Result<Vec<Call>, Error> {
+    ) -> Result<Vec<(usize, Vec<Call>)>, Error> {
         let size = self.rehearsal.as_ref().and_then(|_| self.bucket());
-        let (pool, plan) = (&*self.pool, &self.plan);
-        let own = &pool.layers[layer];
-        let call = |&pass: &Pass| {
-            let used = Use { kind: own.kind, operation, width, pass };
-            let step = match (self.rehearsal.as_mut().zip(size), self.descriptors.entry(used)) {
-                (Some((steps, size)), _) => match steps.entry(used) {
-                    Entry::Occupied(known) => known.get().step(),
-                    Entry::Vacant(entry) => entry
-                        .insert(own.layer.engine.plan_in_bucket(request(pool, plan, used)?, size)?)
-                        .step(),
-                },
-                (None, Entry::Occupied(known)) => known.get().clone(),
-                (None, Entry::Vacant(entry)) => {
-                    entry.insert(own.layer.engine.plan(request(pool, plan, used)?)?).clone()
-                }
+        let (pool, plan, mut tiers) = (&*self.pool, &self.plan, Vec::new());
+        for (cache, own) in &pool.layers[layer].tiers {
+            let call = |&pass: &Pass| {
+                let used = Use { kind: pool.caches[*cache].kind, operation, width, pass };
+                let step = match (self.rehearsal.as_mut().zip(size), self.descriptors.entry(used)) {
+                    (Some((steps, size)), _) => match steps.entry(used) {
+                        Entry::Occupied(known) => known.get().step(),
+                        Entry::Vacant(entry) => entry
+                            .insert(own.engine.plan_in_bucket(request(pool, plan, used)?, size)?)
+                            .step(),
+                    },
+                    (None, Entry::Occupied(known)) => known.get().clone(),
+                    (None, Entry::Vacant(entry)) => {
+                        entry.insert(own.engine.plan(request(pool, plan, used)?)?).clone()
+                    }
+                };
+                Ok(Call { layer: own.clone(), step })
             };
-            Ok(own.call(step))
-        };
-        plan.passes().iter().map(call).collect()
+            tiers.push((
+                *cache,
+                plan.passes(operation).iter().map(call).collect::<Result<_, Error>>()?,
+            ));
+        }
+        Ok(tiers)
     }
 
-    /// Runs a layer's passes, each of which hands `state` on, and counts the step after its last layer.
+    /// Runs the passes of one of a layer's tiers, each of which hands `state` on.
     fn run<T>(
         &mut self,
         layer: usize,
-        calls: Vec<Call>,
+        (cache, calls): (usize, Vec<Call>),
         mut state: T,
-        pass: impl Fn(&KvPool, Call, T) -> T,
+        pass: impl Fn(&Guarded, Call, T) -> T,
     ) -> T {
-        self.has_run[layer] = true;
-        let is_last = !self.has_run.contains(&false);
-        if !is_last && self.rehearsal.is_none() {
-            self.back_up(layer);
+        let stores = self.pool.layers[layer].source.is_none();
+        let is_last = self.has_run.iter().filter(|has_run| !**has_run).count() == 1;
+        if stores && !is_last && self.rehearsal.is_none() {
+            self.back_up(cache);
         }
         self.has_written = true;
         for (index, call) in calls.into_iter().enumerate() {
-            state = pass(self.pool, call, state);
-            for sequence in self.plan.checkpoints().filter(|_| index == 0) {
-                self.checkpoints.push(Saved {
-                    sequence,
-                    layer,
-                    words: self.pool.save_slot(layer, sequence),
-                });
+            state = pass(&self.pool.caches[cache].tensors, call, state);
+            for sequence in self.plan.checkpoints().filter(|_| stores && index == 0) {
+                let words = self.pool.save_slot(cache, sequence);
+                self.checkpoints.push(Saved { sequence, cache, words });
             }
-        }
-        if is_last && self.rehearsal.is_none() {
-            self.count();
         }
         state
     }
 
-    fn back_up(&mut self, layer: usize) {
+    /// The step counts after its last.
+    fn end_layer(&mut self, layer: usize) {
+        self.has_run[layer] = true;
+        if !self.has_run.contains(&false) && self.rehearsal.is_none() {
+            self.count();
+        }
+    }
+
+    fn back_up(&mut self, cache: usize) {
         for sequence in self.plan.backups(&self.pool.ledger) {
             self.backups.push(Saved {
                 sequence,
-                layer,
-                words: self.pool.save_slot(layer, sequence),
+                cache,
+                words: self.pool.save_slot(cache, sequence),
             });
         }
     }
 
+    /// Drafts are not counted, but left with the pool.
     pub(super) fn count(&mut self) {
+        if self.plan.is_draft() {
+            let trees = self.plan.added().iter().copied().zip(self.plan.masks().to_vec()).collect();
+            self.pool.drafts = Some(Drafts { trees, inputs: std::mem::take(&mut self.drafted) });
+            return;
+        }
         self.is_counted = true;
         for (sequence, slot) in self.plan.commit(&mut self.pool.ledger) {
             for saved in self.checkpoints.extract_if(.., |saved| saved.sequence == sequence) {
-                self.pool.restore_slot(saved.layer, slot, saved.words);
+                self.pool.restore_slot(saved.cache, slot, saved.words);
             }
         }
     }
@@ -278,7 +366,7 @@ impl<'a> Step<'a> {
 impl Step<'_> {
     /// Its size, if a graph can hold it.
     pub(super) fn bucket(&self) -> Option<BucketSize> {
-        let heads = self.pool.layers.iter().map(|own| own.layer.layout().kv_heads());
+        let heads = self.pool.caches.iter().map(|own| own.layer.layout().kv_heads());
         self.plan.bucket(self.rows, heads.max()?)
     }
 
@@ -295,12 +383,13 @@ impl Step<'_> {
 
     /// A short step writes the same bytes however often it runs, so it is its own rehearsal.
     pub(super) fn start_rehearsing(&mut self) {
-        (0..self.has_run.len()).for_each(|layer| self.back_up(layer));
+        (0..self.pool.caches.len()).for_each(|cache| self.back_up(cache));
         self.rehearsal = Some(BucketSteps::new());
     }
 
     pub(super) fn rewind(&mut self) {
         self.has_run.fill(false);
+        self.drafted.0.clear();
     }
 
     /// Makes the descriptors of an earlier step of its bucket into its own.
@@ -308,14 +397,14 @@ impl Step<'_> {
         for (&used, step) in steps {
             let own = self
                 .pool
-                .layers
+                .caches
                 .iter()
                 .find(|own| own.kind == used.kind)
                 .expect("they are this pool's");
             own.layer.engine.replan(step, request(self.pool, &self.plan, used)?)?;
         }
         // Each waits for any other thread that last used it.
-        self.pool.layers.iter().for_each(|own| own.tensors.read(|_| ()));
+        self.pool.caches.iter().for_each(|own| own.tensors.read(|_| ()));
         Ok(())
     }
 }
@@ -326,7 +415,7 @@ fn request(
     Use { kind, operation, width, pass }: Use,
 ) -> Result<Request, Error> {
     let group =
-        pool.layers.iter().find(|own| own.kind == kind).expect("each kind has a layer").group;
+        pool.caches.iter().find(|own| own.kind == kind).expect("each kind has a layer").group;
     Ok(plan.request(&pool.ledger, group, pass, width, operation, pool.precision)?)
 }
 
@@ -335,9 +424,9 @@ impl Drop for Step<'_> {
         if !self.is_counted && !std::thread::panicking() {
             self.plan.abandon(&mut self.pool.ledger, self.has_written);
             // The earliest copy goes back last.
-            for Saved { sequence, layer, words } in self.backups.drain(..).rev() {
+            for Saved { sequence, cache, words } in self.backups.drain(..).rev() {
                 let slot = self.pool.ledger.slot(sequence).expect("a step's sequences are open");
-                self.pool.restore_slot(layer, slot, words);
+                self.pool.restore_slot(cache, slot, words);
             }
         }
     }

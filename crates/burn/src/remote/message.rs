@@ -6,7 +6,8 @@ use burn::backend::ir::ScalarIr;
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use turboquant_core::{
-    HeadShape, Layout, Masking, Operation, Precision, Side, SparseValues, StepSequence,
+    HeadShape, Layout, Mask, Masking, Operation, Precision, Side, SparseValues, StepSequence,
+    Variant,
 };
 use turboquant_runtime::{Limits, Request, Softmax, Step};
 
@@ -61,13 +62,19 @@ pub(super) struct SentLayout {
     format: String,
     shape: [usize; 3],
     window: Option<usize>,
+    variant: Variant,
 }
 
 impl From<Layout> for SentLayout {
     fn from(layout: Layout) -> Self {
         let HeadShape { kv_heads, key_dim, value_dim } = layout.shape();
         let shape = [kv_heads, key_dim, value_dim];
-        Self { format: layout.format().to_string(), shape, window: layout.sliding_window() }
+        Self {
+            format: layout.format().to_string(),
+            shape,
+            window: layout.sliding_window(),
+            variant: layout.variant(),
+        }
     }
 }
 
@@ -75,7 +82,7 @@ impl SentLayout {
     pub fn layout(&self) -> Result<Layout, Box<dyn std::error::Error>> {
         let [kv_heads, key_dim, value_dim] = self.shape;
         let layout = Layout::new(self.format.parse()?, HeadShape { kv_heads, key_dim, value_dim })?;
-        Ok(layout.with_sliding_window(self.window)?)
+        Ok(layout.with_sliding_window(self.window)?.with_variant(self.variant)?)
     }
 }
 
@@ -165,6 +172,12 @@ enum SentOperation {
     Forward {
         group: usize,
     },
+    Draft {
+        group: usize,
+    },
+    Reread {
+        group: usize,
+    },
     Attend {
         group: usize,
         #[serde(with = "SentMasking")]
@@ -179,16 +192,17 @@ pub(super) struct SentCall {
     operation: Operation,
     #[serde(with = "SentPrecision")]
     precision: Precision,
-    /// The slot, pages, length and tokens of each.
-    sequences: Vec<(u32, Ids, usize, Range<usize>)>,
+    /// The slot, pages, length, tokens and mask of each.
+    sequences: Vec<(u32, Ids, usize, Range<usize>, Mask)>,
 }
 
 impl From<Call> for SentCall {
     fn from(Call { layer, step }: Call) -> Self {
         #[allow(irrefutable_let_patterns, reason = "a build may have no GPU")]
         let Step::Cpu(request) = step else { unreachable!("a remote engine plans nothing") };
-        let sent =
-            |own: &StepSequence| (own.slot, Ids::of(&own.pages), own.length, own.tokens.clone());
+        let sent = |own: &StepSequence| {
+            (own.slot, Ids::of(&own.pages), own.length, own.tokens.clone(), own.mask.clone())
+        };
         let (operation, precision) = (request.operation, request.precision);
         Self {
             layer: (&*layer).into(),
@@ -201,11 +215,12 @@ impl From<Call> for SentCall {
 
 impl SentCall {
     pub fn request(self) -> Request {
-        let sequence = |(slot, pages, length, tokens): (_, Ids, _, _)| StepSequence {
+        let sequence = |(slot, pages, length, tokens, mask): (_, Ids, _, _, _)| StepSequence {
             slot,
             pages: pages.all(),
             length,
             tokens,
+            mask,
         };
         let sequences = self.sequences.into_iter().map(sequence).collect();
         Request { sequences, operation: self.operation, precision: self.precision }

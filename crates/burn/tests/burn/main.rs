@@ -1,10 +1,13 @@
 //! Tests of `QuantizedKv`, on Flex and on every GPU or software adapter that the machine has.
 
 mod across_devices;
+mod ageing;
 mod attention;
 mod capture;
 mod footprint;
+mod latent;
 mod life_cycle;
+mod masks;
 mod padding;
 mod pool;
 mod pre_dequant;
@@ -64,7 +67,10 @@ fn main() -> ExitCode {
     attention::register(&mut devices);
     across_devices::register(&mut devices);
     capture::register(&mut devices);
+    ageing::register(&mut devices);
+    latent::register(&mut devices);
     life_cycle::register(&mut devices);
+    masks::register(&mut devices);
     padding::register(&mut devices);
     pre_dequant::register(&mut devices);
     profiles::register(&mut devices);

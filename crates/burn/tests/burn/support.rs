@@ -1,3 +1,4 @@
+use burn::tensor::activation::softmax;
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_turboquant::{QuantizedKv, QuantizedKvConfig, Routine};
 use std::ops::Range;
@@ -29,7 +30,11 @@ pub fn contents(kv: &QuantizedKv) -> [HostTensor; 2] {
 
 /// What the cache's attention over f32 tensors is held to.
 pub fn tolerance(kv: &QuantizedKv) -> Tolerance {
-    if kv.routine() == Routine::RegisterMma { Tolerance::Half } else { Tolerance::Single }
+    if matches!(kv.routine(), Routine::RegisterMma | Routine::LatentMma) {
+        Tolerance::Half
+    } else {
+        Tolerance::Single
+    }
 }
 
 #[track_caller]
@@ -68,4 +73,21 @@ impl Tokens {
     pub fn append(self, kv: &mut QuantizedKv) -> Result<(), burn_turboquant::Error> {
         kv.append(self.keys, self.values)
     }
+}
+
+/// Plain attention, in which a query's token `sees` some of the keys' tokens.
+pub fn dense(tokens: &Tokens, sees: impl Fn(usize, usize) -> bool) -> Tensor<4> {
+    let ([batch, heads, count, dim], device) = (tokens.queries.dims(), tokens.queries.device());
+    let keys = tokens.keys.dims()[2];
+    let for_each_head = |side: &Tensor<4>| {
+        let [_, own, _, dim] = side.dims();
+        side.clone()
+            .unsqueeze_dim::<5>(2)
+            .repeat_dim(2, heads / own)
+            .reshape([batch, heads, keys, dim])
+    };
+    let bias = (0..count * keys).map(|at| if sees(at / keys, at % keys) { 0.0 } else { -1e9f32 });
+    let bias = Tensor::from_data(TensorData::new(bias.collect(), [1, 1, count, keys]), &device);
+    let logits = tokens.queries.clone().matmul(for_each_head(&tokens.keys).swap_dims(2, 3));
+    softmax(logits / (dim as f32).sqrt() + bias, 3).matmul(for_each_head(&tokens.values))
 }

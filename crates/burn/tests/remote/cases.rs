@@ -14,6 +14,7 @@ pub fn register(suite: &mut Suite) {
             two_workers_each_hold_half_of_the_layers as fn(&str) -> Outcome,
         ),
         ("a_pool_forks_rolls_back_and_exports", a_pool_forks_rolls_back_and_exports),
+        ("ageing_spans_and_drafts_work", ageing_spans_and_drafts_work),
         ("every_other_call_works", every_other_call_works),
     ];
     for (name, test) in on_each_device {
@@ -98,6 +99,26 @@ fn a_pool_forks_rolls_back_and_exports(name: &str) -> Outcome {
         let session = pools[0].export(second)?;
         let moved = pools[1].import(&session)?;
         step(&mut pools[1], &[(moved, 1)])?;
+        Ok(outputs)
+    })
+}
+
+fn ageing_spans_and_drafts_work(name: &str) -> Outcome {
+    compare(name, |[device, _]| {
+        let config = config().with_format("k4v4+aged=k2v2+age=64".parse().unwrap());
+        let mut pool = KvPoolConfig::of_tokens([config], 4096).init(device)?;
+        let layer = |mut step: burn_turboquant::Step| {
+            let [queries, keys, values] =
+                inputs(1, step.rows(), device).map(|own| own.squeeze_dim::<3>(0).swap_dims(0, 1));
+            step.forward(0, queries, keys, values).map(floats)
+        };
+        let sequence = pool.open()?;
+        let mut step = pool.step(&[(sequence, 220)])?;
+        step.set_spans(sequence, &[3..9, 50..200])?;
+        let mut outputs = layer(step)?;
+        outputs.extend(layer(pool.draft(&[(sequence, &[None, Some(0), Some(0)])])?)?);
+        pool.keep(&[(sequence, 2)])?;
+        outputs.extend(layer(pool.step(&[(sequence, 1)])?)?);
         Ok(outputs)
     })
 }

@@ -12,7 +12,7 @@ use burn::tensor::DType;
 use burn_turboquant::{Format, Mode};
 use chat::Chat;
 use indicatif::ProgressBar;
-use report::{Finish, Report};
+use report::{Drafts, Finish, Report};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -53,6 +53,9 @@ pub struct Arguments {
     /// The seed of those draws
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
+    /// Guess the next tokens from earlier text, and check a tree of guesses in each step
+    #[arg(long, conflicts_with_all = ["dump_qkv", "pre_dequant"])]
+    draft: bool,
     /// Write each layer's queries, keys and values here, as files for `attend`
     #[arg(long, value_name = "DIR")]
     dump_qkv: Option<PathBuf>,
@@ -67,6 +70,7 @@ struct Reply {
     finish: Finish,
     seconds_to_first_token: f64,
     tokens_per_second: Option<f64>,
+    drafts: Option<Drafts>,
 }
 
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
@@ -116,6 +120,12 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
 
     let (middle, mut saving) = (config.layers / 2, Ok(()));
     let mode = arguments.model.mode.of(format.is_fused(), &chosen);
+    if arguments.draft && mode != Mode::Packed {
+        Err(BadInput(format!(
+            "--draft needs a format that the GPU kernels have, and not {format_name}"
+        )))?;
+    }
+    let drafted_from = arguments.draft.then_some(&prompt[..]);
     let (reply, memory, cached_tokens, routine) = match chat {
         Some(mut chat) => {
             let chat::Opened { mut pool, sequence, known } =
@@ -126,7 +136,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
             let start = read(generator, early.len() - known)?;
             let before_reply = pool.fork(sequence)?;
             let generator = Generator::in_pool(&model, &mut pool, sequence, vec![last], sampling);
-            let reply = stream(generator, &tokenizer, max_tokens, start, output)?;
+            let reply = stream(generator, drafted_from, &tokenizer, max_tokens, start, output)?;
 
             // A reply may come back from the template, or from its text, as other tokens. The next turn then
             // goes on from before it.
@@ -139,8 +149,11 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
             saving = chat.save(session, tokens, messages);
             (reply, pool.memory(sequence)?, known, pool.routine(middle)?)
         }
-        // A pool's steps are graphs.
-        None if chosen.is_gpu() && mode == Mode::Packed && arguments.dump_qkv.is_none() => {
+        // A pool's steps are graphs, and only it has drafts.
+        None if (chosen.is_gpu() || arguments.draft)
+            && mode == Mode::Packed
+            && arguments.dump_qkv.is_none() =>
+        {
             let mut pool = chat::pool_for(
                 &model,
                 &format,
@@ -152,7 +165,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
                 early.len(),
             )?;
             let generator = Generator::in_pool(&model, &mut pool, sequence, vec![last], sampling);
-            let reply = stream(generator, &tokenizer, max_tokens, start, output)?;
+            let reply = stream(generator, drafted_from, &tokenizer, max_tokens, start, output)?;
             (reply, pool.memory(sequence)?, 0, pool.routine(middle)?)
         }
         None => {
@@ -163,14 +176,15 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
             let generator = Generator::new(&model, &mut cache, early.to_vec(), Sampling::greedy());
             let start = read(generator, early.len())?;
             let generator = Generator::new(&model, &mut cache, vec![last], sampling);
-            let reply = stream(generator, &tokenizer, max_tokens, start, output)?;
+            let reply = stream(generator, drafted_from, &tokenizer, max_tokens, start, output)?;
             if let Some(folder) = &arguments.dump_qkv {
                 dump(&cache, folder)?;
             }
             (reply, cache.memory(), 0, cache.layers()[middle].routine())
         }
     };
-    let Reply { text, token_ids, finish, seconds_to_first_token, tokens_per_second } = reply;
+    let Reply { text, token_ids, finish, seconds_to_first_token, tokens_per_second, drafts } =
+        reply;
     let report = Report {
         text,
         tokens: token_ids.len(),
@@ -183,6 +197,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         bf16_bytes: memory.bf16_bytes(),
         seconds_to_first_token,
         tokens_per_second,
+        drafts,
         format: format_name,
         dtype: DType::from(dtype).name(),
         device: chosen.label.clone(),
@@ -199,6 +214,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
 
 fn stream(
     generator: Generator,
+    drafted_from: Option<&[u32]>,
     tokenizer: &Tokenizer,
     max_tokens: usize,
     start: Instant,
@@ -206,6 +222,9 @@ fn stream(
 ) -> anyhow::Result<Reply> {
     let (mut generator, mut pieces) =
         (generator.until(tokenizer.stop_tokens()).with_graphs(), tokenizer.stream());
+    if let Some(prompt) = drafted_from {
+        generator = generator.with_drafts(prompt.to_vec());
+    }
     let (mut text, mut token_ids, mut arrivals) = (String::new(), Vec::new(), Vec::new());
     let mut show = |piece: String| output.stream(&piece).map(|()| text += &piece);
     for token in generator.by_ref().take(max_tokens) {
@@ -225,6 +244,7 @@ fn stream(
             [first, .., last] => Some((arrivals.len() - 1) as f64 / (last - first)),
             _ => None,
         },
+        drafts: generator.acceptance().map(Drafts::from),
     })
 }
 

@@ -3,6 +3,7 @@
 use indicatif::HumanBytes;
 use serde::Serialize;
 use std::fmt;
+use turboquant_llama::Acceptance;
 
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -11,6 +12,21 @@ pub enum Finish {
     Stop,
     /// `--max-tokens`, or the model's context, did.
     Length,
+}
+
+#[derive(Serialize)]
+pub struct Drafts {
+    /// Passes of the model.
+    steps: usize,
+    drafted: usize,
+    accepted: usize,
+    acceptance_rate: f64,
+}
+
+impl From<Acceptance> for Drafts {
+    fn from(Acceptance { steps, drafted, accepted, .. }: Acceptance) -> Self {
+        Self { steps, drafted, accepted, acceptance_rate: accepted as f64 / drafted.max(1) as f64 }
+    }
 }
 
 #[derive(Serialize)]
@@ -30,6 +46,8 @@ pub struct Report {
     pub seconds_to_first_token: f64,
     /// After the first; `null` if there was no other.
     pub tokens_per_second: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub drafts: Option<Drafts>,
     pub format: String,
     pub dtype: &'static str,
     pub device: String,
@@ -57,6 +75,15 @@ impl fmt::Display for Report {
             "\nspeed: {} prompt tokens in {seconds_to_first_token:.2} s, then {tokens} generated",
             prompt_tokens - self.cached_tokens
         )?;
-        self.tokens_per_second.map_or(Ok(()), |rate| write!(f, " at {rate:.1} tokens per second"))
+        if let Some(rate) = self.tokens_per_second {
+            write!(f, " at {rate:.1} tokens per second")?;
+        }
+        self.drafts.iter().try_for_each(|Drafts { steps, drafted, accepted, acceptance_rate }| {
+            let percent = 100.0 * acceptance_rate;
+            write!(
+                f,
+                "\ndrafts: {accepted} of {drafted} accepted ({percent:.0}%), in {steps} steps"
+            )
+        })
     }
 }

@@ -52,7 +52,7 @@ struct Test {
 fn tests(gpu: &Gpu) -> impl Iterator<Item = Test> {
     Routine::ALL.iter().flat_map(|&routine| {
         let subject = GpuSubject::new(gpu.device.client(), routine);
-        Case::all().into_iter().map(move |case| Test {
+        Case::all().into_iter().filter(move |case| case.is_for(routine)).map(move |case| Test {
             name: format!("{routine}/{}", case.name()),
             subject: subject.clone(),
             case,

@@ -18,7 +18,7 @@ use turboquant_kernels::Gpu;
 use turboquant_llama::{Checkpoint, LayerShape};
 use turboquant_runtime::plans::{Heads, Tokens};
 
-const USUAL_HEADS: Heads = Heads { query: 32, kv: 8, dim: 128 };
+const USUAL_HEADS: Heads = Heads::new(32, 8, 128);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -89,21 +89,25 @@ impl Arguments {
     }
 
     fn keys(&self, gpu: &Gpu) -> anyhow::Result<Vec<Key>> {
-        let heads = match self.model.as_deref().map(Checkpoint::open_cache_shape).transpose()? {
-            Some(shape) => {
-                let mut layers = shape.layers;
-                layers.dedup();
-                let heads = |layer: LayerShape| Heads {
-                    query: layer.heads,
-                    kv: layer.kv_heads,
-                    dim: layer.head_dim,
-                };
-                layers.into_iter().map(heads).collect()
-            }
-            None if self.heads.is_empty() => vec![USUAL_HEADS],
-            None => self.heads.clone(),
-        };
-        let formats = if self.format.is_empty() { &[Format::default()] } else { &self.format[..] };
+        let heads: Vec<Heads> =
+            match self.model.as_deref().map(Checkpoint::open_cache_shape).transpose()? {
+                Some(shape) => {
+                    let mut layers = shape.layers;
+                    layers.dedup();
+                    let heads = |layer: LayerShape| Heads {
+                        query: layer.heads,
+                        kv: layer.kv_heads,
+                        dim: layer.head_dim,
+                        latent: layer.latent_dim.unwrap_or(0),
+                    };
+                    layers.into_iter().map(heads).collect()
+                }
+                None if self.heads.is_empty() => vec![USUAL_HEADS],
+                None => self.heads.clone(),
+            };
+        let has_latent = heads.iter().any(|heads| heads.latent > 0);
+        let usual = [if has_latent { "k8v4".parse()? } else { Format::default() }];
+        let formats = if self.format.is_empty() { &usual } else { &self.format[..] };
         let (tuning, mut keys) = (self.tuning(), Vec::new());
         for &format in formats {
             for &heads in &heads {

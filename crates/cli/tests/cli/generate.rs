@@ -11,6 +11,7 @@ use turboquant_verify::{compare_vectors, tensor_file};
 pub fn register(suite: &mut Suite) {
     register!(suite.test:
         generate_streams_a_reply_with_its_size_and_speed,
+        drafts_leave_the_greedy_reply_as_it_is,
         generate_dumps_tensors_that_attend_reads,
         generate_ends_quietly_at_a_closed_pipe,
         generate_names_an_unsupported_architecture,
@@ -38,6 +39,17 @@ fn generate_streams_a_reply_with_its_size_and_speed() -> Outcome {
 
     let long = json(ask("cpu").args(["--prompt-file", "../llama/tests/reference/story.txt"]));
     assert!(2.0 * number(&long["cache_bytes"]) < number(&long["bf16_bytes"]), "{long}");
+    Ok(())
+}
+
+fn drafts_leave_the_greedy_reply_as_it_is() -> Outcome {
+    let story = &include_str!("../../../llama/tests/reference/story.txt")[..600];
+    let prompt = format!("Repeat this text word for word.\n\n{story}");
+    let copy =
+        || turboquant(["generate", "--prompt", &prompt, "--max-tokens", "48", "--device", "cpu"]);
+    let (plain, drafted) = (json(&mut copy()), json(copy().arg("--draft")));
+    assert_eq!(drafted["token_ids"], plain["token_ids"]);
+    assert!(plain["drafts"].is_null() && number(&drafted["drafts"]["accepted"]) > 4.0, "{drafted}");
     Ok(())
 }
 

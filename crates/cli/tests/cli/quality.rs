@@ -187,6 +187,14 @@ fn plan_counts_tokens_from_any_config() -> Outcome {
     assert_eq!(tokens(&json(&mut plan("24GB")), "bf16"), 24_000_000_000u64 / 131_072);
     assert!(refusal(&mut plan("24 apples"), 2).contains("such as 512MB"));
 
+    let latent = json!({"model_type": "deepseek_v3", "num_hidden_layers": 61, "num_attention_heads": 128, "hidden_size": 7168, "kv_lora_rank": 512, "qk_rope_head_dim": 64});
+    let mut command = plan("24GB");
+    std::fs::write(folder.path().join("config.json"), latent.to_string())?;
+    let rows = json(&mut command);
+    assert_eq!(tokens(&rows, "bf16"), 24_000_000_000u64 / (61 * 1152));
+    let per_token = 24e9 / 61.0 / number(&tokens(&rows, "k8v4"));
+    assert!((320.0..335.0).contains(&per_token), "{rows}");
+
     let mut command = plan("24GB");
     std::fs::write(folder.path().join("config.json"), "{\n\"hidden_size\": \"4096\"}")?;
     assert!(refusal(&mut command, 2).contains("expected usize at line 2"));

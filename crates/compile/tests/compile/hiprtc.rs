@@ -12,7 +12,7 @@ use turboquant_testkit::Outcome;
 /// In f32, since the other types need headers that only ROCm itself has. That compiler gets no MMA routine.
 pub fn takes_the_source() -> Outcome {
     assert!(compile("__global__ void broken() { return 1; }").is_err());
-    let (folder, heads) = (TempDir::new()?, Heads { query: 32, kv: 8, dim: 128 });
+    let (folder, heads) = (TempDir::new()?, Heads::new(32, 8, 128));
     let kernels = kernels("gfx942".parse()?, Format::default(), heads, Some(Precision::F32))?;
     let has_source = |kernel: &Kernel| kernel.plan().is_none_or(|plan| plan.routine.is_f32());
     for kernel in kernels.into_iter().filter(has_source) {

@@ -23,6 +23,7 @@ fn main() -> ExitCode {
         with_tools(&mut suite, format!("binaries_fit::{name}::vllm-4bit"), move || {
             binaries_fit(name, "vllm-4bit", 128)
         });
+        with_tools(&mut suite, format!("a_latent_fits::{name}"), move || a_latent_fits(name));
     }
     for name in ["gfx90a", "gfx1100", "sm_80"] {
         with_tools(&mut suite, format!("binaries_fit::{name}::dim128"), move || {
@@ -63,13 +64,13 @@ fn with_tools(suite: &mut Suite, name: String, test: impl FnOnce() -> Outcome + 
 }
 
 fn kernels_of(target: &str, dim: usize) -> Result<Vec<Kernel>, CompileError> {
-    kernels(target.parse()?, Format::default(), Heads { query: 32, kv: 8, dim }, None)
+    kernels(target.parse()?, Format::default(), Heads::new(32, 8, dim), None)
 }
 
 fn binaries_fit(name: &str, format: &str, dim: usize) -> Outcome {
     let (target, folder): (Target, _) = (name.parse()?, TempDir::new()?);
     let (mut built, mut faults) = (Vec::new(), Vec::new());
-    for kernel in kernels(target, format.parse()?, Heads { query: 32, kv: 8, dim }, None)? {
+    for kernel in kernels(target, format.parse()?, Heads::new(32, 8, dim), None)? {
         // The other routines are built at one dim, to keep this short.
         if !kernel.is_default() && (format, dim) != ("k4v4", 128) {
             continue;
@@ -101,6 +102,18 @@ fn binaries_fit(name: &str, format: &str, dim: usize) -> Outcome {
             "{built:?}"
         );
     }
+    Ok(())
+}
+
+fn a_latent_fits(name: &str) -> Outcome {
+    let (target, folder): (Target, _) = (name.parse()?, TempDir::new()?);
+    let kernels = kernels(target, "k8v4".parse()?, "16/1x512+64".parse()?, None)?;
+    let decode =
+        kernels.iter().find(|kernel| kernel.name() == "decode-latent-mma" && kernel.is_default());
+    let Output { shared_bytes, resources, .. } =
+        decode.unwrap().write_binary(folder.path())?.unwrap();
+    assert!(shared_bytes <= target.shared_bytes());
+    assert_eq!(resources.unwrap().spill_bytes, 0);
     Ok(())
 }
 

@@ -15,7 +15,7 @@ impl<E: Element> Originals<'_, E> {
         let (layout, dim) = (self.layout, self.layout.keys().dim);
         let zeros = vec![E::zeroed(); dim];
         let sample = |position: usize| match position.checked_sub(self.length(stream)) {
-            Some(token) => self.chunk.sample(dim, stream, token, position).unwrap_or(&zeros),
+            Some(token) => self.chunk.sample(layout, stream, token, position).unwrap_or(&zeros),
             None => {
                 let slot = exact_start(layout, self.sequences, stream, position);
                 &self.exact[slot + layout.sample_start()..][..dim]
@@ -91,7 +91,7 @@ impl Engine {
     /// appended with them.
     pub fn keep_queries<E: Element>(&self, cache: &mut Buffers<E>, queries: &[E], tokens: usize) {
         let (layout, dim) = (&self.layout, self.layout.keys().dim);
-        let group = queries.len() / (self.streams(cache) * tokens * dim);
+        let group = queries.len() / (self.streams(cache) * tokens * layout.query_dim());
         let lengths =
             self.lengths(cache.sequences).enumerate().filter(|_| layout.format().protects_keys());
         for (stream, position) in
@@ -100,7 +100,8 @@ impl Engine {
             let last = (stream * group + position % group + 1) * tokens - 1;
             let slot =
                 exact_start(layout, cache.sequences, stream, position) + layout.sample_start();
-            cache.exact[slot..][..dim].copy_from_slice(&queries[last * dim..][..dim]);
+            let query = &queries[last * layout.query_dim() + layout.latent_dim()..][..dim];
+            cache.exact[slot..][..dim].copy_from_slice(query);
         }
     }
 }

@@ -75,14 +75,35 @@ impl Engine {
         let chunk = Chunk { queries: own, ..chunk };
         // A long chunk overwrites the ring, which its first queries still read.
         self.encode(cache, chunk);
-        let output = self.attention(cache, chunk, queries);
+        let output = self.attention(cache, chunk, queries, false);
         self.commit(cache, chunk);
         output
     }
 
+    /// The same for drafts, which are not kept.
+    pub fn draft<E: Element>(
+        &self,
+        cache: &mut Buffers<E>,
+        chunk: Chunk<E>,
+        queries: Queries<E>,
+    ) -> Attended<E> {
+        self.encode(cache, chunk);
+        self.attention(cache, chunk, queries, false)
+    }
+
+    /// The same where `chunk` is stored already. The sequences' lengths are those before it.
+    pub fn reread<E: Element>(
+        &self,
+        cache: &Buffers<E>,
+        chunk: Chunk<E>,
+        queries: Queries<E>,
+    ) -> Attended<E> {
+        self.attention(cache, chunk, queries, true)
+    }
+
     /// The attention output of `queries` over the tokens stored.
     pub fn attend<E: Element>(&self, cache: &Buffers<E>, queries: Queries<E>) -> Attended<E> {
-        self.attention(cache, Chunk::EMPTY, queries)
+        self.attention(cache, Chunk::EMPTY, queries, false)
     }
 
     /// The tokens stored in each stream.
@@ -135,10 +156,17 @@ struct Originals<'a, E> {
 
 impl<'a, E> Chunk<'a, E> {
     /// The query that a token keeps, if there are any: that of each head of its group in turn.
-    fn sample(&self, dim: usize, stream: usize, token: usize, position: usize) -> Option<&'a [E]> {
-        let group = self.queries.len() / self.keys.len();
+    fn sample(
+        &self,
+        layout: &Layout,
+        stream: usize,
+        token: usize,
+        position: usize,
+    ) -> Option<&'a [E]> {
+        let dim = layout.query_dim();
+        let group = self.queries.len() / dim / (self.keys.len() / layout.keys().dim);
         let head = stream * group + position.checked_rem(group)?;
-        Some(&self.queries[(head * self.tokens + token) * dim..][..dim])
+        Some(&self.queries[(head * self.tokens + token) * dim..][layout.latent_dim()..dim])
     }
 }
 

@@ -159,8 +159,8 @@ impl Engine {
                         .copy_from_slice(&data[token * part.dim..][..part.dim]);
                 }
                 let sample = &mut slot[layout.sample_start()..layout.slot_elements()];
-                match chunk.sample(sample.len(), stream, position - start, position) {
-                    Some(query) => sample.copy_from_slice(query),
+                match chunk.sample(layout, stream, position - start, position) {
+                    Some(query) => sample.copy_from_slice(&query[..sample.len()]),
                     None => sample.fill(E::zeroed()),
                 }
             }

@@ -1,6 +1,6 @@
 //! The one way to a format with other settings, from code or from a file.
 
-use super::{Codec, Format, FormatError, RotationKind};
+use super::{Ageing, Codec, DEFAULT_AGE, Format, FormatError, RotationKind};
 use crate::Side;
 use serde::Deserialize;
 
@@ -22,6 +22,7 @@ pub struct FormatBuilder {
     sink_tokens: usize,
     window_tokens: usize,
     key_offsets: bool,
+    ageing: Option<Ageing>,
     #[serde(skip)]
     asked: Asked,
 }
@@ -32,6 +33,7 @@ struct Asked {
     rotation: bool,
     seed: bool,
     key_offsets: bool,
+    age: Option<usize>,
 }
 
 impl FormatBuilder {
@@ -77,6 +79,18 @@ impl FormatBuilder {
         Self { key_offsets, asked: Asked { key_offsets, ..self.asked }, ..self }
     }
 
+    /// Old pages get the codecs of this narrower format, or with `None` stay as they are. That is the default.
+    pub fn aged(self, format: Option<Format>) -> Self {
+        let tokens = self.ageing.map_or(DEFAULT_AGE, |ageing| ageing.tokens);
+        let ageing = format.map(|Format { keys, values, .. }| Ageing { keys, values, tokens });
+        Self { ageing, ..self }
+    }
+
+    /// How many tokens follow a page before it is old: at least 64, and the exact window. The default is 256.
+    pub fn age_tokens(self, tokens: usize) -> Self {
+        Self { asked: Asked { age: Some(tokens), ..self.asked }, ..self }
+    }
+
     /// The format.
     ///
     /// # Errors
@@ -87,6 +101,7 @@ impl FormatBuilder {
         let idle = [
             ("rotation", asked.rotation && !format.is_rotated()),
             ("seed", asked.seed && !format.is_seeded()),
+            ("age", asked.age.is_some() && format.ageing.is_none()),
             ("offsets", asked.key_offsets && !format.has_key_offsets()),
         ];
         match idle.into_iter().find(|&(_, is_idle)| is_idle) {
@@ -108,6 +123,7 @@ impl FormatBuilder {
             sink_tokens,
             window_tokens,
             key_offsets,
+            ageing,
             asked,
         } = self;
         let mut format = Format {
@@ -119,6 +135,7 @@ impl FormatBuilder {
             sink_tokens,
             window_tokens,
             key_offsets,
+            ageing: ageing.map(|own| Ageing { tokens: asked.age.unwrap_or(own.tokens), ..own }),
         };
         if asked.rotation && !format.is_rotated() {
             (format.keys, format.values) = (keys.rotated(), values.rotated());
@@ -144,8 +161,22 @@ impl FormatBuilder {
         } else if matches!(keys, Codec::Kivi(_)) && window_tokens < page_tokens {
             Err(FormatError::WindowTooShortForKivi { given: window_tokens, min: page_tokens })
         } else {
-            Ok(format)
+            check_ageing(format).map(|()| format)
         }
+    }
+}
+
+fn check_ageing(format: Format) -> Result<(), FormatError> {
+    let Some((old, given)) = format.ageing() else { return Ok(()) };
+    old.to_builder().build_without_idle_settings()?;
+    let (bits, ages) = (|own: Format| own.keys.bits() + own.values.bits(), format.ages());
+    if bits(old) >= bits(format) {
+        let [recent, old] = [format, old].map(|own| own.with_usual_settings().to_string());
+        Err(FormatError::AgedWider { recent, old })
+    } else if !ages.contains(&given) {
+        Err(FormatError::Age { given, min: *ages.start(), max: *ages.end() })
+    } else {
+        Ok(())
     }
 }
 
@@ -166,6 +197,7 @@ impl From<Format> for FormatBuilder {
             sink_tokens,
             window_tokens,
             key_offsets,
+            ageing,
         } = format;
         Self {
             keys,
@@ -176,6 +208,7 @@ impl From<Format> for FormatBuilder {
             sink_tokens,
             window_tokens,
             key_offsets,
+            ageing,
             asked: Asked::default(),
         }
     }

@@ -12,7 +12,7 @@ pub use model::ModelFormat;
 pub use preset::Preset;
 
 use serde::{Deserialize, Serialize};
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::path::PathBuf;
 
 /// The rotation of the codecs that have one.
@@ -52,7 +52,21 @@ pub struct Format {
     sink_tokens: usize,
     window_tokens: usize,
     key_offsets: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ageing: Option<Ageing>,
 }
+
+/// The codecs of the pages that so many tokens have followed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Ageing {
+    keys: Codec,
+    values: Codec,
+    tokens: usize,
+}
+
+const DEFAULT_AGE: usize = 256;
+const MAX_AGE: usize = 1 << 20;
 
 impl Format {
     /// A page's key offset and direction, and a sequence's balance, are taken from this many tokens.
@@ -80,6 +94,7 @@ impl Format {
             sink_tokens: 4,
             window_tokens: 16,
             key_offsets: true,
+            ageing: None,
         }
     }
 
@@ -103,8 +118,29 @@ impl Format {
         self.rotation
     }
 
+    /// If it ages, the format of its old pages, and how many tokens follow a page before it is old.
+    pub fn ageing(&self) -> Option<(Self, usize)> {
+        let Ageing { keys, values, tokens } = self.ageing?;
+        Some((Self { keys, values, ..self.recent() }, tokens))
+    }
+
+    /// The same with no ageing: the format of its recent pages.
+    pub const fn recent(&self) -> Self {
+        Self { ageing: None, ..*self }
+    }
+
+    /// The ages that it can have. No exact token and no draft may be old.
+    pub(crate) fn ages(&self) -> RangeInclusive<usize> {
+        self.window_tokens.max(crate::MAX_DRAFTS)..=MAX_AGE
+    }
+
     /// Whether the GPU kernels can store and read it.
     pub const fn is_fused(&self) -> bool {
+        if let Some(Ageing { keys, values, .. }) = self.ageing
+            && !(Self { keys, values, ..self.recent() }).is_fused()
+        {
+            return false;
+        }
         self.keys.is_fused()
             && self.values.is_fused()
             && !matches!(self.values, Codec::Fp8)
@@ -158,12 +194,6 @@ impl Format {
     #[doc(hidden)]
     pub fn coded_positions(&self, visible: usize) -> Range<usize> {
         self.sink_tokens..visible.saturating_sub(self.window_tokens).max(self.sink_tokens)
-    }
-
-    /// The positions that a query reads exactly when it sees `visible` tokens.
-    #[doc(hidden)]
-    pub fn exact_positions(&self, visible: usize) -> impl Iterator<Item = usize> + use<> {
-        (0..self.sink_tokens.min(visible)).chain(self.coded_positions(visible).end..visible)
     }
 
     /// The exact window at `length`, less the positions that are still exact at `intact`.
@@ -255,6 +285,12 @@ pub enum FormatError {
     /// The `given` exact window is under `min`, a page, over which KIVI takes each channel's range.
     #[error("KIVI's keys need an exact window of at least a page, {min} tokens, not {given}")]
     WindowTooShortForKivi { given: usize, min: usize },
+    /// The `given` age is not from `min` to `max`.
+    #[error("expected an age of {min} to {max} tokens, got {given}")]
+    Age { given: usize, min: usize, max: usize },
+    /// The `old` pages would have as many bits as the `recent` ones, or more.
+    #[error("expected a narrower format for old pages than `{recent}`, got `{old}`")]
+    AgedWider { recent: String, old: String },
     /// `setting` would change nothing in `format`.
     #[error("`{setting}` has no effect on `{format}`; leave it out")]
     IdleSetting { setting: &'static str, format: String },

@@ -45,7 +45,8 @@ impl ModelFormat {
     }
 
     pub(super) fn named(Named { format, boundary }: Named) -> Result<Self, FormatError> {
-        let with_codecs = |[keys, values]: [_; 2]| format.to_builder().keys(keys).values(values);
+        let with_codecs =
+            |[keys, values]: [_; 2]| format.recent().to_builder().keys(keys).values(values);
         let boundary = boundary.map(|codecs| with_codecs(codecs).build()).transpose()?;
         Ok(Self(Layers::Rule { inner: format, boundary }))
     }

@@ -1,6 +1,6 @@
 //! Format names, both ways: a base, and then `+setting=value` for each setting that differs from it.
 
-use super::{Codec, Format, FormatBuilder, FormatError, Preset, RotationKind};
+use super::{Codec, DEFAULT_AGE, Format, FormatBuilder, FormatError, Preset, RotationKind};
 use std::sync::LazyLock;
 use std::{fmt, str::FromStr};
 
@@ -66,16 +66,20 @@ enum Setting {
     Sinks,
     Window,
     Offsets,
+    Aged,
+    Age,
     Boundary,
 }
 
-const SETTINGS: [(&str, Setting); 7] = [
+const SETTINGS: [(&str, Setting); 9] = [
     ("rotation", Setting::Rotation),
     ("seed", Setting::Seed),
     ("page", Setting::Page),
     ("sinks", Setting::Sinks),
     ("window", Setting::Window),
     ("offsets", Setting::Offsets),
+    ("aged", Setting::Aged),
+    ("age", Setting::Age),
     ("boundary", Setting::Boundary),
 ];
 
@@ -111,6 +115,10 @@ impl Named {
                 Setting::Offsets => {
                     builder.key_offsets(look_up(value, SWITCH).map_err(|_| refuse("on or off"))?)
                 }
+                Setting::Aged if value.eq_ignore_ascii_case("none") => builder.aged(None),
+                Setting::Aged => builder
+                    .aged(Some(base(value).map_err(|_| refuse("none or a format's name"))?.format)),
+                Setting::Age => builder.age_tokens(count()?),
                 Setting::Boundary => {
                     boundary = match &*value.to_lowercase() {
                         "none" => None,
@@ -153,6 +161,10 @@ impl Named {
             Setting::Sinks => format.sink_tokens.to_string(),
             Setting::Window => format.window_tokens.to_string(),
             Setting::Offsets => if format.key_offsets { "on" } else { "off" }.into(),
+            Setting::Aged => format
+                .ageing()
+                .map_or("none".into(), |(old, _)| old.with_usual_settings().to_string()),
+            Setting::Age => format.ageing().map_or(DEFAULT_AGE, |(_, age)| age).to_string(),
             Setting::Boundary => match self.boundary {
                 None => "none".into(),
                 Some([Codec::Float16, Codec::Float16]) => "exact".into(),

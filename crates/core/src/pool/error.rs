@@ -30,7 +30,7 @@ pub enum PoolError {
     Sources { sequences: usize, given: Vec<usize> },
     /// The `given` tokens are more than the `most` that can be taken back.
     #[error(
-        "cannot take back {given} tokens: the sequence, or its sliding window, has {most} to give"
+        "cannot take back {given} tokens: the sequence has {most} to give, with any sliding window or ageing"
     )]
     RollBack { given: usize, most: usize },
     /// Tokens that would stay were coded with the help of the `given` ones. `allowed` is the next number

@@ -1,7 +1,7 @@
 //! The pages of the layers that page alike.
 
-use super::{PageCounts, PoolError};
-use crate::{Format, Layout, StepSequence};
+use super::{PageCounts, PoolError, most_that_fit};
+use crate::{Format, Layout, MAX_TOKENS, Mask, StepSequence};
 use std::ops::Range;
 
 /// The part of a layout that decides which pages a sequence holds. Layers with equal ones can share
@@ -18,6 +18,8 @@ impl PartialEq for Paging {
                 format.sink_tokens(),
                 format.window_tokens(),
                 layout.sliding_window(),
+                layout.variant().chunk,
+                layout.recent_age(),
             )
         };
         rule(self) == rule(other)
@@ -119,10 +121,9 @@ impl Group {
 
     /// The least length that still finds all the pages in its reach.
     pub fn shortest(&self, held: &Held) -> usize {
-        match self.layout.reach() {
-            Some(reach) if held.first > 0 => held.first * self.layout.page_tokens() + reach,
-            _ => 0,
-        }
+        let first = held.first * self.layout.page_tokens();
+        let is_too_short = |length| self.layout.first_needed(length) < first;
+        if first == 0 { 0 } else { most_that_fit(MAX_TOKENS.ilog2() + 1, is_too_short) + 1 }
     }
 
     /// That of any of its layers, for what they have in common.
@@ -150,6 +151,6 @@ impl Group {
         let mut pages = held.ids.clone();
         pages.resize(count, 0);
         pages.rotate_right(held.first % count);
-        StepSequence { slot, pages, length, tokens }
+        StepSequence { slot, pages, length, tokens, mask: Mask::Causal }
     }
 }

@@ -211,6 +211,12 @@ impl Ledger {
         Ok(edits)
     }
 
+    /// Keeps a sequence out of the prefix cache, since its token ids no longer say what it holds.
+    pub fn mark_inexact(&mut self, id: SequenceId) {
+        let state = self.state_mut(id);
+        (state.progress.is_exact, state.checkpoint) = (false, None);
+    }
+
     /// How far a sequence has come.
     pub fn progress(&self, id: SequenceId) -> Result<Progress, PoolError> {
         Ok(self.state(id)?.progress)

@@ -3,7 +3,7 @@
 use super::{Layer, Session, SessionError, version_1};
 use crate::file::{read_bytes, write_private};
 use crate::pool::{Paging, Progress};
-use crate::{Format, HeadShape, Layout, MAX_TOKENS, Precision};
+use crate::{Format, HeadShape, Layout, MAX_TOKENS, Precision, Variant};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
@@ -34,6 +34,8 @@ struct LayerHeader {
     key_dim: usize,
     value_dim: usize,
     sliding_window: Option<usize>,
+    #[serde(default, skip_serializing_if = "Variant::is_plain")]
+    variant: Variant,
     first_page: usize,
 }
 
@@ -109,6 +111,7 @@ impl Session {
                 key_dim,
                 value_dim,
                 sliding_window,
+                variant: layout.variant(),
                 first_page: pages.start,
             });
         }
@@ -160,13 +163,20 @@ impl Session {
         let tokens = bytemuck::pod_collect_to_vec(tensor("tokens", Dtype::U32, None)?);
         let mut session = Self { tokens, note, progress, precision, layers: Vec::new() };
         for (index, layer) in layers.into_iter().enumerate() {
-            let LayerHeader { format, kv_heads, key_dim, value_dim, sliding_window, first_page } =
-                layer;
+            let LayerHeader {
+                format,
+                kv_heads,
+                key_dim,
+                value_dim,
+                sliding_window,
+                variant,
+                first_page,
+            } = layer;
             let layout = Layout::new(format, HeadShape { kv_heads, key_dim, value_dim })?
-                .with_sliding_window(sliding_window)?;
+                .with_sliding_window(sliding_window)?
+                .with_variant(variant)?;
             let pages = first_page..layout.kept_pages(progress.length).end;
-            let first_read =
-                layout.reach().map_or(0, |reach| progress.length.saturating_sub(reach));
+            let first_read = layout.first_needed(progress.length);
             let differs =
                 |other: &Layer| Paging(other.layout) == Paging(layout) && other.pages != pages;
             if first_page > pages.end.min(first_read / layout.page_tokens())

@@ -5,7 +5,7 @@ mod version_1;
 
 use crate::pool::Progress;
 use crate::protection::{read_anchor, write_balance};
-use crate::{Format, Layout, ModelFormat, Precision};
+use crate::{Format, HeadShape, Layout, ModelFormat, Precision};
 use std::ops::Range;
 use std::path::PathBuf;
 
@@ -65,7 +65,16 @@ impl Session {
 
     /// The formats that a pool must have to take it.
     pub fn format(&self) -> ModelFormat {
-        let formats: Vec<Format> = self.layers.iter().map(|layer| layer.layout.format()).collect();
+        let mut formats = Vec::<Format>::new();
+        for Layer { layout, .. } in &self.layers {
+            match layout.old_age().zip(formats.last_mut()) {
+                Some((age, recent)) => {
+                    let aged = recent.to_builder().aged(Some(layout.format())).age_tokens(age);
+                    *recent = aged.build().unwrap_or(*recent);
+                }
+                None => formats.push(layout.format()),
+            }
+        }
         match formats[..] {
             [first, ..] if formats.iter().all(|format| *format == first) => first.into(),
             _ => ModelFormat::per_layer(formats),
@@ -131,27 +140,20 @@ impl Session {
         layouts: &[Layout],
         precision: Precision,
     ) -> Result<Progress, SessionError> {
-        if layouts.len() != self.layers.len() {
-            return Err(SessionError::Layers { expected: layouts.len(), given: self.layers.len() });
+        let own: Vec<Layout> = self.layers.iter().map(|layer| layer.layout).collect();
+        let count = |tiers: &[Layout]| tiers.iter().filter(|own| own.old_age().is_none()).count();
+        if count(layouts) != count(&own) {
+            return Err(SessionError::Layers { expected: count(layouts), given: count(&own) });
         }
-        let describe = |layout: &Layout| {
-            let (shape, window) = (layout.shape(), layout.sliding_window());
-            let window =
-                window.map_or(String::new(), |tokens| format!(" and a window of {tokens}"));
-            format!(
-                "`{}` with {} heads of {}/{}{window}",
-                layout.format(),
-                shape.kv_heads,
-                shape.key_dim,
-                shape.value_dim
-            )
-        };
-        match layouts.iter().zip(&self.layers).position(|(layout, layer)| *layout != layer.layout) {
-            Some(layer) => Err(SessionError::Layer {
-                layer,
-                expected: describe(&layouts[layer]),
-                given: describe(&self.layers[layer].layout),
+        match layouts.iter().zip(&own).position(|(layout, own)| layout != own) {
+            Some(tier) => Err(SessionError::Layer {
+                layer: count(&own[..=tier]).saturating_sub(1),
+                expected: describe(&layouts[tier]),
+                given: describe(&own[tier]),
             }),
+            None if layouts.len() != own.len() => {
+                Err(SessionError::Layers { expected: layouts.len(), given: own.len() })
+            }
             None => Ok(Progress {
                 is_exact: self.progress.is_exact && precision == self.precision,
                 ..self.progress
@@ -170,4 +172,17 @@ impl Session {
             &precision.to_bytes(&self.precision.from_bytes(&self.layers[layer].exact)),
         )
     }
+}
+
+fn describe(layout: &Layout) -> String {
+    let HeadShape { kv_heads, key_dim, value_dim } = layout.shape();
+    let variant = layout.variant();
+    let others = [
+        layout.sliding_window().map(|tokens| format!(" and a window of {tokens}")),
+        variant.chunk.map(|tokens| format!(" and chunks of {tokens}")),
+        variant.is_latent.then(|| " and a latent".into()),
+        variant.tier.map(|tier| format!(" and an age of {}", tier.age)),
+    ];
+    let others: String = others.into_iter().flatten().collect();
+    format!("`{}` with {kv_heads} heads of {key_dim}/{value_dim}{others}", layout.format())
 }

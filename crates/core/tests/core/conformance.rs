@@ -53,6 +53,16 @@ impl Faulty {
 }
 
 impl Cache for Faulty {
+    fn masked(
+        &mut self,
+        operation: turboquant_core::Operation,
+        masks: &[turboquant_core::Mask],
+        inputs: [&HostTensor; 3],
+        scale: f32,
+    ) -> Result<HostTensor, Failure> {
+        self.1.masked(operation, masks, inputs, scale)
+    }
+
     fn append_with(
         &mut self,
         queries: Option<&HostTensor>,

@@ -62,6 +62,26 @@ fn bad_settings_are_refused() {
 }
 
 #[test]
+fn an_ageing_format_names_its_old_pages() {
+    for (name, age) in [("k4v4+aged=k2.5v2", 256), ("k8v4+page=64+aged=k2.5v2+age=1000", 1000)] {
+        let format: Format = name.parse().unwrap();
+        let old = format.recent().to_builder().keys(Codec::Pairs(PairWidth::TwoAndHalf));
+        let old = old.values(Codec::Pairs(PairWidth::Two)).build().unwrap();
+        assert_eq!((format.ageing(), &*format.to_string()), (Some((old, age)), name));
+        assert_eq!(toml::from_str(&toml::to_string(&format).unwrap()), Ok(format));
+    }
+    for (name, cause) in [
+        ("k3v3+aged=k4v2", "a narrower format for old pages than `k3v3`, got `k4v2`"),
+        ("k4v4+aged=k2v2+age=63", "an age of 64 to"),
+        ("k4v4+age=512", "`age` has no effect"),
+        ("k4v4+aged=small", "none or a format's name"),
+    ] {
+        let error = name.parse::<Format>().unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
 fn a_serialized_format_is_checked_when_read() {
     let format = "k8v2.5".parse::<Format>().unwrap().to_builder().page_tokens(64).build().unwrap();
     let text = toml::to_string(&format).unwrap();
@@ -75,9 +95,13 @@ fn a_serialized_format_is_checked_when_read() {
 fn the_first_4_and_last_16_tokens_are_exact() {
     let format = Format::default();
     assert_eq!(format.coded_positions(100), 4..84);
-    assert!(format.exact_positions(100).eq((0..4).chain(84..100)));
-    assert!(format.exact_positions(19).eq(0..19));
-    assert!(format.exact_positions(2).eq(0..2));
+    let layout =
+        turboquant_core::Layout::new(format, turboquant_core::HeadShape::new(1, 64)).unwrap();
+    let last = turboquant_core::Sight::causal(0);
+    let exact = |visible: usize| layout.seen_by(visible - 1, last).exact.into_iter();
+    assert!(exact(100).eq((0..4).chain(84..100)));
+    assert!(exact(19).eq(0..19));
+    assert!(exact(2).eq(0..2));
 }
 
 #[test]

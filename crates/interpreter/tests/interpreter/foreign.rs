@@ -95,6 +95,7 @@ fn outputs(settings: &Settings, place: Place) -> Result<Vec<f32>, Error> {
             tensors: [tensor(2), tensor(1), tensor(1), None, tensor(2), None],
             starts: starts.into(),
             contexts: vec![PROMPT; 2],
+            spans: Vec::new(),
         }
     };
     let mut fill = |call: &Call| {

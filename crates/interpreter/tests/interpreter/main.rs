@@ -18,7 +18,11 @@ const DEVICES: [(&str, usize, bool); 4] =
     [("gfx942", 0, false), ("gfx950", 1, false), ("gfx90a", 2, false), ("nvidia", 1, true)];
 
 /// Compiling takes the time, so most of these share their kernels.
-const FEW: [&str; 24] = [
+const FEW: [&str; 28] = [
+    "gfx942::latent-mma::latent/512_and_64_in_bf16",
+    "gfx950::latent-mma::latent/rising_logits",
+    "nvidia::latent-mma::latent/rising_logits",
+    "gfx942::register-mma::mask/trees",
     "gfx942::subgroup::width/k4v4_dim64",
     "gfx942::subgroup::number/rising_logits",
     "gfx950::staged-mma::slabs/three_splits",
@@ -64,6 +68,7 @@ fn main() -> io::Result<ExitCode> {
                 let name = format!("{label}::{routine}::{}", case.name());
                 left_out.retain(|few| *few != name);
                 if (wants_all || FEW.contains(&&*name))
+                    && case.is_for(routine)
                     && routine != Routine::WarpgroupMma
                     && !(is_emulated && routine.is_f32())
                 {

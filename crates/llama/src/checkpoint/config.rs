@@ -157,7 +157,7 @@ impl LlamaConfig {
         };
         let ModelShape { heads, kv_heads, head_dim, layers, .. } = shape;
         let path = Path::new("the model's shape");
-        let layer = LayerShape { heads, kv_heads, head_dim, window: None };
+        let layer = LayerShape { heads, kv_heads, head_dim, latent_dim: None, window: None };
         let layers = check_layers(layers).map_err(|reason| Error::file(path, reason))?;
         file.into_config(Family::Llama, &vec![layer; layers], |_| true, path)
     }
@@ -189,7 +189,7 @@ impl LlamaConfig {
     /// The shape of its cache.
     pub fn cache_shape(&self) -> CacheShape {
         let Self { heads, kv_heads, head_dim, .. } = *self;
-        let layer = |&window| LayerShape { heads, kv_heads, head_dim, window };
+        let layer = |&window| LayerShape { heads, kv_heads, head_dim, latent_dim: None, window };
         CacheShape { layers: self.windows.iter().map(layer).collect() }
     }
 }

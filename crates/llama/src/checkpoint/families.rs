@@ -20,6 +20,8 @@ struct Family {
     sizes: [usize; 3],
     kv_heads: Option<usize>,
     head_dim: Option<usize>,
+    /// The channels of its latent and of the RoPE part, if it has latent attention.
+    latent: Option<[usize; 2]>,
     window: Option<usize>,
     /// Whether there is a window only under `use_sliding_window`.
     #[serde(default)]
@@ -82,6 +84,7 @@ pub(super) struct Fields {
     #[serde(alias = "llm_config", alias = "language_config")]
     text_config: Option<Box<Fields>>,
     kv_lora_rank: Option<usize>,
+    qk_rope_head_dim: Option<usize>,
 
     num_hidden_layers: Option<usize>,
     #[serde(alias = "num_layers")]
@@ -149,21 +152,25 @@ impl Fields {
 
     /// Those that have a cache of their own.
     pub fn layers(&self, path: &Path) -> Result<Vec<LayerShape>, Error> {
-        if self.kv_lora_rank.is_some() {
-            return Err(Error::Unsupported { what: "latent attention".into() });
-        }
         let name = self.model_type.as_deref().ok_or(Error::file(path, "it has no `model_type`"))?;
         let family = FAMILIES.get(name).ok_or_else(|| Error::Family { name: name.into() })?;
         let [_, hidden, heads] = family.sizes;
         let heads = self.n_head.or(self.num_attention_heads).unwrap_or(heads);
         let hidden = self.n_embd.or(self.hidden_size).unwrap_or(hidden);
-        let usual = LayerShape {
+        let mut usual = LayerShape {
             heads,
             kv_heads: self.kv_heads(name, family).unwrap_or(heads),
             head_dim: (self.head_dim.or(self.kv_channels).or(family.head_dim))
                 .unwrap_or(hidden / heads.max(1)),
+            latent_dim: None,
             window: None,
         };
+        if let Some([latent, rope]) = family.latent {
+            (usual.kv_heads, usual.head_dim) = (1, self.qk_rope_head_dim.unwrap_or(rope));
+            usual.latent_dim = self.kv_lora_rank.or(Some(latent));
+        } else if self.kv_lora_rank.is_some() {
+            return Err(Error::Unsupported { what: format!("latent attention in `{name}`") });
+        }
         let window = match family.rule {
             _ if family.has_switch && self.use_sliding_window != Some(true) => None,
             Some(Rule::ChunkedWithRope) => self.attention_chunk_size.unwrap_or(family.window),

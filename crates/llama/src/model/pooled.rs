@@ -8,11 +8,16 @@ use burn_turboquant::{KvPool, SequenceId, Step, StepGraphs};
 /// For each row of a step, its token and its position; and the rows that logits are wanted of.
 type Inputs = (Tensor<2, Int>, Tensor<1>, Tensor<1, Int>);
 
+/// A sequence, the tokens of its drafts, and their parents.
+type Tree<'a> = (SequenceId, &'a [u32], &'a [Option<usize>]);
+
 /// Which tokens of a step give logits.
 #[derive(Clone, Copy)]
-enum Wanted {
+enum Wanted<'a> {
     Last,
     All,
+    /// All, and they are drafts with these parents.
+    Drafts(&'a [(SequenceId, &'a [Option<usize>])]),
 }
 
 /// A model's steps over a pool, in which decodes and drafts are replayed from graphs. [`Llama::stepper`] makes one.
@@ -47,6 +52,25 @@ impl Stepper<'_> {
         parts: &[(SequenceId, &[u32])],
     ) -> Result<Tensor<2>, Error> {
         self.model.run_step(pool, parts, Wanted::All, |step, inputs| self.graphs.run(step, &inputs))
+    }
+
+    /// Runs a [tree of drafts](KvPool::draft) for each sequence, given as their tokens and their parents, and returns the logits
+    /// after every draft. [`KvPool::keep`] then appends those that were right.
+    ///
+    /// # Errors
+    /// The same, or if a tree is out of order, or has not one parent for each token.
+    pub fn draft(&mut self, pool: &mut KvPool, trees: &[Tree]) -> Result<Tensor<2>, Error> {
+        let (parts, parents): (Vec<_>, Vec<_>) = trees
+            .iter()
+            .map(|&(sequence, tokens, parents)| ((sequence, tokens), (sequence, parents)))
+            .unzip();
+        if trees.iter().any(|(_, tokens, parents)| tokens.len() != parents.len()) {
+            return Err(Error::Unsupported {
+                what: "a tree without one parent for each token".into(),
+            });
+        }
+        let wanted = Wanted::Drafts(&parents);
+        self.model.run_step(pool, &parts, wanted, |step, inputs| self.graphs.run(step, &inputs))
     }
 
     /// How many graphs it has recorded. The CPU has none.
@@ -103,16 +127,20 @@ impl Llama {
             ends.push(tokens.len() as i32 - 1);
             counts.push((sequence, own.len()));
         }
+        let trees = if let Wanted::Drafts(trees) = wanted { Some(trees) } else { None };
         let mut wanted = match wanted {
             Wanted::Last => ends,
-            Wanted::All => (0..tokens.len() as i32).collect(),
+            Wanted::All | Wanted::Drafts(_) => (0..tokens.len() as i32).collect(),
         };
         let (count, rows) = (wanted.len(), self.padded_rows(tokens.len()));
         tokens.resize(rows, 0);
         wanted.resize(self.padded_rows(count), 0);
         let tokens = self.tokens(&[tokens])?;
 
-        let mut step = pool.step(&counts)?;
+        let mut step = match trees {
+            Some(trees) => pool.draft(trees)?,
+            None => pool.step(&counts)?,
+        };
         step.pad_to(rows)?;
         let positions = step.positions().into_iter().map(|position| position as f32).collect();
         let positions =

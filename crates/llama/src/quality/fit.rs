@@ -2,7 +2,6 @@
 
 use super::text::{Samples, split};
 use super::{Evaluator, Windows};
-use crate::checkpoint::cache_shape::bits_per_value;
 use crate::{AttentionInputs, CacheShape, Error};
 use burn::tensor::Tensor;
 use burn_turboquant::{Codec, Format, ModelFormat, PairWidth, Side};
@@ -135,9 +134,8 @@ impl Sensitivity {
                 .expect("the narrowest was built")
         };
         let cost = |steps| {
-            let layout = self.shape.layers[0].layout(format(steps));
-            bits_per_value(&layout.expect("the model has this shape"), self.context)
-                / self.kl.len() as f64
+            let bits = self.shape.layers[0].bits_per_value(format(steps), self.context);
+            bits.expect("the model has this shape")
         };
         let mut steps = vec![[0; 2]; self.kl.len()];
         loop {
@@ -166,7 +164,13 @@ mod tests {
 
     #[test]
     fn bits_go_where_they_gain_the_most_and_stay_in_the_budget() {
-        let layer = crate::LayerShape { heads: 2, kv_heads: 2, head_dim: 64, window: None };
+        let layer = crate::LayerShape {
+            heads: 2,
+            kv_heads: 2,
+            head_dim: 64,
+            latent_dim: None,
+            window: None,
+        };
         let shape = CacheShape { layers: vec![layer; 3] };
         let kl = vec![[1e-3, 1e-3], [1e-1, 1e-3], [1e-3, 4e-3]];
         let sensitivity =

@@ -107,7 +107,7 @@ fn an_unknown_family_or_layer_is_refused_by_name() -> Outcome {
     let cases = [
         (r#"{"model_type": "rwkv"}"#, "the family `rwkv` is not known"),
         (r#"{"num_hidden_layers": 2}"#, "no `model_type`"),
-        (r#"{"model_type": "deepseek_v3", "kv_lora_rank": 512}"#, "latent attention"),
+        (r#"{"model_type": "llama", "kv_lora_rank": 512}"#, "latent attention in `llama`"),
         (
             r#"{"model_type": "gemma2", "n_layer": 1, "layer_types": ["sparse"]}"#,
             "unknown type `sparse`",

@@ -8,7 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ._layer import NAME, NewTokens
-from ._masks import check_mask, make_mask
+from ._masks import make_mask, spans_of
 
 _NOT_FOR_ATTENTION = (
     "position_ids",
@@ -55,13 +55,13 @@ def attention(
     is_causal = options.get("is_causal")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise ValueError("a turboquant.QuantizedCache serves only causal attention")
-    if options.get("sliding_window") not in (None, key.layer.window):
+    if options.get("sliding_window") not in (None, key.layer.kind.window):
         raise ValueError(
             f"this layer attends in a window of {options['sliding_window']}, and its config gives it "
-            f"one of {key.layer.window}"
+            f"one of {key.layer.kind.window}"
         )
     for name, option in options.items():
         if isinstance(option, Tensor) and name not in _NOT_FOR_ATTENTION:
             raise ValueError(f"turboquant cannot apply this model's `{name}` to its attention")
-    check_mask(key.layer, attention_mask, query.shape[2])
-    return key.layer.forward(query, key, scaling, softcap, s_aux).transpose(1, 2), None
+    spans = spans_of(key, attention_mask, query.shape[2])
+    return key.layer.forward(query, key, scaling, softcap, s_aux, spans).transpose(1, 2), None

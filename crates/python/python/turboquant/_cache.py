@@ -5,7 +5,7 @@ import os
 from transformers import PreTrainedConfig, cache_utils
 
 from . import _native
-from ._layer import NAME, HybridLayer, QuantizedLayer
+from ._layer import NAME, HybridLayer, Kind, QuantizedLayer
 from ._results import Memory
 
 _ATTENTION = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
@@ -34,12 +34,17 @@ class QuantizedCache(cache_utils.Cache):
         self._config = config.get_text_config(decoder=True)
         layers = cache_utils.DynamicCache(config=config).layers
         formats = _native.layer_formats(os.fspath(format), len(layers))
+        types, _ = cache_utils.get_layer_types_and_kwargs(self._config)
+        has_readers = len(layers) < self._config.num_hidden_layers
         for index, (layer, own) in enumerate(zip(layers, formats, strict=True)):
-            window = getattr(layer, "sliding_window", None)
+            # Layers with no cache of their own come last, and each reads the last cache of its type.
+            is_shared = has_readers and types[index] not in types[index + 1 :]
+            is_chunked = types[index] == "chunked_attention"
+            kind = Kind(getattr(layer, "sliding_window", None), is_chunked, is_shared)
             if type(layer) in _ATTENTION:
-                layers[index] = QuantizedLayer(own, window, max_tokens)
+                layers[index] = QuantizedLayer(own, kind, max_tokens)
             elif isinstance(layer, _HYBRID) and type(layer) in _HYBRID:
-                layers[index] = HybridLayer(own, window, max_tokens, layer.number_of_states)
+                layers[index] = HybridLayer(own, kind, max_tokens, layer.number_of_states)
             elif isinstance(layer, cache_utils.DynamicLayer):
                 raise ValueError(
                     f"layer {index} needs a {type(layer).__name__}, which is not supported"

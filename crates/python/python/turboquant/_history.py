@@ -18,8 +18,8 @@ class Checkpoint:
 
     length: int
     spare: int
-    exact: Tensor
-    counts: Tensor
+    tiers: list[tuple[Tensor, Tensor]]
+    """The exact tokens and the counts of each."""
     chunks: list[Chunk] = dataclasses.field(default_factory=list)
     """Those that came after it."""
 
@@ -38,13 +38,13 @@ class History:
     def __init__(self) -> None:
         self.checkpoints: list[Checkpoint] = []
 
-    def prepare(self, count: Count, storage: Storage) -> None:
+    def prepare(self, count: Count, tiers: list[Storage]) -> None:
         """Before tokens that will be recorded."""
         if not self.checkpoints or count.length - self.checkpoints[-1].length >= DEPTH:
-            copies = (storage.exact.clone(), storage.counts.clone())
+            copies = [(tier.exact.clone(), tier.counts.clone()) for tier in tiers]
             self.checkpoints = [
                 *self.checkpoints[-1:],
-                Checkpoint(count.length, count.spare, *copies),
+                Checkpoint(count.length, count.spare, copies),
             ]
 
     def record(self, chunk: Chunk) -> None:

@@ -1,6 +1,7 @@
 """One layer's cache over torch tensors."""
 
 import copy
+import dataclasses
 import os
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _native, _ops
-from ._chunk import Chunk
+from ._chunk import Chunk, Span, flat_spans
 from ._count import Count
 from ._eager import eager
 from ._history import DEPTH, History
@@ -17,7 +18,7 @@ from ._settings import Settings, engine_of, layout_of
 from ._storage import Storage
 
 _PIECE = 4 * DEPTH
-"""Under a sliding window a prompt goes in pieces, so that the ring of pages stays short."""
+"""Where pages are a ring a prompt goes in pieces, so that the ring stays short."""
 
 
 class QuantizedKv:
@@ -40,6 +41,9 @@ class QuantizedKv:
         value_dim: int | None = None,
         scale: float | None = None,
         sliding_window: int | None = None,
+        attention_chunk: int | None = None,
+        is_latent: bool = False,
+        is_shared: bool = False,
         soft_cap: float | None = None,
         sink_logits: Tensor | None = None,
         max_tokens: int | None = None,
@@ -51,28 +55,34 @@ class QuantizedKv:
         for name, size in {
             **sizes,
             "sliding_window": sliding_window,
+            "attention_chunk": attention_chunk,
             "max_tokens": max_tokens,
         }.items():
             if size is not None and not 1 <= size <= _native.MAX_TOKENS:
                 raise ValueError(f"expected {name} from 1 to {_native.MAX_TOKENS}, got {size}")
-        self.settings = Settings(
-            _native.Layout(format, kv_heads, head_dim, value_dim, sliding_window).format,
+        settings = Settings(
+            format,
             kv_heads,
             head_dim,
             value_dim,
-            head_dim**-0.5 if scale is None else float(scale),
+            (head_dim + is_latent * value_dim) ** -0.5 if scale is None else float(scale),
             sliding_window,
+            attention_chunk,
+            is_latent,
             None if soft_cap is None else float(soft_cap),
             sparse_values,
             None if profile is None else os.fspath(profile),
         )
         self.max_tokens = max_tokens
-        self._text = self.settings.text()
-        self._most_tokens = None if sliding_window is None else _PIECE
+        self.settings = dataclasses.replace(settings, format=settings.layout().format)
+        self._texts = self.settings.texts()
+        # Another layer reads the whole of a prompt after this one has, so its pages must all stay.
+        self._ring_tokens = _native.MAX_TOKENS if is_shared else _PIECE
+        self._most_tokens = _PIECE if self._layout.is_ring and not is_shared else None
         self._sink_logits = None
         if sink_logits is not None:
             self._sink_logits = sink_logits.detach().float().reshape(1, -1, 1, 1).clone()
-        self._storage: Storage | None = None
+        self._tiers: list[Storage] = []
         self._history: History | None = None
         self._reserved = 0
         self._is_captured = False
@@ -80,9 +90,32 @@ class QuantizedKv:
         self._checks_replays = True
         self.reset()
 
-    def forward(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Appends `keys` and `values`, and returns the causal attention of their `queries`."""
-        return self._extend(Chunk(queries, keys, values), False).output
+    def forward(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        spans: Sequence[Sequence[tuple[int, int]]] | None = None,
+    ) -> Tensor:
+        """Appends `keys` and `values`, and returns the causal attention of their `queries`.
+
+        `spans` has, for each sequence, the start and end of any of these tokens that attend both ways.
+        """
+        return self._extend(Chunk(queries, keys, values, flat_spans(spans, keys)), False).output
+
+    def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """For a layer that shares this cache: `forward` of the latest tokens again, with no append."""
+        chunk = Chunk(queries, keys, values, self._last_spans)
+        chunk.check()
+        if chunk.tokens != self._last_tokens:
+            raise ValueError(
+                f"expected the {self._last_tokens} tokens of the latest append, got {chunk.tokens}"
+            )
+        if chunk.tokens > (self._most_tokens or chunk.tokens):
+            raise ValueError(
+                "the first of these tokens are gone: make the cache with is_shared=True"
+            )
+        return self._read(queries, chunk, "reread", False).output
 
     def forward_partial(self, queries: Tensor, keys: Tensor, values: Tensor) -> Partial:
         """`forward`, as one part of a softmax whose other tokens are in other caches."""
@@ -98,17 +131,28 @@ class QuantizedKv:
 
     def attend_partial(self, queries: Tensor) -> Partial:
         """`attend`, as one part of a softmax whose other tokens are in other caches."""
-        if self.settings.sliding_window is not None:
-            raise ValueError("a sliding window cannot be split by tokens among caches")
+        if self.settings.sliding_window or self.settings.attention_chunk:
+            raise ValueError("a sliding window or a chunk cannot be split by tokens among caches")
         return self._attend(queries, True)
 
     @eager
     def dequantize(self) -> tuple[Tensor, Tensor]:
         """The keys and the values just as `attend` reads them. Any padding is zero."""
         storage, length = self._filled(), len(self)
-        tokens = min(length, self.settings.sliding_window or length)
+        lengths = self._count.lengths(storage.batch)
+        # Chunks start at each sequence's own positions.
+        tokens = max(
+            1, *map(self._layout.unmasked, lengths if self.settings.attention_chunk else [length])
+        )
         starts = self._count.starts(storage.batch, length - tokens, tokens)
-        keys, values = _ops.dequantize(*storage.buffers(), self._text, starts, tokens)
+        (keys, values), *others = (
+            _ops.dequantize(*tier.buffers(), text, starts, tokens)
+            for text, tier in self._each_tier()
+        )
+        for old_keys, old_values in others:
+            recent = torch.tensor([self._layout.recent(own) for own in lengths]).view(-1, 1, 1, 1)
+            is_old = (torch.arange(tokens, 0, -1)[:, None] > recent).to(keys.device)
+            keys, values = old_keys.where(is_old, keys), old_values.where(is_old, values)
         return keys, values
 
     @eager
@@ -136,16 +180,18 @@ class QuantizedKv:
         """Makes room, so that appends up to `tokens` in all allocate no cache memory."""
         self._check_budget(tokens)
         self._reserved = tokens
-        if self._storage is not None:
-            self._make_room(self._storage.exact, tokens)
+        if self._tiers:
+            self._make_room(self._tiers[0].exact, tokens)
 
     @eager
     def reset(self) -> None:
         """Removes every token. The memory is used again by tokens of the same batch and dtype."""
         self._count, self._awaits_queries = Count(), False
         self._set_padding([])
-        if self._storage is not None:
-            self._storage.counts.zero_()
+        self._last_tokens = 0
+        self._last_spans: tuple[Span, ...] = ()
+        for tier in self._tiers:
+            tier.counts.zero_()
         self._forget_history()
 
     def keep_history(self, is_kept: bool = True) -> None:
@@ -162,7 +208,7 @@ class QuantizedKv:
             return
         storage, history = self._allocated(), self._history or History()
         is_shallow = all(
-            layout_of(self._text).returns_exactly(max(own - count.spare, 0), max(own - tokens, 0))
+            self._layout.returns_exactly(max(own - count.spare, 0), max(own - tokens, 0))
             for own in count.lengths(storage.batch)
         )
         if not (is_shallow or history.reaches(length)):
@@ -171,13 +217,16 @@ class QuantizedKv:
                 f"After `keep_history()` it can undo up to {DEPTH} of those that follow"
             )
         history.cut(length)
+        self._last_tokens = 0
         if is_shallow:
-            storage.counts[0].sub_(tokens).clamp_(min=0)
+            for tier in self._tiers:
+                tier.counts[0].sub_(tokens).clamp_(min=0)
             count.move_to(length)
             return
         checkpoint, self._history = history.checkpoints[-1], None
-        storage.exact.copy_(checkpoint.exact)
-        storage.counts.copy_(checkpoint.counts)
+        for tier, (exact, counts) in zip(self._tiers, checkpoint.tiers, strict=True):
+            tier.exact.copy_(exact)
+            tier.counts.copy_(counts)
         count.set(checkpoint.length, checkpoint.spare)
         for chunk in checkpoint.chunks:
             self._store(chunk, False, False)
@@ -192,8 +241,14 @@ class QuantizedKv:
             return
         storage, old = self._allocated(), self._count.padding
         padding = [old[index] for index in sequences.tolist()] if any(old) else []
-        used_pages = layout_of(self._text).pages_for(self._count.length, _PIECE)
-        self._storage = storage.selected(sequences.to(storage.exact.device), used_pages)
+        sequences = sequences.to(storage.exact.device)
+        self._tiers = [
+            tier.selected(
+                sequences, layout_of(text).pages_for(self._count.length, self._ring_tokens)
+            )
+            for text, tier in self._each_tier()
+        ]
+        self._last_tokens = 0
         self._set_padding(padding)
         self._forget_history()
 
@@ -203,9 +258,10 @@ class QuantizedKv:
         len(self)
         other = copy.copy(self)
         other._count, other._is_captured = copy.copy(self._count), False
+        other._tiers = []
         other._forget_history()
-        if self._storage is not None:
-            other._adopt(self._storage.copied(torch.device(device)))
+        if self._tiers:
+            other._adopt([tier.copied(torch.device(device)) for tier in self._tiers])
         return other
 
     @eager
@@ -219,9 +275,9 @@ class QuantizedKv:
 
     def len_on_device(self) -> Tensor:
         """The same as a tensor, which follows a graph's replays. It is the next token's position."""
-        if self._storage is None or self._count.has_padding_left:
+        if not self._tiers or self._count.has_padding_left:
             return torch.tensor(len(self), device=self.device)
-        return self._storage.length()
+        return self._tiers[0].length()
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -232,34 +288,53 @@ class QuantizedKv:
 
     @property
     def device(self) -> torch.device | None:
-        return None if self._storage is None else self._storage.exact.device
+        return self._tiers[0].exact.device if self._tiers else None
 
     def memory(self) -> Memory:
-        if self._storage is None:
+        if not self._tiers:
             return Memory()
-        own, dtype = self.settings, self._storage.exact.dtype
-        lengths = self._count.lengths(self._storage.batch) if len(self) else []
-        seen = sum(min(length, own.sliding_window or length) for length in lengths)
+        own, dtype = self.settings, self._tiers[0].exact.dtype
+        lengths = self._count.lengths(self._tiers[0].batch) if len(self) else []
+        seen = sum(map(self._layout.unmasked, lengths))
         return Memory(
-            sum(layout_of(self._text).used_bytes(length, dtype) for length in lengths),
-            self._storage.nbytes,
+            sum(
+                layout_of(text).used_bytes(length, dtype)
+                for text in self._texts
+                for length in lengths
+            ),
+            sum(tier.nbytes for tier in self._tiers),
             seen * own.kv_heads * (own.key_dim + own.value_dim) * dtype.itemsize,
         )
 
     def __repr__(self) -> str:
         return f"QuantizedKv({self.settings.format}, shape={self.shape}, device={self.device})"
 
+    @property
+    def _layout(self) -> _native.Layout:
+        return layout_of(self._texts[0])
+
+    def _each_tier(self) -> list[tuple[str, Storage]]:
+        return list(zip(self._texts, self._tiers, strict=True))
+
     def _extend(self, chunk: Chunk, has_sums: bool) -> Partial:
         chunk.check()
         storage = self._in_graph(chunk.keys)
         if storage is None or self.max_tokens is None:
-            return self._extend_counted(chunk, has_sums)
+            result = self._extend_counted(chunk, has_sums)
+        else:
+            result = self._extend_in_graph(storage, self.max_tokens, chunk, has_sums)
+        self._last_tokens, self._last_spans = chunk.tokens, chunk.spans
+        return result
+
+    def _extend_in_graph(
+        self, storage: Storage, max_tokens: int, chunk: Chunk, has_sums: bool
+    ) -> Partial:
         if self._checks_replays:
-            has_room = storage.length() + chunk.tokens <= self.max_tokens
+            has_room = storage.length() + chunk.tokens <= max_tokens
             torch._assert_async(has_room, "the cache has passed its max_tokens")
-        contexts, starts = [self.max_tokens] * storage.batch, [0] * storage.batch
+        contexts, starts = [max_tokens] * storage.batch, [0] * storage.batch
         parts = [
-            self._launch(storage, piece, starts, contexts, True, has_sums)
+            self._launch(piece, starts, contexts, True, has_sums)
             for piece in chunk.pieces(self._most_tokens, chunk.tokens)
         ]
         self._count.is_stale = True
@@ -270,7 +345,9 @@ class QuantizedKv:
     def _extend_counted(self, chunk: Chunk, has_sums: bool) -> Partial:
         self._make_room(chunk.keys, len(self) + chunk.tokens)
         history, parts = self._history, []
-        unrecorded = chunk.tokens if history is None else max(chunk.tokens - DEPTH, 0)
+        unrecorded = chunk.tokens
+        if history is not None:
+            unrecorded = max(chunk.tokens - DEPTH, 0, *(end for _, _, end in chunk.spans))
         first_recorded = self._count.length + unrecorded
         for piece in chunk.pieces(self._most_tokens, unrecorded):
             if history is None or self._count.length < first_recorded:
@@ -278,7 +355,7 @@ class QuantizedKv:
                 if history is not None:
                     history.checkpoints.clear()
             else:
-                history.prepare(self._count, self._allocated())
+                history.prepare(self._count, self._tiers)
                 parts.append(self._store(piece, True, has_sums))
                 history.record(piece)
         return _joined(parts)
@@ -287,43 +364,66 @@ class QuantizedKv:
         storage, count = self._allocated(), self._count
         starts = count.starts(storage.batch, count.length, chunk.tokens)
         contexts = count.lengths(storage.batch, chunk.tokens)
-        result = self._launch(storage, chunk, starts, contexts, attends, has_sums)
+        result = self._launch(chunk, starts, contexts, attends, has_sums)
         count.move_to(count.length + chunk.tokens)
         return result
 
     def _launch(
-        self,
-        storage: Storage,
-        chunk: Chunk,
-        starts: list[int],
-        contexts: list[int],
-        attends: bool,
-        has_sums: bool,
+        self, chunk: Chunk, starts: list[int], contexts: list[int], attends: bool, has_sums: bool
     ) -> Partial:
-        call = (self._text, starts, contexts)
         if attends and chunk.queries is not None:
-            inputs = (*storage.buffers(), *chunk.tensors(), self._sink_logits)
-            result = Partial(*_ops.attention_for(chunk.queries)(*inputs, *call, False, has_sums))
+            result = self._attention(chunk.queries, chunk, starts, contexts, "forward", has_sums)
         else:
-            _ops.append(*storage.buffers(), *chunk.tensors(), *call)
+            for text, tier in self._each_tier():
+                _ops.append(*tier.buffers(), *chunk.tensors(), text, starts, contexts)
             result = Partial(chunk.keys[:, :, :0], chunk.keys[:, :, :0])
         self._awaits_queries = chunk.queries is None
         return result
+
+    def _attention(
+        self,
+        queries: Tensor,
+        chunk: Chunk | None,
+        starts: list[int],
+        contexts: list[int],
+        action: str,
+        has_sums: bool,
+    ) -> Partial:
+        """Over every tier. A learned sink counts once."""
+        attend, has_sums = _ops.attention_for(queries), has_sums or len(self._tiers) > 1
+        inputs = (queries, None, None) if chunk is None else chunk.tensors()
+        spans = [] if chunk is None else [edge for span in chunk.spans for edge in span]
+        call = (starts, contexts, spans, action, has_sums)
+        result = Partial(
+            *attend(*self._tiers[0].buffers(), *inputs, self._sink_logits, self._texts[0], *call)
+        )
+        for old in self._tiers[1:]:
+            result = result.merge(
+                Partial(*attend(*old.buffers(), *inputs, None, self._texts[1], *call))
+            )
+        return result
+
+    def _read(self, queries: Tensor, chunk: Chunk | None, action: str, has_sums: bool) -> Partial:
+        """Attention that appends nothing. Any `chunk` has the latest tokens."""
+        storage, tokens = self._in_graph(queries), 0 if chunk is None else chunk.tokens
+        if storage is None or self.max_tokens is None:
+            batch, count = self._filled().batch, self._count
+            starts, contexts = (
+                count.starts(batch, count.length - tokens, tokens),
+                count.lengths(batch),
+            )
+        else:
+            starts, contexts = [0] * storage.batch, [self.max_tokens] * storage.batch
+        return self._attention(queries, chunk, starts, contexts, action, has_sums)
 
     def _attend(self, queries: Tensor, has_sums: bool) -> Partial:
         if queries.dim() != 4:
             raise ValueError(
                 f"expected queries as [batch, heads, tokens, dim], got {queries.shape}"
             )
-        storage = self._in_graph(queries)
-        if storage is None or self.max_tokens is None:
-            storage = self._filled()
-            contexts = self._count.lengths(storage.batch)
-        else:
-            contexts = [self.max_tokens] * storage.batch
-        inputs = (*storage.buffers(), queries, None, None, self._sink_logits)
-        call = (self._text, [0] * storage.batch, contexts, self._awaits_queries, has_sums)
-        result = Partial(*_ops.attention_for(queries)(*inputs, *call))
+        result = self._read(
+            queries, None, "attend and keep" if self._awaits_queries else "attend", has_sums
+        )
         if self._awaits_queries and self._history is not None:
             self._history.lend(queries)
         self._awaits_queries = False
@@ -333,35 +433,47 @@ class QuantizedKv:
         """Its memory, if this call will be replayed with no host to count its tokens."""
         is_ready = self.max_tokens is not None and not self._count.has_padding_left
         if torch.compiler.is_compiling():
-            return self._storage if is_ready else None
+            return self._tiers[0] if is_ready and self._tiers else None
         if not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
             return None
-        if not is_ready or self._storage is None:
+        if not (is_ready and self._tiers):
             raise ValueError(
                 "to be captured, a cache needs max_tokens, its memory, and to be past any padding"
             )
         self._is_captured = True
-        return self._storage
+        return self._tiers[0]
 
     def _make_room(self, like: Tensor, tokens: int) -> None:
         """An empty cache takes its batch size, dtype and device from `like`."""
         self._check_budget(tokens)
-        layout, storage, batch = layout_of(self._text), self._storage, like.shape[0]
+        batch, ring = like.shape[0], self._ring_tokens
         if len(self._count.padding) not in (0, batch):
             raise ValueError(f"got a batch of {batch}, and padding for {len(self._count.padding)}")
         wanted = self.max_tokens or max(tokens, self._reserved)
-        if storage is None or (len(self) == 0 and _kind(storage.exact) != _kind(like)):
-            pages = layout.pages_for(wanted, _PIECE)
-            self._adopt(Storage.empty(self._text, batch, pages, like.dtype, like.device))
-        elif layout.pages_for(tokens, _PIECE) > len(storage.pages):
-            # Each step reads all the pages anyway, so copying them often costs next to nothing.
-            wanted = max(wanted, len(self) * 33 // 32)
-            self._storage = storage.grown(layout.pages_for(wanted, _PIECE))
+        if not self._tiers or (len(self) == 0 and _kind(self._tiers[0].exact) != _kind(like)):
+            self._adopt(
+                [
+                    Storage.empty(
+                        text,
+                        batch,
+                        layout_of(text).pages_for(wanted, ring),
+                        like.dtype,
+                        like.device,
+                    )
+                    for text in self._texts
+                ]
+            )
+        for index, (text, tier) in enumerate(self._each_tier()):
+            if layout_of(text).pages_for(tokens, ring) > tier.pages.shape[0]:
+                # Each step reads all the pages anyway, so copying them often costs next to nothing.
+                pages = layout_of(text).pages_for(max(wanted, len(self) * 33 // 32), ring)
+                self._tiers[index] = tier.grown(pages)
 
-    def _adopt(self, storage: Storage) -> None:
-        device = storage.exact.device
-        engine_of(self._text, device)
-        self._storage = storage
+    def _adopt(self, tiers: list[Storage]) -> None:
+        device = tiers[0].exact.device
+        for text in self._texts:
+            engine_of(text, device)
+        self._tiers = tiers
         self._set_padding(self._count.padding)
         if self._sink_logits is not None:
             self._sink_logits = self._sink_logits.to(device)
@@ -374,8 +486,8 @@ class QuantizedKv:
 
     def _set_padding(self, padding: list[int]) -> None:
         self._count.pad(padding)
-        if self._storage is not None:
-            self._storage.least_padding.fill_(min(padding, default=0))
+        for tier in self._tiers:
+            tier.least_padding.fill_(min(padding, default=0))
 
     def _forget_history(self) -> None:
         if self._history is not None:
@@ -387,8 +499,7 @@ class QuantizedKv:
         return self._allocated()
 
     def _allocated(self) -> Storage:
-        assert self._storage is not None
-        return self._storage
+        return self._tiers[0]
 
 
 def _kind(tensor: Tensor) -> tuple[int, torch.dtype, torch.device]:

@@ -1,6 +1,6 @@
 """One attention layer of a Transformers cache."""
 
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,6 +18,16 @@ _NOT_TENSORS = (
 )
 
 
+class Kind(NamedTuple):
+    """What a model's config says of one layer."""
+
+    window: int | None
+    is_chunked: bool
+    """Whether that is the size of its chunks, and does not slide."""
+    is_shared: bool
+    """Whether later layers read its cache."""
+
+
 class NewTokens:
     """What `update` returns for the keys and for the values.
 
@@ -27,6 +37,13 @@ class NewTokens:
 
     def __init__(self, layer: "QuantizedLayer", keys: Tensor, values: Tensor) -> None:
         self.layer, self.new_keys, self.new_values = layer, keys, values
+        self.is_stored = False
+
+    def to(self, device: torch.device) -> "NewTokens":
+        """A layer that shares this one's cache asks for it on its own device."""
+        if device != self.new_keys.device:
+            raise ValueError(f"a layer on {device} cannot share a cache on {self.new_keys.device}")
+        return self
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(_NOT_TENSORS)
@@ -45,10 +62,10 @@ class QuantizedLayer(CacheLayerMixin):
     is_croppable = True
     supports_early_init = False
 
-    def __init__(self, format: str, window: int | None, max_tokens: int | None) -> None:
+    def __init__(self, format: str, kind: Kind, max_tokens: int | None) -> None:
         CacheLayerMixin.__init__(self)
-        self.format, self.window, self.max_tokens = format, window, max_tokens
-        self.is_sliding = window is not None
+        self.format, self.kind, self.max_tokens = format, kind, max_tokens
+        self.is_sliding = kind.window is not None
         self.is_first = False
         self.kv: QuantizedKv | None = None
         self.padding: list[int] = []
@@ -65,6 +82,7 @@ class QuantizedLayer(CacheLayerMixin):
         scale: float | None,
         soft_cap: float | None,
         sink_logits: Tensor | None,
+        spans: list[list[tuple[int, int]]] | None,
     ) -> Tensor:
         kv = self.kv
         if kv is None:
@@ -73,7 +91,14 @@ class QuantizedLayer(CacheLayerMixin):
         # Under autocast, RoPE widens the queries and keys but not the values.
         if not queries.dtype == keys.dtype == values.dtype:
             queries, keys = queries.to(values.dtype), keys.to(values.dtype)
-        return kv.forward(queries, keys, values)
+        if tokens.is_stored:
+            if (scale, soft_cap) != self._scoring or sink_logits is not None:
+                raise ValueError(
+                    "layers that share a cache need one scale and soft cap, and no sinks"
+                )
+            return kv.attend_causal(queries, keys, values)
+        tokens.is_stored = True
+        return kv.forward(queries, keys, values, spans)
 
     @eager
     def _open(
@@ -90,11 +115,14 @@ class QuantizedLayer(CacheLayerMixin):
             self.format,
             value_dim=values.shape[3],
             scale=scale,
-            sliding_window=self.window,
+            sliding_window=None if self.kind.is_chunked else self.kind.window,
+            attention_chunk=self.kind.window if self.kind.is_chunked else None,
+            is_shared=self.kind.is_shared,
             soft_cap=soft_cap,
             sink_logits=sink_logits,
             max_tokens=self.max_tokens,
         )
+        self._scoring = (scale, soft_cap)
         kv._checks_replays = self.is_first
         kv.set_left_padding(self.padding)
         kv.keep_history(self._keeps_history)
@@ -162,10 +190,8 @@ class QuantizedLayer(CacheLayerMixin):
 class HybridLayer(LinearAttentionLayer, QuantizedLayer):  # type: ignore[override]
     """One that has a recurrent state beside its attention."""
 
-    def __init__(
-        self, format: str, window: int | None, max_tokens: int | None, states: int
-    ) -> None:
-        QuantizedLayer.__init__(self, format, window, max_tokens)
+    def __init__(self, format: str, kind: Kind, max_tokens: int | None, states: int) -> None:
+        QuantizedLayer.__init__(self, format, kind, max_tokens)
         LinearAttentionLayer.__init__(self, number_of_states=states)
 
     is_compileable = QuantizedLayer.is_compileable

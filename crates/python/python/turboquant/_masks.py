@@ -10,18 +10,20 @@ from transformers import masking_utils
 
 from ._cache import QuantizedCache
 from ._eager import eager
-from ._layer import QuantizedLayer
+from ._layer import Kind, NewTokens
 
 _UNSUPPORTED = (
     "turboquant cannot honour this attention mask: it applies causal masks, with the layer's "
-    "sliding window, and with padding only on the left"
+    "sliding window or chunks, spans that attend both ways, and padding only on the left"
 )
+
+Spans = list[list[tuple[int, int]]]
 
 
 def make_mask(q_offset: object = 0, **arguments: Any) -> Tensor | None:  # noqa: ANN401
     """For our cache, gives the layers their padding, and returns a tensor that only marks the mask.
 
-    That is empty, and its last dimension is the sliding window, or zero.
+    That is empty, and its last two dimensions say whether it is chunked, and its window or zero.
     """
     if not isinstance(q_offset, QuantizedCache):
         dense: Tensor | None = masking_utils.sdpa_mask(q_offset=q_offset, **arguments)
@@ -29,28 +31,34 @@ def make_mask(q_offset: object = 0, **arguments: Any) -> Tensor | None:  # noqa:
     cache, window = q_offset, arguments.get("local_size")
     if arguments["attention_mask"] is not None:
         _set_padding(cache, arguments["attention_mask"], arguments["q_length"])
-    if not _is_plain(arguments["mask_function"], window):
-        return _evaluate(cache, arguments)
-    return torch.empty(0, 0, 0, window or 0, dtype=torch.bool, device=arguments["device"])
+    for is_chunked in (False, True):
+        if _is_plain(arguments["mask_function"], window, is_chunked):
+            marks = (0, 0, int(is_chunked), window or 0)
+            return torch.empty(marks, dtype=torch.bool, device=arguments["device"])
+    return _evaluate(cache, arguments)
 
 
-def check_mask(layer: QuantizedLayer, mask: object, tokens: int) -> None:
+def spans_of(new: NewTokens, mask: object, tokens: int) -> Spans | None:
+    """Those of each sequence's new tokens. It raises an error if the rest of the mask is not the layer's."""
+    kind = new.layer.kind
     if isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[0] == 0:
-        if mask.shape[3] != (layer.window or 0):
+        if mask.shape[2:] != (int(kind.is_chunked), kind.window or 0):
             raise ValueError(
-                f"the mask has a sliding window of {mask.shape[3] or None}, and the config gives "
-                f"this layer one of {layer.window}"
+                f"the mask has a window or chunks of {mask.shape[3] or None}, and the config gives "
+                f"this layer {kind}"
             )
-    elif mask is not None:
-        _check_dense(layer, mask, tokens)
+        return None
+    return None if mask is None else _spans_of_dense(new, mask, tokens)
 
 
-def _is_plain(function: Callable[..., object], window: int | None) -> bool:
+def _is_plain(function: Callable[..., object], window: int | None, is_chunked: bool) -> bool:
     if window is None:
         return function is masking_utils.causal_mask_function
-    return _shape_of(function) == _shape_of(
-        masking_utils.sliding_window_causal_mask_function(window)
-    )
+    if is_chunked:
+        expected = masking_utils.chunked_causal_mask_function(window, torch.empty(0))
+    else:
+        expected = masking_utils.sliding_window_causal_mask_function(window)
+    return _shape_of(function) == _shape_of(expected)
 
 
 def _shape_of(value: object) -> object:
@@ -97,18 +105,49 @@ def _evaluate(cache: QuantizedCache, arguments: dict[str, Any]) -> Tensor | None
 
 
 @eager
-def _check_dense(layer: QuantizedLayer, mask: object, tokens: int) -> None:
-    length = int(layer.get_seq_length()) + tokens
+def _spans_of_dense(new: NewTokens, mask: object, tokens: int) -> Spans | None:
     if not (isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[2] == tokens):
         raise ValueError(_UNSUPPORTED)
     is_seen = mask if mask.dtype == torch.bool else mask == 0
     if mask.dtype != torch.bool and not (is_seen | (mask <= -1e4)).all():
         raise ValueError(f"{_UNSUPPORTED}. This one adds a bias")
-    if mask.shape[3] < length:
+    layer, batch = new.layer, len(new.new_keys)
+    first = int(layer.get_seq_length()) - tokens * new.is_stored
+    if mask.shape[3] < first + tokens:
         raise ValueError(_UNSUPPORTED)
-    position = torch.arange(mask.shape[3], device=mask.device)
-    behind = position[length - tokens : length, None] - position
-    expected = (behind >= 0) & (behind < (layer.window or length))
+    own = torch.arange(1, tokens + 1, device=mask.device)
+    ends = (is_seen[:, :1, :, first : first + tokens] * own).amax(3).maximum(own)
     padding = torch.tensor(layer.padding or [0], device=mask.device).view(-1, 1, 1, 1)
-    if not (is_seen == (expected & (position >= padding))).all():
+    position = torch.arange(mask.shape[3], device=mask.device)
+    start = _first_seen(layer.kind, (first + own)[:, None] - padding) + padding
+    is_token = (first + own)[:, None] > padding
+    expected = (position >= start) & (position < first + ends[..., None])
+    if not ((is_seen == expected) | ~is_token).all():
         raise ValueError(_UNSUPPORTED)
+    if (ends == own).all():
+        return None
+    return [
+        _spans_with(row)
+        for row in ends.where(is_token[..., 0], own)[:, 0].expand(batch, -1).tolist()
+    ]
+
+
+def _first_seen(kind: Kind, visible: Tensor) -> Tensor:
+    if kind.window is None:
+        return torch.zeros_like(visible)
+    if kind.is_chunked:
+        return (visible - 1).clamp(min=0) // kind.window * kind.window
+    return (visible - kind.window).clamp(min=0)
+
+
+def _spans_with(ends: list[int]) -> list[tuple[int, int]]:
+    """From where each token's sight ends."""
+    spans, start = [], 0
+    while start < len(ends):
+        end = ends[start]
+        if set(ends[start:end]) != {end}:
+            raise ValueError(_UNSUPPORTED)
+        if end > start + 1:
+            spans.append((start, end))
+        start = end
+    return spans

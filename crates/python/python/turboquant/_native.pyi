@@ -10,8 +10,20 @@ def layer_formats(name_or_path: str, layers: int) -> list[str]: ...
 
 class Layout:
     def __init__(
-        self, format: str, kv_heads: int, key_dim: int, value_dim: int, window: int | None
+        self,
+        format: str,
+        shape: Sequence[int],
+        window: int | None,
+        chunk: int | None,
+        is_latent: bool,
+        tier: int,
     ) -> None: ...
+    @property
+    def tiers(self) -> int: ...
+    @property
+    def is_ring(self) -> bool: ...
+    def unmasked(self, tokens: int) -> int: ...
+    def recent(self, tokens: int) -> int: ...
     @property
     def format(self) -> str: ...
     @property
@@ -39,6 +51,7 @@ class Layer:
         tensors: Sequence[torch.Tensor | None],
         starts: Sequence[int],
         contexts: Sequence[int],
+        spans: Sequence[int],
         stream: int,
         allocate: Callable[[int], torch.Tensor],
     ) -> None: ...

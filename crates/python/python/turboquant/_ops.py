@@ -4,7 +4,8 @@ All that they read or write is in their tensors, and the lengths are counted the
 one replays correctly as the sequences grow, and over the buffers of another cache.
 
 `starts` has each sequence's first token in the tensors, after any padding. `contexts` has the
-lengths to plan the launches for, on which the result does not depend.
+lengths to plan the launches for, on which the result does not depend. `spans` has a sequence, a start
+and an end for each span of tokens that attend both ways.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,6 +27,7 @@ def _run(
     settings: str,
     starts: Sequence[int],
     contexts: Sequence[int],
+    spans: Sequence[int] = (),
 ) -> None:
     device, stream = memory[0].device, 0
     if device.type == "cuda":
@@ -37,7 +39,9 @@ def _run(
         return torch.empty(size, dtype=torch.uint8, device=device)
 
     tensors = [*inputs, *outputs]
-    engine_of(settings, device).run(action, memory, tensors, starts, contexts, stream, allocate)
+    engine_of(settings, device).run(
+        action, memory, tensors, starts, contexts, spans, stream, allocate
+    )
 
 
 def _results(queries: Tensor, settings: str, has_sums: bool) -> tuple[Tensor, Tensor]:
@@ -58,17 +62,20 @@ def _attend(
     settings: str,
     starts: Sequence[int],
     contexts: Sequence[int],
-    keeps_queries: bool,
+    spans: Sequence[int],
+    action: str,
     has_sums: bool,
 ) -> tuple[Tensor, Tensor]:
-    """With keys and values it appends them, and is causal. Without, each query sees every token."""
+    """To "forward" is to append the keys and values and attend causally, and to "reread" the same with
+    no append. To "attend" takes none, and each query sees every token. "attend and keep" also gives the
+    last token its query.
+    """
     output, sums = _results(queries, settings, has_sums)
     if any(starts):
         output.zero_()
         sums.fill_(_NO_LOGIT)
-    action = "forward" if keys is not None else "attend and keep" if keeps_queries else "attend"
     inputs, outputs = (queries, keys, values, sink_logits), (output, sums if has_sums else None)
-    _run(action, (pages, exact, counts), inputs, outputs, settings, starts, contexts)
+    _run(action, (pages, exact, counts), inputs, outputs, settings, starts, contexts, spans)
     return output, sums
 
 
@@ -95,7 +102,8 @@ def _(
     settings: str,
     starts: Sequence[int],
     contexts: Sequence[int],
-    keeps_queries: bool,
+    spans: Sequence[int],
+    action: str,
     has_sums: bool,
 ) -> tuple[Tensor, Tensor]:
     return _results(queries, settings, has_sums)

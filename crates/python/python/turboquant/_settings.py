@@ -21,18 +21,31 @@ class Settings:
     value_dim: int
     scale: float
     sliding_window: int | None
+    attention_chunk: int | None
+    is_latent: bool
     soft_cap: float | None
     sparse_values: float | None
     profile: str | None
+    tier: int = 0
+    """An ageing format has a recent one, and then an old one."""
 
     def __post_init__(self) -> None:
         if not math.isfinite(self.scale):
             raise ValueError(f"expected a finite scale, got {self.scale}")
         if self.soft_cap is not None and not 0 < self.soft_cap < math.inf:
             raise ValueError(f"expected a finite soft cap above 0, got {self.soft_cap}")
+        if self.is_latent and self.sparse_values is not None:
+            raise ValueError("sparse values cannot go with a latent")
 
-    def text(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+    def layout(self) -> _native.Layout:
+        shape = (self.kv_heads, self.key_dim, self.value_dim)
+        masks = (self.sliding_window, self.attention_chunk)
+        return _native.Layout(self.format, shape, *masks, self.is_latent, self.tier)
+
+    def texts(self) -> list[str]:
+        """That of each tier."""
+        fields = dataclasses.asdict(self)
+        return [json.dumps({**fields, "tier": tier}) for tier in range(self.layout().tiers)]
 
 
 @functools.cache
@@ -42,8 +55,7 @@ def parse(text: str) -> Settings:
 
 @functools.cache
 def layout_of(text: str) -> _native.Layout:
-    own = parse(text)
-    return _native.Layout(own.format, own.kv_heads, own.key_dim, own.value_dim, own.sliding_window)
+    return parse(text).layout()
 
 
 @functools.cache

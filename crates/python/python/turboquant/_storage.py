@@ -1,4 +1,4 @@
-"""The tensors that hold one layer's tokens."""
+"""The tensors that hold one tier of a layer's tokens."""
 
 import dataclasses
 

@@ -105,8 +105,8 @@ struct Part {
 impl Part {
     fn of(kernels: &Kernels, request: &Request, is_long: bool) -> Option<Self> {
         let tokens = |&index: &usize| request.sequences[index].tokens.len();
-        let belongs =
-            |index: &usize| tokens(index) > 0 && (tokens(index) > Format::SPARE_TOKENS) == is_long;
+        let short = request.operation.short_tokens();
+        let belongs = |index: &usize| tokens(index) > 0 && (tokens(index) > short) == is_long;
         let indices: Vec<usize> = (0..request.sequences.len()).filter(belongs).collect();
         let most_tokens = indices.iter().map(tokens).max()?;
         // A short one has its cubes however few its rows.
@@ -205,7 +205,7 @@ impl BucketPlan {
         kernels: &Kernels,
         plans: &dyn Plans,
         request: &Request,
-        BucketSize { rows, most_tokens, is_light }: BucketSize,
+        BucketSize { rows, most_tokens, is_light, .. }: BucketSize,
     ) -> Result<Self, KernelError> {
         let queries = request.operation.queries(most_tokens).ok_or(NO_BUCKET)?;
         let workload = Workload {

@@ -27,7 +27,9 @@ pub(crate) fn default_unstaged_plan(
         Routine::Subgroup => !kernels.capabilities().spills_subgroups,
         _ => !needs_f32(kernels.layout(), workload),
     };
-    let faster = [Routine::RegisterMma, Routine::Subgroup].into_iter().filter(is_allowed);
+    let faster = [Routine::LatentMma, Routine::RegisterMma, Routine::Subgroup]
+        .into_iter()
+        .filter(is_allowed);
     let mut plans = faster.filter_map(|routine| default_plan_of(kernels, routine, workload).ok());
     plans.next().map_or_else(|| default_plan_of(kernels, Routine::Portable, workload), Ok)
 }

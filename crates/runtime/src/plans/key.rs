@@ -99,7 +99,7 @@ impl Key {
         let context = if is_long { context.saturating_sub(queries.tokens) } else { context };
         Self::attention(
             layout.format(),
-            heads_of(layout, queries.group),
+            Heads::of(layout, queries.group),
             sequences,
             context,
             queries.tokens,
@@ -127,7 +127,8 @@ impl Key {
     pub(crate) fn is_for(&self, layout: Layout) -> bool {
         let (format, shape) = (layout.format(), layout.shape());
         (self.format.keys(), self.format.values()) == (format.keys(), format.values())
-            && [shape.key_dim, shape.value_dim] == [self.heads.dim; 2]
+            && [shape.key_dim, shape.value_dim] == [self.heads.dim, self.heads.value_dim()]
+            && layout.latent_dim() == self.heads.latent
     }
 
     /// Whether they have the same kernels to choose from.
@@ -136,7 +137,13 @@ impl Key {
         let family = |key: &Self| {
             let rows =
                 [4, 8, STAGED_ROWS - 1].into_iter().filter(|&most| key.rows() > most).count();
-            (key.call == Call::Store, key.format.keys(), key.format.values(), key.heads.dim, rows)
+            (
+                key.call == Call::Store,
+                key.format.keys(),
+                key.format.values(),
+                [key.heads.dim, key.heads.latent],
+                rows,
+            )
         };
         family(self) == family(other)
     }
@@ -152,10 +159,6 @@ impl Key {
     fn rows(&self) -> usize {
         self.heads.query / self.heads.kv.max(1) * self.queries
     }
-}
-
-pub(crate) fn heads_of(layout: Layout, group: usize) -> Heads {
-    Heads { query: group * layout.kv_heads(), kv: layout.kv_heads(), dim: layout.shape().key_dim }
 }
 
 /// The nearest, by ratio, of so many halves of the power of two at or below `size`.

@@ -1,9 +1,10 @@
 //! The plan of each call, from the first source that has one.
 
 use super::heuristic::{default_plan, needs_f32, with_default_splits};
-use super::key::{Key, heads_of};
+use super::key::Key;
 use super::plan::Plan;
 use super::profile::{Entry, Identity, Loaded, shipped, sources, warn_once};
+use super::sizes::Heads;
 use std::path::Path;
 use turboquant_core::{Layout, PlanSource, Workload};
 use turboquant_kernels::{AttentionPlan, KernelError, Kernels, StorePlan};
@@ -101,7 +102,7 @@ impl Planner {
 
     /// The plan of an append of `tokens` to each of `sequences`.
     pub fn store(&self, sequences: usize, tokens: usize) -> Choice<StorePlan> {
-        let key = Key::store(self.layout.format(), heads_of(self.layout, 1), sequences, tokens);
+        let key = Key::store(self.layout.format(), Heads::of(self.layout, 1), sequences, tokens);
         match self.nearest(key) {
             Some((profile, Entry { key, plan: Plan::Store(plan), .. })) => {
                 Choice { plan, source: profile.source.clone(), entry: Some(key) }

@@ -3,7 +3,7 @@
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 use std::fmt::{self, Display};
 use std::str::FromStr;
-use turboquant_core::{Format, HeadShape, Layout};
+use turboquant_core::{Format, HeadShape, Layout, Variant};
 
 const MAX_SEQUENCES: usize = 1 << 16;
 const MAX_TOKENS: usize = 1 << 24;
@@ -31,18 +31,42 @@ macro_rules! require {
     };
 }
 
-/// A model's attention heads, written `32/8x128`.
+/// A model's attention heads, written `32/8x128`, or `16/1x512+64` for a latent and its RoPE part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
 pub struct Heads {
     /// Query heads.
     pub query: usize,
     /// KV heads.
     pub kv: usize,
-    /// Channels of each.
+    /// Channels of a key: with a latent, those of its RoPE part.
     pub dim: usize,
+    /// Channels of the latent, or 0.
+    pub latent: usize,
 }
 
 impl Heads {
+    /// With no latent.
+    pub const fn new(query: usize, kv: usize, dim: usize) -> Self {
+        Self { query, kv, dim, latent: 0 }
+    }
+
+    /// Those of a layout, with so many query heads for each KV head.
+    #[doc(hidden)]
+    pub fn of(layout: Layout, group: usize) -> Self {
+        let kv = layout.kv_heads();
+        Self { query: group * kv, kv, dim: layout.keys().dim, latent: layout.latent_dim() }
+    }
+
+    /// Channels of a query.
+    pub const fn query_dim(self) -> usize {
+        self.latent + self.dim
+    }
+
+    /// Channels of a value, and of an output.
+    pub const fn value_dim(self) -> usize {
+        if self.latent > 0 { self.latent } else { self.dim }
+    }
+
     /// The layout of their cache.
     ///
     /// # Errors
@@ -53,7 +77,10 @@ impl Heads {
             "expected 1 to {MAX_HEADS} query heads that divide among the KV heads, got `{self}`"
         );
         require!(format.is_fused(), "the GPU kernels do not have the format `{format}`");
-        Layout::new(format, HeadShape::new(self.kv, self.dim)).map_err(InvalidInput::because)
+        let shape = HeadShape { kv_heads: self.kv, key_dim: self.dim, value_dim: self.value_dim() };
+        let variant = Variant { is_latent: self.latent > 0, ..Variant::default() };
+        let layout = Layout::new(format, shape).and_then(|layout| layout.with_variant(variant));
+        layout.map_err(InvalidInput::because)
     }
 }
 
@@ -61,22 +88,30 @@ impl FromStr for Heads {
     type Err = InvalidInput;
 
     fn from_str(text: &str) -> Result<Self, InvalidInput> {
-        let numbers: Option<Vec<usize>> =
-            text.split(['/', 'x', 'X', '×']).map(|number| number.trim().parse().ok()).collect();
-        let [query, kv, dim] =
-            numbers.and_then(|numbers| numbers.try_into().ok()).ok_or_else(|| {
-                InvalidInput(format!(
-                    "expected heads as QUERY/KVxDIM, such as 32/8x128, got `{text}`"
-                ))
-            })?;
-        let heads = Self { query, kv, dim };
+        let numbers = |text: &str| -> Option<Vec<usize>> {
+            text.split(['/', 'x', 'X', '×']).map(|number| number.trim().parse().ok()).collect()
+        };
+        let parts: Option<Vec<_>> = text.split('+').map(numbers).collect();
+        let parts = parts.unwrap_or_default();
+        let heads = match parts.iter().map(Vec::as_slice).collect::<Vec<_>>()[..] {
+            [&[query, kv, dim]] => Self::new(query, kv, dim),
+            [&[query, kv, latent @ 1..=usize::MAX], &[dim]] => Self { query, kv, dim, latent },
+            _ => {
+                return Err(InvalidInput(format!(
+                    "expected heads as QUERY/KVxDIM, such as 32/8x128, or 16/1x512+64 for a latent, got `{text}`"
+                )));
+            }
+        };
         heads.layout(Format::default()).map(|_| heads)
     }
 }
 
 impl fmt::Display for Heads {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}x{}", self.query, self.kv, self.dim)
+        match *self {
+            Self { query, kv, dim, latent: 0 } => write!(f, "{query}/{kv}x{dim}"),
+            Self { query, kv, dim, latent } => write!(f, "{query}/{kv}x{latent}+{dim}"),
+        }
     }
 }
 

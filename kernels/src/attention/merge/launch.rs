@@ -63,8 +63,13 @@ pub(in crate::attention) unsafe fn launch(launch: Launch, splits: usize) {
     let ([keys, values], width) = (launch.chunk_or_queries(), launch.vector_width());
     let (rows, device) = (part.tokens.count * attention.queries.dims()[1], &launcher.capabilities);
     let is_crowded = !device.is_software && rows > CROWD * device.compute_units;
-    let blueprint =
-        MergeBlueprint::new(launch.blueprint, splits, launch.pending.is_some(), is_crowded);
+    let blueprint = MergeBlueprint::new(
+        launch.blueprint,
+        splits,
+        launch.pending.is_some(),
+        launch.step.outline.has_sights,
+        is_crowded,
+    );
     // SAFETY: a row reads only positions that it sees. Each has an exact slot if it is stored, and is in the
     // pending chunk otherwise. The output and any log-sum-exp have every token, and any sink logits every head.
     unsafe {

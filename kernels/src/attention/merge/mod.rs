@@ -23,10 +23,8 @@ use crate::common::tokens::Strided;
 use crate::common::{Quad, widen_quad};
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
-use turboquant_core::Side;
+use turboquant_core::{MAX_DRAFTS, Side};
 
-/// Units that share the dot product with one exact key: 120 of a cube for the usual 20 keys.
-const KEY_UNITS: usize = 6;
 /// Parts of one kind that a unit loads before it uses any.
 const BATCH: usize = 5;
 
@@ -41,18 +39,32 @@ struct MergeBlueprint {
     /// As for the portable routine.
     unrolled: bool,
     /// Which optional arguments it has, for the reason at [`Blueprint::options`].
-    options: [bool; 4],
+    options: [bool; 5],
+    /// Whether a mask may hide some exact tokens, and add drafts to them.
+    has_sights: bool,
 }
 
 impl MergeBlueprint {
     /// `is_crowded` says that there are many times more rows than the device runs at once.
-    fn new(decode: Blueprint, splits: usize, reads_chunk: bool, is_crowded: bool) -> Self {
+    fn new(
+        decode: Blueprint,
+        splits: usize,
+        reads_chunk: bool,
+        has_sights: bool,
+        is_crowded: bool,
+    ) -> Self {
         let Blueprint { spec, unrolled, options, .. } = decode;
         // Slices shorten one row's wait, but each repeats work.
-        let units = spec.values.quads().next_multiple_of(32).max(if is_crowded { 32 } else { 128 });
+        let least = if is_crowded { 32 } else { 128 * (1 + spec.layout.latent_dim() / 512) };
+        let units = spec.values.quads().next_multiple_of(32).max(least);
         // Few splits mean many rows, whose cubes all fit on the device only with few registers.
         let split_batch = if splits > units / spec.values.quads() && unrolled { BATCH } else { 1 };
-        Self { spec, reads_chunk, units, split_batch, unrolled, options }
+        Self { spec, reads_chunk, units, split_batch, unrolled, options, has_sights }
+    }
+
+    /// Units that share the dot product with one exact key: 120 of a cube's 128 for the usual 20 keys.
+    fn key_units(&self) -> usize {
+        6 * (self.units / 128).max(1)
     }
 
     fn columns(&self) -> usize {
@@ -66,7 +78,8 @@ impl MergeBlueprint {
     /// Room for exact tokens among the parts, which the splits follow. They fill whole quads.
     fn exact_parts(&self) -> usize {
         let format = self.spec.format();
-        (format.sink_tokens() + format.window_tokens()).next_multiple_of(4).max(4)
+        let drafts = if self.has_sights { MAX_DRAFTS } else { 0 };
+        (format.sink_tokens() + format.window_tokens() + drafts).next_multiple_of(4).max(4)
     }
 }
 
@@ -86,11 +99,11 @@ fn merge_row<E: Float, N: Size>(
     let (spec, layout) = comptime!((blueprint.spec, blueprint.spec.layout));
     let (units, columns, slices) =
         comptime!((blueprint.units, blueprint.columns(), blueprint.slices()));
-    let exact_parts = comptime!(blueprint.exact_parts());
+    let (exact_parts, key_units) = comptime!((blueprint.exact_parts(), blueprint.key_units()));
     let width = N::value();
     let unit = UNIT_POS as usize;
     let (slice, column) = (unit / columns, unit % columns);
-    let mut dots = Shared::<[f32]>::new_slice(comptime!(KEY_UNITS * exact_parts));
+    let mut dots = Shared::<[f32]>::new_slice(comptime!(key_units * exact_parts));
     let mut logits = Shared::<[f32]>::new_slice(comptime!(exact_parts + MAX_SPLITS));
     let mut totals = Shared::<[f32]>::new_slice(MAX_SPLITS);
 
@@ -125,37 +138,34 @@ fn merge_row<E: Float, N: Size>(
     let first_stats = first_partial + columns;
     let mut stats = partials[first_stats + min(unit, splits - 1) * comptime!(partial_quads(spec))];
 
-    for index in range_stepped(unit, KEY_UNITS * count, units) {
-        let loads = comptime!(spec.keys.part.dim / width);
-        let (token, own) = (index / KEY_UNITS, index % KEY_UNITS);
+    for index in range_stepped(unit, key_units * count, units) {
+        let (token, own) = (index / key_units, index % key_units);
         let mut products = Vector::<f32, N>::new(0.0f32);
-        #[unroll(blueprint.unrolled && loads <= 16 * KEY_UNITS)]
-        for step in 0..comptime!(loads / KEY_UNITS) {
-            products = add_key(
+        products = add_side(
+            products,
+            queries,
+            chunk_keys,
+            exact,
+            &query,
+            &tokens,
+            token,
+            own,
+            comptime!(Side::Keys),
+            blueprint,
+        );
+        if comptime!(layout.variant().is_latent) {
+            products = add_side(
                 products,
                 queries,
-                chunk_keys,
+                chunk_values,
                 exact,
                 &query,
                 &tokens,
                 token,
-                step * KEY_UNITS + own,
+                own,
+                comptime!(Side::Values),
+                blueprint,
             );
-        }
-        if comptime!(!loads.is_multiple_of(KEY_UNITS)) {
-            // With no branch, this load starts beside the others.
-            let last = comptime!(loads / KEY_UNITS * KEY_UNITS) + own;
-            let more = add_key(
-                products,
-                queries,
-                chunk_keys,
-                exact,
-                &query,
-                &tokens,
-                token,
-                min(last, loads - 1),
-            );
-            products = select(last < loads, more, products);
         }
         dots[index] = products.vector_sum() * call.scale;
     }
@@ -170,11 +180,15 @@ fn merge_row<E: Float, N: Size>(
 
     for kept in range_stepped(unit, exact_parts, units) {
         let mut logit = f32::new(MASKED);
-        if kept < count {
+        let mut is_seen = kept < count;
+        if comptime!(blueprint.has_sights) {
+            is_seen = tokens.is_seen(kept, &visibility.seen(call, row, layout));
+        }
+        if is_seen {
             logit = 0.0f32;
             #[unroll]
-            for part in 0..KEY_UNITS {
-                logit += dots[kept * KEY_UNITS + part];
+            for part in 0..key_units {
+                logit += dots[kept * key_units + part];
             }
         }
         logits[kept] = call.capped(logit);
@@ -255,7 +269,7 @@ fn merge_row<E: Float, N: Size>(
 
     if slice == 0 {
         // A row that sees nothing is zero.
-        let factor = select(visibility.visible(call, row) == 0, 0.0f32, 1.0f32 / total);
+        let factor = select(total == 0.0f32, 0.0f32, 1.0f32 / total);
         destination.write(&query, column, (coded_sum + exact_sum) * Quad::new(factor), layout);
         if column == 0 {
             destination.write_log_sum_exp(&query, reference, total);
@@ -263,21 +277,49 @@ fn merge_row<E: Float, N: Size>(
     }
 }
 
-/// Adds the products of a query with the `column`th vector of an exact key.
+/// Adds the `own`th unit's products of a query with one side of an exact token.
 #[cube]
-fn add_key<E: Float, N: Size>(
-    products: Vector<f32, N>,
+fn add_side<E: Float, N: Size>(
+    start: Vector<f32, N>,
     queries: &Strided<E, N>,
     chunk: &Strided<E, N>,
     exact: &[Vector<E, N>],
     query: &Query,
     tokens: &ExactTokens,
     token: usize,
-    column: usize,
+    own: usize,
+    #[comptime] side: Side,
+    #[comptime] blueprint: MergeBlueprint,
 ) -> Vector<f32, N> {
-    let channels = queries.read(query.sequence, query.head, query.token, column);
-    let key = tokens.read(exact, chunk, token, column, comptime!(Side::Keys));
-    fma(Vector::<f32, N>::cast_from(channels), Vector::<f32, N>::cast_from(key), products)
+    let (layout, width) = (comptime!(blueprint.spec.layout), N::value());
+    let (loads, key_units) = comptime!((layout.side(side).dim / width, blueprint.key_units()));
+    let first = comptime!(if side == Side::Keys { layout.latent_dim() / width } else { 0 });
+    let most_unrolled = comptime!(key_units * if side == Side::Keys { 16usize } else { 22 });
+    let mut products = start;
+    #[unroll(blueprint.unrolled && loads <= most_unrolled)]
+    for step in 0..comptime!(loads / key_units) {
+        let column = step * key_units + own;
+        let channels = queries.read(query.sequence, query.head, query.token, first + column);
+        products = add_products(products, channels, tokens.read(exact, chunk, token, column, side));
+    }
+    if comptime!(!loads.is_multiple_of(key_units)) {
+        // With no branch, this load starts beside the others.
+        let last = comptime!(loads / key_units * key_units) + own;
+        let column = min(last, loads - 1);
+        let channels = queries.read(query.sequence, query.head, query.token, first + column);
+        let more = add_products(products, channels, tokens.read(exact, chunk, token, column, side));
+        products = select(last < loads, more, products);
+    }
+    products
+}
+
+#[cube]
+fn add_products<E: Float, N: Size>(
+    sums: Vector<f32, N>,
+    left: Vector<E, N>,
+    right: Vector<E, N>,
+) -> Vector<f32, N> {
+    fma(Vector::<f32, N>::cast_from(left), Vector::<f32, N>::cast_from(right), sums)
 }
 
 /// This unit's column of a batch of exact values from the `first`th, `[batch, vectors of a quad]`. There must

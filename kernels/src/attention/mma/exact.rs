@@ -122,7 +122,7 @@ fn logits<E: Float, N: Size>(
         let logit = scores[comptime!(row / 2 * 2 + group)].extract(comptime!(row % 2)) * call.scale;
         let is_seen = tokens.is_seen(
             first + token_of_score(group, blueprint) as usize,
-            work.visible(call, own_row(row, blueprint)),
+            &work.seen(call, own_row(row, blueprint), comptime!(blueprint.spec.layout)),
         );
         logits[index] = select(is_seen, call.capped(logit), MASKED);
     }

@@ -24,6 +24,7 @@ mod exp;
 mod finish;
 mod fma;
 mod lanes;
+pub(super) mod latent;
 mod lds;
 mod nvidia;
 mod offsets;
@@ -329,7 +330,8 @@ fn attend<E: Float, N: Size, K: Size, V: Size>(
             if comptime!(blueprint.geometry == Geometry::Fma) {
                 next.load_keys(key_codes, pool, walk.block, ahead % page_tokens);
             }
-            softmax.make_logits(call, &mut scores, &scales, &offsets.logits, start);
+            softmax.add_page_terms(&mut scores, &scales, &offsets.logits);
+            softmax.cap_and_mask(call, &mut scores, start);
             if comptime!(blueprint.sparse) {
                 let is_needed = !softmax.is_all_under(&scores, negligible);
                 if is_needed {

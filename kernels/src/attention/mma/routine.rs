@@ -21,7 +21,7 @@ pub(in crate::attention) struct Register {
     pub has_matrices: bool,
 }
 
-fn cube_dim(blueprint: Blueprint) -> CubeDim {
+pub(super) fn cube_dim(blueprint: Blueprint) -> CubeDim {
     CubeDim::new_2d(blueprint.geometry.lanes() as u32, planes(blueprint) as u32)
 }
 
@@ -42,6 +42,7 @@ impl Implementation for Register {
             require(device.has_subgroups, "subgroups of at least 32 lanes")?;
             require(!device.has_few_bindings(), "9 buffers in a kernel")?;
         }
+        require(!spec.layout.variant().is_latent, "values that are not a latent")?;
         require(!spec.keys.is_qjl(), "keys without QJL signs")?;
         // A small FP8 is decoded to a subnormal f16.
         require(

@@ -61,6 +61,16 @@ impl QueryOperands {
         }
         QueryOperands { registers, sizes }
     }
+
+    /// Of queries that are in range as they are.
+    pub fn of_registers(registers: Array<u32>, #[comptime] blueprint: Blueprint) -> QueryOperands {
+        let mut sizes = Array::<f32>::new(comptime!(own_rows(blueprint)));
+        #[unroll]
+        for row in 0..sizes.len() {
+            sizes[row] = 1.0f32;
+        }
+        QueryOperands { registers, sizes }
+    }
 }
 
 /// This lane's scores for a tile, `[own_rows, scores_per_row]`, without the keys' scales.

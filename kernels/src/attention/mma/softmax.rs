@@ -75,17 +75,14 @@ impl Softmax {
         Array::<u32>::new(comptime!(blocks(self.blueprint) * self.blueprint.tile_tokens / 8))
     }
 
-    /// Gives the scores of the tile at `start` their scales, offsets, corrections, cap and masks. `page_logits`
-    /// has those of the offset for each row, and then those of the direction.
-    pub fn make_logits(
+    /// Gives a tile's scores their scales, offsets and corrections. `page_logits` has those of the offset for each row, and
+    /// then those of the direction.
+    pub fn add_page_terms(
         &self,
-        call: &Call,
         scores: &mut Array<f32>,
         scales: &Array<u32>,
         page_logits: &Array<f32>,
-        start: u32,
     ) {
-        let tokens = comptime!(self.blueprint.tile_tokens);
         let rows = comptime!(own_rows(self.blueprint));
         let count = comptime!(scores_per_row(self.blueprint));
 
@@ -97,7 +94,18 @@ impl Softmax {
                 rest += f32::reinterpret(scales[count + index % count])
                     * page_logits[rows + index / count];
             }
-            scores[index] = call.capped(scores[index] * scale + rest);
+            scores[index] = scores[index] * scale + rest;
+        }
+    }
+
+    /// Makes those of the tile at `start` into its logits.
+    pub fn cap_and_mask(&self, call: &Call, scores: &mut Array<f32>, start: u32) {
+        let tokens = comptime!(self.blueprint.tile_tokens);
+        let rows = comptime!(own_rows(self.blueprint));
+        let count = comptime!(scores_per_row(self.blueprint));
+        #[unroll]
+        for index in 0..comptime!(rows * count) {
+            scores[index] = call.capped(scores[index]);
         }
         if start < self.common_begin || start + comptime!(tokens as u32) > self.common_end {
             #[unroll]
@@ -228,7 +236,8 @@ impl Softmax {
         }
     }
 
-    fn largest(&self, logits: &Array<f32>, #[comptime] row: usize) -> f32 {
+    /// Of this lane's logits of a row.
+    pub fn largest(&self, logits: &Array<f32>, #[comptime] row: usize) -> f32 {
         let count = comptime!(scores_per_row(self.blueprint));
         let mut largest = logits[row * count];
         #[unroll]

@@ -7,6 +7,7 @@
 mod ahead;
 mod epilogue;
 mod keys;
+mod latent;
 pub(super) mod routine;
 mod sketch;
 mod softmax;
@@ -14,6 +15,7 @@ mod values;
 
 use super::MASKED;
 use super::blueprint::Blueprint;
+use super::latent::rotated_queries;
 use super::queries::{SharedQueries, load_balance};
 use super::sparse::SinkLogits;
 use super::work::{Call, Work, share};
@@ -66,7 +68,7 @@ fn shared_bytes(blueprint: Blueprint) -> usize {
     let Blueprint { spec, rows, tile_tokens, table_copies, .. } = blueprint;
     super::queries::shared_bytes(blueprint)
         + super::sparse::shared_bytes(blueprint)
-        + 16 * sketch::shared_quads(blueprint)
+        + 16 * (sketch::shared_quads(blueprint) + super::latent::quads(blueprint))
         + 4 * Decoder::shared_words(spec, table_copies)
         + 16 * (scratch_quads(blueprint) + rows / 4 * tile_tokens)
         + 4 * softmax::shared_words(blueprint)
@@ -145,6 +147,10 @@ fn decode<E: Float, K: Size, V: Size>(
     let mut tables = Shared::<[u32]>::new_slice(comptime!(Decoder::shared_words(spec, copies)));
     fill_tables(constants, &mut tables, spec, copies, units);
     let mut softmax = Softmax::new(blueprint);
+    let mut latent_queries = Sequence::<Shared<[Quad]>>::new();
+    if comptime!(layout.variant().is_latent) {
+        latent_queries.push(rotated_queries::<E>(queries, constants, call, &work, blueprint));
+    }
     let mut queries = SharedQueries::load(queries, constants, call, &work, blueprint);
     queries.rotate::<E>(&load_balance::<E>(exact, &work, blueprint));
     let sketch = Sketch::new(constants, &queries.rotated, blueprint);
@@ -213,6 +219,20 @@ fn decode<E: Float, K: Size, V: Size>(
             logits[quad] = keys.dot(quad, token) * Quad::new(key_scale(scales, spec));
         }
         sketch.add_scores(key_codes, pool, block, first_row + token, &mut logits);
+        if comptime!(layout.variant().is_latent) {
+            let (rotated, scale) = (latent_queries.index(0usize), high_bf16(scales));
+            let row = first_row + token;
+            latent::add_scores(
+                value_codes,
+                &tables,
+                rotated,
+                block,
+                row,
+                scale,
+                &mut logits,
+                blueprint,
+            );
+        }
         #[unroll]
         for quad in 0..row_quads {
             let mut own = logits[quad];

@@ -2,6 +2,7 @@
 
 use super::{decode_by_words, decode_portable, key_run, shared_bytes, value_run, value_units};
 use crate::attention::blueprint::Blueprint;
+use crate::attention::latent;
 use crate::attention::routine::{
     Check, Implementation, Launch, by_rows_and_tiles, launch_routine, require,
 };
@@ -22,6 +23,7 @@ impl Implementation for Portable {
         let Blueprint { spec, rows, units, tile_tokens, .. } = blueprint;
         require(matches!(rows, 4 | 8), "4 or 8 rows")?;
         require(tile_tokens <= units, "a unit for each token of a tile")?;
+        latent::check_plan(blueprint)?;
         require(value_units(spec) <= units, "a unit for every 8 channels of a value")
     }
 

@@ -4,21 +4,14 @@ use super::support::*;
 use crate::Devices;
 use crate::support::*;
 use burn::tensor::{Device, Tensor};
-use burn_turboquant::{Error, SequenceId, Step, StepGraphs};
+use burn_turboquant::{Error, SequenceId, StepGraphs};
 use turboquant_testkit::{Outcome, register};
 
 pub fn register(devices: &mut Devices) {
-    register!(devices.alone: one_graph_serves_a_changing_batch, a_pass_that_fails_under_graphs_changes_nothing);
+    register!(devices.alone: one_graph_serves_a_changing_batch, pages_age_and_chunks_end_under_a_graph, a_pass_that_fails_under_graphs_changes_nothing);
 }
 
-type Inputs = [[Tensor<3>; 3]; 2];
 type Graphs = StepGraphs<'static, Inputs, [Tensor<3>; 2]>;
-
-fn pass(step: &mut Step, [first, second]: Inputs) -> Result<[Tensor<3>; 2], Error> {
-    let mut layer =
-        |layer, [queries, keys, values]: [Tensor<3>; 3]| step.forward(layer, queries, keys, values);
-    Ok([layer(0, first)?, layer(1, second)?])
-}
 
 struct Chat {
     sequence: SequenceId,
@@ -107,6 +100,16 @@ fn one_graph_serves_a_changing_batch(device: &Device) -> Outcome {
     go_on(served, graphs, &mut chats, &[1, 1, 1, 4])?;
     go_on(served, graphs, &mut chats, &[1; 4])?;
     assert_eq!(graphs.recorded(), 2 * per_size);
+    chats.iter().for_each(|chat| served.assert_holds(chat.sequence, &chat.tokens));
+    Ok(())
+}
+
+fn pages_age_and_chunks_end_under_a_graph(device: &Device) -> Outcome {
+    let layers = vec![crate::ageing::ageing(), config().with_chunked_attention(160)];
+    let (served, graphs) = (&mut Served::new(layers, 4096, 4, device), &mut Graphs::new(pass));
+    let chats = &mut [Chat::open(served, 0, 186), Chat::open(served, 1000, 315)];
+    (0..3).try_for_each(|_| go_on(served, graphs, chats, &[4, 3]))?;
+    assert_eq!(graphs.recorded(), usize::from(*device != Device::flex()));
     chats.iter().for_each(|chat| served.assert_holds(chat.sequence, &chat.tokens));
     Ok(())
 }

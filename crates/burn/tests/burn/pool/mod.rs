@@ -1,5 +1,6 @@
 //! `KvPool`, against a cache of its own for each sequence.
 
+mod drafts;
 mod graphs;
 mod prefixes;
 mod random;
@@ -9,6 +10,7 @@ mod steps;
 pub mod support;
 
 pub fn register(devices: &mut crate::Devices) {
+    drafts::register(devices);
     graphs::register(devices);
     steps::register(devices);
     prefixes::register(devices);

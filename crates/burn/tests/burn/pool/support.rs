@@ -2,7 +2,9 @@
 
 use crate::support::*;
 use burn::tensor::{Device, Tensor, TensorData};
-use burn_turboquant::{Error, KvPool, KvPoolConfig, QuantizedKv, QuantizedKvConfig, SequenceId};
+use burn_turboquant::{
+    Error, KvPool, KvPoolConfig, QuantizedKv, QuantizedKvConfig, SequenceId, Step,
+};
 use turboquant_verify::HostTensor;
 
 /// A token that makes NaN of everything.
@@ -38,6 +40,15 @@ pub fn inputs(tokens: &[u32], layer: usize, device: &Device) -> [Tensor<3>; 3] {
 
 pub fn batched(tensor: Tensor<3>) -> Tensor<4> {
     tensor.swap_dims(0, 1).unsqueeze()
+}
+
+pub type Inputs = [[Tensor<3>; 3]; 2];
+
+/// That of a model of two layers.
+pub fn pass(step: &mut Step, [first, second]: Inputs) -> Result<[Tensor<3>; 2], Error> {
+    let mut layer =
+        |layer, [queries, keys, values]: [Tensor<3>; 3]| step.forward(layer, queries, keys, values);
+    Ok([layer(0, first)?, layer(1, second)?])
 }
 
 pub struct Served {

@@ -48,7 +48,7 @@ impl WithSimd for CodePass<'_> {
         let Self { engine, pool, sequences, block, positions } = self;
         let layout = &engine.layout;
         let (key_dim, value_dim) = (layout.keys().padded_dim, layout.values().padded_dim);
-        let rows = block.visible.len();
+        let rows = block.seen.len();
         let mut partial = Partial::new(&block.floors, value_dim);
         let mut storage = Vec::new();
         let buffers = simd::aligned(&mut storage, (TILE + rows) * key_dim + TILE * value_dim);
@@ -96,7 +96,10 @@ impl WithSimd for CodePass<'_> {
             if key_codes.is_none() {
                 engine.keys.decode(words, first_row, &mut keys[..tokens * key_dim]);
             }
-            let mut has_values = false;
+            let mut has_values = layout.variant().is_latent;
+            if has_values {
+                engine.values.decode(words, first_row, &mut values[..tokens * value_dim]);
+            }
 
             for (group, queries) in rotated.chunks_exact(ROWS * key_dim).enumerate() {
                 let mut weights = match key_codes {
@@ -111,10 +114,18 @@ impl WithSimd for CodePass<'_> {
                         *logit = *logit * scale + correction * directions[row] + offsets[row];
                     }
                 }
+                if let Some(latent) = block.rotated_latent.chunks(ROWS * value_dim).nth(group) {
+                    for (logits, dots) in weights.iter_mut().zip(dots(simd, latent, values, tokens))
+                    {
+                        for ((logit, dot), scale) in logits.iter_mut().zip(dots).zip(value_scales) {
+                            *logit += dot * scale;
+                        }
+                    }
+                }
                 let mut needs_values = false;
                 for (index, logits) in weights.iter_mut().enumerate() {
                     let row = group * ROWS + index;
-                    let coded = layout.coded_seen(block.visible[row]);
+                    let coded = &block.seen[row].coded;
                     let [behind, seen] =
                         [coded.start, coded.end].map(|edge| edge.saturating_sub(start).min(tokens));
                     if block.soft_cap.is_some() {

@@ -5,7 +5,9 @@ mod pairs;
 
 use super::simd::{self, ROWS};
 use super::{Buffers, Chunk, Engine, Originals, widen_into};
-use crate::{Element, NO_LOGIT, QueryShape, Side, SparseValues, StepSequence};
+use crate::{
+    Element, Masking, NO_LOGIT, QueryShape, Seen, Side, Sight, SparseValues, StepSequence,
+};
 use code_pass::CodePass;
 use pulp::Arch;
 use rayon::prelude::*;
@@ -22,7 +24,7 @@ const TOKENS_PER_TASK: usize = 2048;
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Queries<'a, E> {
-    /// `[sequences, kv_heads × group, tokens, key_dim]`.
+    /// `[sequences, kv_heads × group, tokens, query_dim]`.
     pub data: &'a [E],
     /// Their number, and what they see.
     pub shape: QueryShape,
@@ -59,7 +61,10 @@ struct RowBlock {
     /// Scaled queries in the model's basis, for offsets, directions and exact keys.
     plain: Vec<f32>,
     rotated: Vec<f32>,
-    visible: Vec<usize>,
+    /// The same two of the channels that meet a latent, or none.
+    plain_latent: Vec<f32>,
+    rotated_latent: Vec<f32>,
+    seen: Vec<Seen>,
     /// Where each row's softmax starts: no higher than its largest logit.
     floors: Vec<f32>,
     /// How far under its row's reference a logit has no weight worth a value.
@@ -70,6 +75,21 @@ struct RowBlock {
 impl RowBlock {
     fn capped(&self, logit: f32) -> f32 {
         self.soft_cap.map_or(logit, |cap| cap * (logit / cap).tanh())
+    }
+
+    /// It leaves that token in `key` and `value`.
+    fn exact_logit<E: Element>(
+        &self,
+        originals: &Originals<E>,
+        row: usize,
+        position: usize,
+        [key, value]: &mut [Vec<f32>; 2],
+    ) -> f32 {
+        widen_into(originals.get(Side::Keys, self.stream, position), key);
+        widen_into(originals.get(Side::Values, self.stream, position), value);
+        let latent = self.plain_latent.chunks_exact(value.len()).nth(row);
+        let of_key = simd::dot(&self.plain[row * key.len()..][..key.len()], key);
+        self.capped(latent.map_or(of_key, |query| of_key + simd::dot(query, value)))
     }
 }
 
@@ -115,12 +135,13 @@ impl Partial {
 }
 
 impl Engine {
-    /// `chunk` is coded but not yet committed.
+    /// `chunk` is coded. Unless it `is_stored`, it is not yet committed.
     pub(super) fn attention<E: Element>(
         &self,
         cache: &Buffers<E>,
         chunk: Chunk<E>,
         queries: Queries<E>,
+        is_stored: bool,
     ) -> Attended<E> {
         let originals = Originals::of(&self.layout, cache, chunk);
         let (shape, dim) = (queries.shape, self.values.part.dim);
@@ -133,8 +154,8 @@ impl Engine {
             .into_par_iter()
             .map(|task| {
                 let stream = task / blocks_per_stream;
-                let length = originals.length(stream) + chunk.tokens;
-                let mut block = self.row_block(&originals, queries, stream, rows_of(task), length);
+                let mut block =
+                    self.row_block(&originals, queries, stream, rows_of(task), is_stored);
                 if queries.sparse_values.is_some() {
                     self.start_at_sinks(&originals, &mut block);
                 }
@@ -171,17 +192,33 @@ impl Engine {
         queries: Queries<E>,
         stream: usize,
         rows: Range<usize>,
-        length: usize,
+        is_stored: bool,
     ) -> RowBlock {
-        let (shape, part) = (queries.shape, self.keys.part);
-        let mut plain = vec![0.0; rows.len().next_multiple_of(ROWS) * part.padded_dim];
-        let mut visible = vec![0; rows.len().next_multiple_of(ROWS)];
+        let (layout, shape, part) = (&self.layout, queries.shape, self.keys.part);
+        let (count, latent_dim) = (rows.len().next_multiple_of(ROWS), layout.latent_dim());
+        let [mut plain, mut plain_latent] =
+            [part.padded_dim, latent_dim].map(|dim| vec![0.0; count * dim]);
+        let mut seen = vec![Seen::default(); count];
+        let StepSequence { length, mask, .. } = &originals.sequences[stream / layout.kv_heads()];
         for (index, row) in rows.enumerate() {
-            let query = &queries.data[tensor_row(shape, stream, row) * part.dim..][..part.dim];
+            let dim = layout.query_dim();
+            let (latent, query) =
+                queries.data[tensor_row(shape, stream, row) * dim..][..dim].split_at(latent_dim);
             widen_into(query, &mut plain[index * part.padded_dim..][..part.padded_dim]);
-            visible[index] = shape.visible(row / shape.group, length);
+            widen_into(latent, &mut plain_latent[index * latent_dim..][..latent_dim]);
+            let (token, added) = (row / shape.group, originals.chunk.tokens);
+            if added == shape.tokens && shape.masking == Masking::Causal {
+                seen[index] =
+                    layout.seen_by(*length, layout.sight(mask, *length, token, added, is_stored));
+            } else if let Some(last) = shape.visible(token, length + added).checked_sub(1) {
+                seen[index] = layout.seen_by(last, Sight::causal(0));
+            }
         }
-        plain.iter_mut().for_each(|value| *value *= queries.scale);
+        plain.iter_mut().chain(&mut plain_latent).for_each(|value| *value *= queries.scale);
+        let mut rotated_latent = plain_latent.clone();
+        rotated_latent
+            .chunks_exact_mut(self.values.part.padded_dim)
+            .for_each(|query| self.values.rotate(query));
         let balance = originals.balance(stream);
         let mut rotated: Vec<f32> = plain
             .iter()
@@ -189,32 +226,46 @@ impl Engine {
             .map(|(value, factor)| value * factor)
             .collect();
         rotated.chunks_exact_mut(part.padded_dim).for_each(|query| self.keys.rotate(query));
-        let floors = vec![f32::MIN; visible.len()];
+        let floors = vec![f32::MIN; count];
         let negligible =
             queries.sparse_values.map_or(f32::NEG_INFINITY, |sparse| sparse.threshold().ln());
-        RowBlock { stream, plain, rotated, visible, floors, negligible, soft_cap: queries.soft_cap }
+        let soft_cap = queries.soft_cap;
+        RowBlock {
+            stream,
+            plain,
+            rotated,
+            plain_latent,
+            rotated_latent,
+            seen,
+            floors,
+            negligible,
+            soft_cap,
+        }
     }
 
     /// The sinks often have a row's largest logits, so against them far more values are negligible.
     fn start_at_sinks<E: Element>(&self, originals: &Originals<E>, block: &mut RowBlock) {
-        let mut key = vec![0.0; self.keys.part.padded_dim];
-        for (row, query) in block.plain.chunks_exact(key.len()).enumerate() {
-            let visible = block.visible[row];
-            for position in
-                self.layout.first_seen(visible)..self.layout.format().sink_tokens().min(visible)
-            {
-                widen_into(originals.get(Side::Keys, block.stream, position), &mut key);
-                block.floors[row] = block.floors[row].max(block.capped(simd::dot(query, &key)));
+        let (sinks, mut token) = (self.layout.format().sink_tokens(), self.token());
+        for (row, seen) in block.seen.iter().enumerate() {
+            for &position in seen.exact.iter().take_while(|&&position| position < sinks) {
+                let logit = block.exact_logit(originals, row, position, &mut token);
+                block.floors[row] = block.floors[row].max(logit);
             }
         }
     }
 
+    /// Room for a key and a value.
+    fn token(&self) -> [Vec<f32>; 2] {
+        [&self.keys, &self.values].map(|codec| vec![0.0; codec.part.padded_dim])
+    }
+
     /// The result is in the model's basis. It is not generic, so it is optimized with this crate whatever calls it.
     fn attend_codes(&self, pool: &[u32], sequences: &[StepSequence], block: &RowBlock) -> Partial {
-        let (rows, dim) = (block.visible.len(), self.values.part.padded_dim);
-        let most_visible = block.visible.iter().copied().max().unwrap_or(0);
-        let coded = self.layout.coded_seen(block.visible[0]).start
-            ..self.layout.coded_seen(most_visible).end;
+        let (rows, dim) = (block.seen.len(), self.values.part.padded_dim);
+        let coded = (block.seen.iter().map(|seen| seen.coded.clone()))
+            .filter(|own| !own.is_empty())
+            .reduce(|all, own| all.start.min(own.start)..all.end.max(own.end))
+            .unwrap_or_default();
         let pass = |positions| {
             Arch::new().dispatch(CodePass { engine: self, pool, sequences, block, positions })
         };
@@ -245,13 +296,11 @@ impl Engine {
         block: &RowBlock,
         partial: &mut Partial,
     ) {
-        let mut key = vec![0.0; self.keys.part.padded_dim];
-        let mut value = vec![0.0; self.values.part.padded_dim];
-        for (row, query) in block.plain.chunks_exact(key.len()).enumerate() {
-            for position in self.layout.exact_seen(block.visible[row]) {
-                widen_into(originals.get(Side::Keys, block.stream, position), &mut key);
-                widen_into(originals.get(Side::Values, block.stream, position), &mut value);
-                partial.add(row, block.capped(simd::dot(query, &key)), 1.0, &value);
+        let mut token = self.token();
+        for (row, seen) in block.seen.iter().enumerate() {
+            for &position in &seen.exact {
+                let logit = block.exact_logit(originals, row, position, &mut token);
+                partial.add(row, logit, 1.0, &token[Side::Values as usize]);
             }
         }
     }

@@ -126,7 +126,7 @@ fn make_logits(
     let groups = comptime!(geometry.fragment_depth() / 16);
     #[unroll]
     for row in 0..comptime!(tiling.own_rows()) {
-        let visible = work.visible(call, plane_row(row, geometry));
+        let seen = work.seen(call, plane_row(row, geometry), comptime!(tiling.tile.spec.layout));
         #[unroll]
         for index in 0..comptime!(4 * groups) {
             let token =
@@ -137,7 +137,7 @@ fn make_logits(
             pair.insert(
                 within,
                 select(
-                    tokens.is_seen(token, visible),
+                    tokens.is_seen(token, &seen),
                     call.capped(pair.extract(within) * call.scale),
                     MASKED,
                 ),

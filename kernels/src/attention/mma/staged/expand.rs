@@ -62,6 +62,7 @@ pub(super) fn expand<E: Float, K: Size, V: Size, W: Size>(
     slab: u32,
     most_tiles: u32,
     #[comptime] shape: TileShape,
+    #[comptime] _options: [bool; 5],
     #[define(E)] _element: ElemType,
 ) {
     let (spec, layout) = comptime!((shape.spec, shape.spec.layout));

@@ -27,6 +27,7 @@ impl Staged {
 impl Implementation for Staged {
     /// The limits on a head are those of a plane's registers, which hold its sums, and under `wgmma` two tiles' weights.
     fn check_capabilities(&self, spec: Spec, device: &Capabilities) -> Check {
+        require(!spec.layout.variant().is_latent, "values that are not a latent")?;
         if self.by_warpgroups {
             require(device.has_warpgroups, "Hopper's wgmma")?;
             require(widest_head(spec) <= 128, "a head dim of at most 128")?;
@@ -131,6 +132,7 @@ impl Implementation for Staged {
                         slab,
                         slabs.most_tiles as u32,
                         shape,
+                        tiling.options,
                         element,
                     );
                 }

@@ -4,7 +4,6 @@ use super::tiling::TileShape;
 use crate::async_copy::Words;
 use crate::attention::work::{Call, Span};
 use crate::common::descriptor::{FIRST_STAGED, SLAB_TILES};
-use crate::common::tokens::{coded_end, first_seen};
 use cubecl::prelude::*;
 
 /// A stream's slabs follow one another from the first tile that any of its rows reads.
@@ -24,12 +23,13 @@ impl Slabs {
         let layout = comptime!(shape.spec.layout);
         let heads = comptime!(layout.kv_heads() as u32);
         let visibility = call.visibility(stream, layout);
-        let first = first_seen(visibility.visible(call, 0u32) as usize, layout);
+        let first = visibility.seen(call, 0u32, layout).first;
+        let last = visibility.seen(call, call.group * visibility.tokens - 1, layout);
         let tiles = call.descriptor.field(stream, SLAB_TILES, layout);
         Slabs {
             coded: Span {
                 start: max(first, comptime!(layout.format().sink_tokens())) as u32,
-                stop: coded_end(visibility.length as usize, layout) as u32,
+                stop: last.coded_end as u32,
             },
             tiles,
             first_staged: call.descriptor.field(stream, FIRST_STAGED, layout) * heads

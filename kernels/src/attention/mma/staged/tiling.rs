@@ -72,7 +72,7 @@ pub(super) struct Tiling {
     pub slots: usize,
     pub has_soft_cap: bool,
     /// Which optional arguments it has, for the reason at [`Blueprint::options`].
-    pub options: [bool; 4],
+    pub options: [bool; 5],
 }
 
 impl Tiling {

@@ -1,9 +1,15 @@
 //! Generating one sequence.
 
+mod drafts;
+mod lookup;
+
+pub use drafts::Acceptance;
+
 use crate::model::PROMPT_CHUNK;
 use crate::{Error, Llama, ModelCache, Sampling, Stepper};
 use burn::tensor::{DType, Tensor};
 use burn_turboquant::{KvPool, SequenceId};
+use drafts::Drafter;
 
 enum Memory<'a> {
     Own(&'a mut ModelCache),
@@ -57,7 +63,7 @@ impl<'a> Generator<'a> {
     /// Replays each step of a pool's sequence from a graph, which on a GPU is many times as fast for a small model. No
     /// other thread may use the device while the first is recorded.
     pub fn with_graphs(self) -> GraphGenerator<'a> {
-        GraphGenerator { stepper: self.model.stepper(), generator: self }
+        GraphGenerator { stepper: self.model.stepper(), generator: self, drafter: None }
     }
 
     /// Only runs the prompt. `progress` is given the number of tokens in each chunk, once that has run.
@@ -104,21 +110,31 @@ impl<'a> Generator<'a> {
     }
 
     fn token_after(&mut self, tokens: &[u32], stepper: Option<&mut Stepper>) -> Result<u32, Error> {
-        let logits = self.logits_after(tokens, stepper)?.cast(DType::F32).try_into_data();
-        let logits = logits.map_err(|error| Error::Device { reason: error.to_string() })?;
-        self.sampling.choose(logits.as_slice().expect("they were just made f32"))
+        let logits = on_host(self.logits_after(tokens, stepper)?)?;
+        self.sampling.choose(&logits)
     }
 
     fn advance(&mut self, stepper: Option<&mut Stepper>) -> Option<Result<u32, Error>> {
         let tokens = self.pending.take()?;
         let token = self.token_after(&tokens, stepper);
+        self.emit(token, self.length())
+    }
+
+    /// `token` follows so many others.
+    fn emit(&mut self, token: Result<u32, Error>, length: usize) -> Option<Result<u32, Error>> {
         if let Ok(token) = token {
             self.is_stopped = self.stop_tokens.contains(&token);
-            let can_go_on = !self.is_stopped && self.length() < self.model.config().max_context;
+            let can_go_on = !self.is_stopped && length < self.model.config().max_context;
             self.pending = can_go_on.then(|| vec![token]);
         }
         (!self.is_stopped).then_some(token)
     }
+}
+
+fn on_host(logits: Tensor<2>) -> Result<Vec<f32>, Error> {
+    let logits = logits.cast(DType::F32).try_into_data();
+    let logits = logits.map_err(|error| Error::Device { reason: error.to_string() })?;
+    Ok(logits.as_slice().expect("they were just made f32").to_vec())
 }
 
 impl Iterator for Generator<'_> {
@@ -133,9 +149,23 @@ impl Iterator for Generator<'_> {
 pub struct GraphGenerator<'a> {
     generator: Generator<'a>,
     stepper: Stepper<'a>,
+    drafter: Option<Drafter>,
 }
 
 impl GraphGenerator<'_> {
+    /// Guesses the next tokens by looking up the latest ones in `text`, which is all that the sequence has and is given, and checks a
+    /// tree of guesses in each step. The tokens are the same as without, but for rounding. Only a pool's sequence has drafts.
+    #[must_use]
+    pub fn with_drafts(mut self, text: Vec<u32>) -> Self {
+        self.drafter = Some(Drafter::new(text));
+        self
+    }
+
+    /// How its drafts have fared, if it has any.
+    pub fn acceptance(&self) -> Option<Acceptance> {
+        self.drafter.as_ref().map(|drafter| drafter.acceptance)
+    }
+
     /// Whether it has ended at a stop token.
     pub fn is_stopped(&self) -> bool {
         self.generator.is_stopped
@@ -146,6 +176,31 @@ impl Iterator for GraphGenerator<'_> {
     type Item = Result<u32, Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.generator.advance(Some(&mut self.stepper))
+        let Self { generator, stepper, drafter } = self;
+        let Some(drafter) = drafter else { return generator.advance(Some(stepper)) };
+        let token = match (&mut generator.memory, generator.pending.as_deref()) {
+            (Memory::Pooled(pool, sequence), Some(&[last])) => {
+                let room = generator.model.config().max_context;
+                let logits = drafter.logits_after(last, stepper, pool, *sequence, room);
+                let token = logits.and_then(|logits| generator.sampling.choose(logits));
+                generator.pending = None;
+                generator.emit(token, generator.length() + drafter.unkept())
+            }
+            _ => generator.advance(Some(stepper)),
+        };
+        drafter.text.extend(token.iter().flatten());
+        token
+    }
+}
+
+impl Drop for GraphGenerator<'_> {
+    /// The sequence ends as it would have with no drafts.
+    fn drop(&mut self) {
+        if let (Some(drafter), Memory::Pooled(pool, sequence)) =
+            (&mut self.drafter, &mut self.generator.memory)
+        {
+            // The step that ran them had room for more, and nothing else could use the pool since.
+            let _ = drafter.keep(pool, *sequence);
+        }
     }
 }

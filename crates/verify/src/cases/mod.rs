@@ -1,8 +1,10 @@
 //! The conformance cases. Most are a kind of fault that quantized caches are known for.
 
+mod masks;
+
 use crate::case::Step::{Append, Attend, Forward};
 use crate::{Case, Stepping};
-use turboquant_core::{Codec, Format, HeadShape, Precision, ScalarWidth, SparseValues};
+use turboquant_core::{Codec, Format, HeadShape, Precision, ScalarWidth, SparseValues, Variant};
 
 fn format(name: &str) -> Format {
     name.parse().expect("cases name real formats")
@@ -23,6 +25,7 @@ fn case(name: impl Into<String>) -> Case {
         staged_bytes: None,
         sparse_values: None,
         sliding_window: None,
+        variant: Variant::default(),
         soft_cap: None,
         sink_logit: None,
         steps: vec![
@@ -58,6 +61,8 @@ impl Case {
             mixed(),
             sparse(),
             repeats(),
+            masks::all(),
+            masks::latents(),
         ]
         .concat()
     }

@@ -1,5 +1,11 @@
 //! Where each byte of a cache lives. `docs/format.md` draws it.
 
+mod reach;
+mod variant;
+
+pub use reach::Seen;
+pub use variant::{Tier, Variant};
+
 use crate::{Codec, Format, MAX_HEAD_DIM, Precision, SEGMENT, Side};
 use std::ops::Range;
 
@@ -48,6 +54,21 @@ pub enum ShapeError {
     /// The `given` window is zero or longer than any sequence.
     #[error("expected a sliding window of 1 to {MAX_TOKENS} tokens, got {given}")]
     SlidingWindow { given: usize },
+    /// The `given` chunk is empty or longer than any sequence.
+    #[error("expected attention in chunks of 1 to {MAX_TOKENS} tokens, got {given}")]
+    Chunk { given: usize },
+    /// A layer was given both.
+    #[error("a layer attends in chunks or in a sliding window, and not in both")]
+    ChunkAndWindow,
+    /// The kernels have no latent of the `given` width.
+    #[error("expected a latent of 128, 256 or 512 channels, got {given}")]
+    LatentDim { given: usize },
+    /// A latent was given a published `format`.
+    #[error("a latent takes a format of our own, such as `k8v4`, and not `{format}`")]
+    LatentFormat { format: String },
+    /// A format that ages was given where only one of its tiers can be.
+    #[error("an ageing format has two tiers, and this takes one: give each format by itself")]
+    Tiers,
 }
 
 /// A bf16 that each token has: token `row`'s is half-word `first + row × stride` of its block.
@@ -121,15 +142,18 @@ pub struct Layout {
     values: SideLayout,
     offset_start: usize,
     sliding_window: Option<usize>,
+    variant: Variant,
 }
 
 impl Layout {
     /// Where `format` puts the bytes of such heads.
     ///
     /// # Errors
-    /// If a head dim is odd, zero or above [`MAX_HEAD_DIM`], or the head count is out of range.
+    /// If a head dim is odd, zero or above [`MAX_HEAD_DIM`], the head count is out of range, or the format ages.
     pub fn new(format: Format, shape: HeadShape) -> Result<Self, ShapeError> {
-        if !(1..=MAX_KV_HEADS).contains(&shape.kv_heads) {
+        if format.ageing().is_some() {
+            return Err(ShapeError::Tiers);
+        } else if !(1..=MAX_KV_HEADS).contains(&shape.kv_heads) {
             return Err(ShapeError::KvHeads { given: shape.kv_heads, max: MAX_KV_HEADS });
         }
         let side = |side, codec: Codec, dim: usize| {
@@ -156,7 +180,8 @@ impl Layout {
             exact_start: keys.dim,
             ..side(Side::Values, format.values(), shape.value_dim)?
         };
-        Ok(Self { format, shape, keys, values, offset_start: 0, sliding_window: None }
+        let variant = Variant::default();
+        Ok(Self { format, shape, keys, values, offset_start: 0, sliding_window: None, variant }
             .with_metadata())
     }
 
@@ -338,50 +363,6 @@ impl Layout {
     /// Bits per value of a full page, which a long sequence tends to.
     pub fn page_bits_per_value(&self) -> f64 {
         (32 * self.block_words()) as f64 / (self.page_tokens() * self.sample_start()) as f64
-    }
-}
-
-/// Which tokens and pages are in reach.
-impl Layout {
-    /// The most tokens that a query sees, if there is a limit.
-    pub const fn sliding_window(&self) -> Option<usize> {
-        self.sliding_window
-    }
-
-    /// The first position that a query sees when `visible` tokens stand up to its own.
-    pub fn first_seen(&self, visible: usize) -> usize {
-        self.sliding_window.map_or(0, |window| visible.saturating_sub(window))
-    }
-
-    /// The positions that it reads through their codes.
-    pub fn coded_seen(&self, visible: usize) -> Range<usize> {
-        let coded = self.format.coded_positions(visible);
-        self.first_seen(visible).clamp(coded.start, coded.end)..coded.end
-    }
-
-    /// The positions that it reads exactly.
-    pub fn exact_seen(&self, visible: usize) -> impl Iterator<Item = usize> + use<> {
-        let first = self.first_seen(visible);
-        self.format.exact_positions(visible).filter(move |&position| position >= first)
-    }
-
-    /// How far back from a sequence's end its pages are read or written.
-    pub fn reach(&self) -> Option<usize> {
-        self.sliding_window.map(|window| window.max(self.format.window_tokens()))
-    }
-
-    /// The pages of a sequence that have codes, and are in reach of it or of an exact rollback.
-    pub fn kept_pages(&self, length: usize) -> Range<usize> {
-        let coded = self.format.coded_positions(length);
-        let first =
-            self.reach().map_or(0, |reach| length.saturating_sub(reach + Format::SPARE_TOKENS));
-        first / self.page_tokens()..if coded.is_empty() { 0 } else { self.pages_for(coded.end) }
-    }
-
-    /// The room that a sequence needs on its way to `length`, in chunks of up to `chunk`.
-    pub fn held_tokens(&self, length: usize, chunk: usize) -> usize {
-        let ring = |reach| chunk.saturating_add(reach + Format::SPARE_TOKENS + self.page_tokens());
-        self.reach().map_or(length, |reach| length.min(ring(reach)))
     }
 
     /// Copies some tokens of one block to another, with what the block has once.
