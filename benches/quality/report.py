@@ -41,6 +41,18 @@ def with_recall(*names):
     return table(["Format", "Bits", "KL", "KL on recall", "Perplexity", "Same top, %"], [exact, *map(cells, rows)])
 
 
+def ageing():
+    cells = lambda row: [label(row["format"]), f"{row['bits_per_value']:.2f}", kl(row), kl(row, "recall_kl")]
+    return table(["Format", "Bits in all", "KL", "KL on recall"], map(cells, load("ageing")))
+
+
+def experts():
+    rows = load("experts")
+    cells = lambda row: [row["fitted_to"], f"{row['formats_in_a_layer']:g}", f"{row['bits']:.2f}", kl(row)]
+    layers = " ".join(f"`{name}`" for name in rows[1]["layers"])
+    return table(["Fitted to", "Formats in a layer", "Bits", "KL"], map(cells, rows)) + f"\n\nThe format fitted to the layers is, from the first: {layers}."
+
+
 def faults():
     return table(["Fault", "KL", "KL on recall"], [[row["fault"], f"{row['kl']:.4f}", f"{row['recall_kl']:.4f}"] for row in load("faults")])
 
@@ -114,6 +126,8 @@ if __name__ == "__main__":
         small=with_recall("135m", "vllm-as-shipped"),
         pythia=with_recall("pythia"),
         **{name: with_recall(name) for name in ["360m", "3b"]},
+        ageing=ageing(),
+        experts=experts(),
         faults=faults(),
         families=families(),
         recipes=quality(recipes, in_order(recipes[0])),

@@ -18,7 +18,8 @@ const FROM_PYPI: [&str; 6] = [
     "ruff==0.14.*",
 ];
 /// The other scripts are older than these checks.
-const SOURCES: [&str; 4] = [
+const SOURCES: [&str; 5] = [
+    "benches/quality/experts.py",
     "crates/python/python/turboquant",
     "benches/matrix/fp8.py",
     "benches/matrix/package.py",
