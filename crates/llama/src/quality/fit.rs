@@ -135,7 +135,7 @@ impl Sensitivity {
         };
         let cost = |steps| {
             let bits = self.shape.layers[0].bits_per_value(format(steps), self.context);
-            bits.expect("the model has this shape")
+            bits.expect("the model has this shape") / self.kl.len() as f64
         };
         let mut steps = vec![[0; 2]; self.kl.len()];
         loop {
