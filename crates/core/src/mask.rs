@@ -74,6 +74,20 @@ impl Mask {
         Ok(if spans.is_empty() { Self::Causal } else { Self::Spans(spans) })
     }
 
+    /// The same for a sequence whose `own` tokens are only some of those that the spans count, as after left padding.
+    ///
+    /// # Errors
+    /// If what is left of them overlaps, is out of order, or passes those tokens.
+    pub fn spans_among(
+        spans: impl IntoIterator<Item = Range<usize>>,
+        own: &Range<usize>,
+    ) -> Result<Self, MaskError> {
+        let shifted = |span: Range<usize>| {
+            span.start.saturating_sub(own.start)..span.end.saturating_sub(own.start)
+        };
+        Self::spans(&spans.into_iter().map(shifted).collect::<Vec<_>>(), own.len())
+    }
+
     /// Of drafts with these parents.
     ///
     /// # Errors

@@ -119,12 +119,7 @@ impl Call {
             let own = start.min(tokens)..tokens;
             let added = if operation.appends() { own.len() } else { 0 };
             let spans = self.spans.iter().filter(|span| span[0] == sequence);
-            let spans: Vec<_> = spans
-                .map(|&[_, first, end]| {
-                    first.saturating_sub(own.start)..end.saturating_sub(own.start)
-                })
-                .collect();
-            let mask = Mask::spans(&spans, own.len())?;
+            let mask = Mask::spans_among(spans.map(|&[_, first, end]| first..end), &own)?;
             let length = context.min(MAX_TOKENS).saturating_sub(added);
             Ok(StepSequence { mask, ..table.in_step(sequence, length, own) })
         };

@@ -368,10 +368,7 @@ impl Packed {
         }
         let mask = |(own, spans): (Range<usize>, &Vec<Range<usize>>)| {
             Mask::spans(spans, tokens)?;
-            let shifted = |span: &Range<usize>| {
-                span.start.saturating_sub(own.start)..span.end.saturating_sub(own.start)
-            };
-            Ok(Mask::spans(&spans.iter().map(shifted).collect::<Vec<_>>(), own.len())?)
+            Ok(Mask::spans_among(spans.iter().cloned(), &own)?)
         };
         self.own_tokens(batch, self.len..self.len + tokens).zip(spans).map(mask).collect()
     }
