@@ -55,10 +55,7 @@ fn pages_age_under_a_captured_step(device: &Device) -> Outcome {
     let tokens = Tokens::new(740, device);
     let (mut kv, mut whole) = (ageing().init(device)?, ageing().init(device)?);
     let _ = tokens.slice(0..100).forward(&mut kv);
-    let chunk = |start| {
-        let Tokens { queries, keys, values } = tokens.slice(start..start + 16);
-        [queries, keys, values]
-    };
+    let chunk = |start| tokens.slice(start..start + 16).inputs();
     let mut step = CapturedStep::new(&mut kv, 740, &chunk(0), |kv, [q, k, v]| kv.forward(q, k, v))?;
     assert_eq!(step.is_graph(), *device != Device::flex());
     let outputs =

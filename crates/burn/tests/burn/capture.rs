@@ -15,10 +15,6 @@ pub fn register(devices: &mut Devices) {
     register!(devices.alone_on_each_gpu: burns_own_capture_is_refused);
 }
 
-fn inputs(tokens: Tokens) -> [Tensor<4>; 3] {
-    [tokens.queries, tokens.keys, tokens.values]
-}
-
 fn filled(tokens: &Tokens, length: usize) -> QuantizedKv {
     let mut kv = config().init(&tokens.keys.device()).unwrap();
     tokens.slice(0..length).append(&mut kv).unwrap();
@@ -36,13 +32,13 @@ fn replays_give_what_plain_steps_give(device: &Device) -> Outcome {
     let [mut plain, mut replayed] = [(); 2].map(|()| filled(&tokens, 132));
     let is_gpu = plain.routine() != Routine::Cpu;
 
-    let mut captured = CapturedStep::new(&mut replayed, 300, &inputs(tokens.slice(0..8)), step)?;
+    let mut captured = CapturedStep::new(&mut replayed, 300, &tokens.slice(0..8).inputs(), step)?;
     assert_eq!(captured.is_graph(), is_gpu);
     assert_eq!(contents(captured.caches()), contents(&plain));
     let allocated = captured.caches().memory().allocated_bytes;
 
     let starts = (132..300).step_by(8);
-    let chunk = |start: usize| inputs(tokens.slice(start..start + 8));
+    let chunk = |start: usize| tokens.slice(start..start + 8).inputs();
     let results: Vec<_> = starts.clone().map(|start| captured.replay(&chunk(start))).collect();
     assert_eq!(captured.caches().memory().allocated_bytes, allocated);
     drop(captured);
@@ -62,7 +58,7 @@ fn replays_give_what_plain_steps_give(device: &Device) -> Outcome {
 
 fn a_step_captured_at_200_replays_up_to_4097(device: &Device) -> Outcome {
     let tokens = Tokens::new(4097, device);
-    let chunk = |start: usize| inputs(tokens.slice(start..start + 9));
+    let chunk = |start: usize| tokens.slice(start..start + 9).inputs();
     let [mut plain, mut replayed] = [(); 2].map(|()| filled(&tokens, 200));
     let _ = tokens.slice(200..4088).forward(&mut plain);
     let mut step =
@@ -84,21 +80,21 @@ fn a_replay_takes_the_balance(device: &Device) -> Outcome {
     (tokens.keys, tokens.queries) = (tokens.keys * gains.clone(), tokens.queries / gains);
     let [mut plain, mut replayed] = [(); 2].map(|()| config().init(device).unwrap());
     let _ = [tokens.clone().forward(&mut plain), tokens.slice(0..8).forward(&mut replayed)];
-    let other = inputs(Tokens::new(8, device));
+    let other = Tokens::new(8, device).inputs();
     let mut step =
         CapturedStep::new(&mut replayed, 64, &other, |kv, [q, k, v]| kv.forward(q, k, v))?;
     (8..64)
         .step_by(8)
-        .try_for_each(|start| step.replay(&inputs(tokens.slice(start..start + 8))).map(drop))?;
+        .try_for_each(|start| step.replay(&tokens.slice(start..start + 8).inputs()).map(drop))?;
     assert_eq!(contents(step.caches()), contents(&plain));
     Ok(())
 }
 
 fn a_replay_that_is_refused_changes_nothing(device: &Device) -> Outcome {
     let tokens = Tokens::new(40, device);
-    let (mut kv, token) = (filled(&tokens, 39), inputs(tokens.slice(39..40)));
+    let (mut kv, token) = (filled(&tokens, 39), tokens.slice(39..40).inputs());
     let mut step = CapturedStep::new(&mut kv, 40, &token, |kv, [q, k, v]| kv.forward(q, k, v))?;
-    let refusal = step.replay(&inputs(tokens.slice(0..2))).unwrap_err().to_string();
+    let refusal = step.replay(&tokens.slice(0..2).inputs()).unwrap_err().to_string();
     assert!(
         refusal.contains("[2, 6, 1, 64] in f32") && refusal.contains("got [2, 6, 2, 64]"),
         "{refusal}"
@@ -112,7 +108,7 @@ fn a_replay_that_is_refused_changes_nothing(device: &Device) -> Outcome {
 fn a_step_that_cannot_be_captured_changes_nothing(device: &Device) -> Outcome {
     type Step = fn(&mut QuantizedKv, [Tensor<4>; 3]) -> Result<Tensor<4>, Error>;
     let tokens = Tokens::new(60, device);
-    let (mut kv, chunk) = (filled(&tokens, 50), inputs(tokens.slice(0..30)));
+    let (mut kv, chunk) = (filled(&tokens, 50), tokens.slice(0..30).inputs());
     let before = contents(&kv);
     let appends_twice: Step =
         |kv, [q, k, v]| kv.append(k.clone(), v.clone()).and_then(|()| kv.forward(q, k, v));

@@ -89,10 +89,7 @@ fn a_captured_step_passes_from_chunk_to_chunk(device: &Device) -> Outcome {
     let (tokens, config) = (Tokens::new(600, device), config().with_chunked_attention(100));
     let (mut kv, mut whole) = (config.init(device)?, config.init(device)?);
     let _ = tokens.slice(0..40).forward(&mut kv);
-    let chunk = |start| {
-        let Tokens { queries, keys, values } = tokens.slice(start..start + 8);
-        [queries, keys, values]
-    };
+    let chunk = |start| tokens.slice(start..start + 8).inputs();
     // A second layer shares the cache.
     let mut step = CapturedStep::new(&mut kv, 600, &chunk(0), |kv, [q, k, v]| {
         let first = kv.forward(q.clone(), k.clone(), v.clone())?;

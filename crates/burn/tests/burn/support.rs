@@ -66,6 +66,10 @@ impl Tokens {
         self.map(|tensor| tensor.narrow(2, range.start, range.len()))
     }
 
+    pub fn inputs(self) -> [Tensor<4>; 3] {
+        [self.queries, self.keys, self.values]
+    }
+
     pub fn forward(self, kv: &mut QuantizedKv) -> Tensor<4> {
         kv.forward(self.queries, self.keys, self.values).unwrap()
     }

@@ -50,10 +50,7 @@ fn a_captured_step_goes_round_a_windows_pages(device: &Device) -> Outcome {
     let (tokens, config) = (Tokens::new(600, device), config().with_sliding_window(17));
     let (mut kv, mut whole) = (config.init(device)?, config.init(device)?);
     let _ = tokens.slice(0..40).forward(&mut kv);
-    let chunk = |start| {
-        let Tokens { queries, keys, values } = tokens.slice(start..start + 8);
-        [queries, keys, values]
-    };
+    let chunk = |start| tokens.slice(start..start + 8).inputs();
     let mut step =
         CapturedStep::new(&mut kv, 1 << 24, &chunk(0), |kv, [q, k, v]| kv.forward(q, k, v))?;
     let outputs =
