@@ -7,7 +7,6 @@
 mod blueprint;
 mod destination;
 mod exact;
-mod latent;
 pub(crate) mod launch;
 mod merge;
 mod mma;

@@ -13,8 +13,9 @@ pub(crate) const BINDINGS: usize = 9;
 /// Those of every kernel where the device has fewer: WebGPU's eight, less the one of the scalars.
 pub(crate) const LEAST_BINDINGS: usize = 7;
 
-/// Assumed of a GPU whose runtime does not count its compute units.
-const UNKNOWN_COMPUTE_UNITS: usize = 64;
+/// Assumed of a GPU whose runtime does not count its compute units. Too many cost a small card a few more splits, and too few
+/// leave part of a large one idle.
+const UNKNOWN_COMPUTE_UNITS: usize = 128;
 
 /// The limits and features of a device that matter to the kernels.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -21,6 +21,7 @@ fn bits(name: &str, line: &mut Line) -> Option<Effect> {
         }
         "not_b32" => each(line, |[a]| !a),
         "bfrev_b32" => each(line, |[a]| a.reverse_bits()),
+        "bcnt_u32_b32" => each(line, |[a, b]| b.wrapping_add(a.count_ones())),
         "and_b32" => each(line, |[a, b]| a & b),
         "or_b32" => each(line, |[a, b]| a | b),
         "xor_b32" => each(line, |[a, b]| a ^ b),

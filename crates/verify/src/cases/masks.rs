@@ -81,6 +81,7 @@ pub(super) fn latents() -> Vec<Case> {
     vec![
         Case { precision: Precision::Bf16, ..latent("512_and_64_in_bf16", 512, 64) },
         latent("256_and_32", 256, 32),
+        Case { format: format("k16v2.5+page=64"), ..latent("exact_rope_in_small_pages", 256, 64) },
         Case {
             group: 40,
             splits: Some(3),

@@ -1,9 +1,10 @@
 //! Asking for memory early, into the second-level cache. AMD's cards have no such hint.
 
 use super::nvidia;
+use super::walk::PageWalk;
 use crate::Geometry;
 use crate::attention::blueprint::Blueprint;
-use crate::attention::work::{Call, Work};
+use crate::attention::work::{Call, Span, Work};
 use crate::common::tokens::{block_start, coded_end};
 use cubecl::prelude::*;
 
@@ -30,5 +31,70 @@ pub(super) fn open_block(pool: &[u32], call: &Call, work: &Work, #[comptime] blu
             min((32 * pass + UNIT_POS_X as usize) * stride, comptime!(layout.block_words() - 1));
         let at = block_start(page, work.stream, layout) + word;
         nvidia::prefetch::<u32>(&pool[at..at + 1]);
+    }
+}
+
+/// A cube's way through its span, some tiles ahead of its loads.
+#[derive(CubeType)]
+pub(super) struct Lookahead {
+    walk: PageWalk,
+    next: u32,
+    stop: u32,
+    #[cube(comptime)]
+    blueprint: Blueprint,
+}
+
+#[cube]
+impl Lookahead {
+    pub fn new(
+        call: &Call,
+        work: &Work,
+        span: &Span,
+        #[comptime] blueprint: Blueprint,
+    ) -> Lookahead {
+        let walk = PageWalk::new(&call.descriptor, work.stream, span.start, blueprint);
+        Lookahead { walk, next: span.start, stop: span.stop, blueprint }
+    }
+
+    /// For the next tile's codes, and all that follows the codes in its block.
+    pub fn ask(&mut self, pool: &[u32], call: &Call) {
+        let own = comptime!(self.blueprint);
+        let (spec, tile_tokens, geometry, units) =
+            comptime!((own.spec, own.tile_tokens, own.geometry, own.units));
+        let page_tokens = comptime!(spec.layout.page_tokens() as u32);
+        if comptime!(geometry == Geometry::Mma) {
+            if self.next < self.stop {
+                #[unroll]
+                for side in 0..2usize {
+                    let part = comptime!([spec.keys, spec.values][side].part);
+                    let row = (self.next % page_tokens) as usize * comptime!(part.row_words());
+                    let first = self.walk.block + comptime!(part.codes_start) + row;
+                    stretch(pool, first, comptime!(tile_tokens * part.row_words()), units);
+                }
+                let first = comptime!(spec.layout.scales_start());
+                stretch(
+                    pool,
+                    self.walk.block + first,
+                    comptime!(spec.layout.block_words() - first),
+                    units,
+                );
+                self.next += comptime!(tile_tokens as u32);
+                if self.next % page_tokens == 0 {
+                    self.walk.advance(&call.descriptor, self.next);
+                }
+            }
+        }
+    }
+}
+
+/// So many `words` from `first`, which a cube's `units` share out.
+#[cube]
+fn stretch(pool: &[u32], first: usize, #[comptime] words: usize, #[comptime] units: usize) {
+    #[unroll]
+    for pass in 0..comptime!(words.div_ceil(units * HINT_BYTES / 4)) {
+        let word = (comptime!(pass * units) + UNIT_POS as usize) * comptime!(HINT_BYTES / 4);
+        if word < words {
+            nvidia::prefetch::<u32>(&pool[first + word..first + word + 1]);
+        }
     }
 }

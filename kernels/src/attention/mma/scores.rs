@@ -32,22 +32,10 @@ impl QueryOperands {
         let mut sizes = Array::<f32>::new(comptime!(own_rows(blueprint)));
         #[unroll]
         for block in 0..comptime!(if geometry == Geometry::Fma { 0 } else { blocks }) {
-            let first_quad =
-                (4 * operand_row(block, blueprint) + fragment_column(geometry)) * quads;
-            let mut largest = Quad::new(1.0e-30f32);
-            #[unroll]
-            for quad in 0..quads {
-                largest = max(largest, rotated[first_quad + quad].abs());
-            }
-            let size = columns_max(largest_of(largest), geometry);
-            let gain = Quad::new(1.0f32 / size);
+            let (run, size) = run_in_range(rotated, block, blueprint);
             #[unroll]
             for pair in 0..comptime!(2 * quads) {
-                let quad = rotated[first_quad + pair / 2] * gain;
-                registers[2 * block * quads + pair] = u32::reinterpret(operand::<f16>(
-                    quad.extract(comptime!(pair % 2 * 2)),
-                    quad.extract(comptime!(pair % 2 * 2 + 1)),
-                ));
+                registers[2 * block * quads + pair] = run[pair];
             }
             #[unroll]
             for row in comptime!(2 * block)..comptime!(own_rows(blueprint).min(2 * block + 2)) {
@@ -61,16 +49,34 @@ impl QueryOperands {
         }
         QueryOperands { registers, sizes }
     }
+}
 
-    /// Of queries that are in range as they are.
-    pub fn of_registers(registers: Array<u32>, #[comptime] blueprint: Blueprint) -> QueryOperands {
-        let mut sizes = Array::<f32>::new(comptime!(own_rows(blueprint)));
-        #[unroll]
-        for row in 0..sizes.len() {
-            sizes[row] = 1.0f32;
-        }
-        QueryOperands { registers, sizes }
+/// This lane's run of a block's query in f16, and what that query was divided by.
+#[cube]
+pub(super) fn run_in_range(
+    rotated: &Shared<[Quad]>,
+    #[comptime] block: usize,
+    #[comptime] blueprint: Blueprint,
+) -> (Array<u32>, f32) {
+    let (geometry, quads) = comptime!((blueprint.geometry, key_run(blueprint).pairs / 2));
+    let first_quad = (4 * operand_row(block, blueprint) + fragment_column(geometry)) * quads;
+    let mut largest = Quad::new(1.0e-30f32);
+    #[unroll]
+    for quad in 0..quads {
+        largest = max(largest, rotated[first_quad + quad].abs());
     }
+    let size = columns_max(largest_of(largest), geometry);
+    let gain = Quad::new(1.0f32 / size);
+    let mut run = Array::<u32>::new(comptime!(2 * quads));
+    #[unroll]
+    for pair in 0..comptime!(2 * quads) {
+        let quad = rotated[first_quad + pair / 2] * gain;
+        run[pair] = u32::reinterpret(operand::<f16>(
+            quad.extract(comptime!(pair % 2 * 2)),
+            quad.extract(comptime!(pair % 2 * 2 + 1)),
+        ));
+    }
+    (run, size)
 }
 
 /// This lane's scores for a tile, `[own_rows, scores_per_row]`, without the keys' scales.

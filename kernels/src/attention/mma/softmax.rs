@@ -237,7 +237,7 @@ impl Softmax {
     }
 
     /// Of this lane's logits of a row.
-    pub fn largest(&self, logits: &Array<f32>, #[comptime] row: usize) -> f32 {
+    fn largest(&self, logits: &Array<f32>, #[comptime] row: usize) -> f32 {
         let count = comptime!(scores_per_row(self.blueprint));
         let mut largest = logits[row * count];
         #[unroll]

@@ -115,13 +115,15 @@ impl Tile {
         }
     }
 
-    /// Starts loading the keys of the tile at `first_row` of a block.
-    pub fn load_key_codes<K: Size>(
+    /// Starts loading the keys and scales of the tile at `first_row` of a block.
+    pub fn load_keys<K: Size>(
         &mut self,
         key_codes: &[Vector<u32, K>],
+        pool: &[u32],
         block: usize,
         first_row: u32,
     ) {
+        let spec = comptime!(self.blueprint.spec);
         let tokens = comptime!(self.blueprint.tile_tokens);
         let geometry = comptime!(self.blueprint.geometry);
         let first_row = first_row as usize;
@@ -139,20 +141,6 @@ impl Tile {
                 run,
             );
         }
-    }
-
-    /// The same with its scales.
-    pub fn load_keys<K: Size>(
-        &mut self,
-        key_codes: &[Vector<u32, K>],
-        pool: &[u32],
-        block: usize,
-        first_row: u32,
-    ) {
-        let spec = comptime!(self.blueprint.spec);
-        let tokens = comptime!(self.blueprint.tile_tokens);
-        self.load_key_codes(key_codes, block, first_row);
-        let first_row = first_row as usize;
         let first_scale =
             block + comptime!(spec.layout.scales_start()) + first_row / SCALE_LANES * SCALE_LANES;
         #[unroll]
@@ -182,45 +170,10 @@ impl Tile {
         let token = (first_row + fragment_column(geometry) as u32) as usize;
         let first =
             bounded(run_start(block, token, fragment_row(geometry), run), run, self.blueprint);
-        self.load_value_runs(value_codes, first, comptime!(4 * run.row_vectors()));
-    }
-
-    /// The same where the lane's runs start at vector `first`, and are `stride` apart.
-    pub fn load_value_runs<V: Size>(
-        &mut self,
-        value_codes: &[Vector<u32, V>],
-        first: usize,
-        #[comptime] stride: usize,
-    ) {
         #[unroll]
         for index in 0..comptime!(self.blueprint.tile_tokens / 4) {
-            let (start, run) =
-                (first + comptime!(index * stride), comptime!(value_run(self.blueprint)));
+            let start = first + comptime!(4 * index * run.row_vectors());
             load_run(value_codes, start, &mut self.values, index, run);
-        }
-    }
-
-    /// Puts the words of the lane's runs of keys at such places.
-    pub fn write_key_runs<K: Size>(
-        &self,
-        codes: &mut [Vector<u32, K>],
-        first: usize,
-        #[comptime] stride: usize,
-    ) {
-        let (width, loads) = (
-            K::value(),
-            comptime!(key_run(self.blueprint).words() / key_run(self.blueprint).vector_words()),
-        );
-        #[unroll]
-        for index in
-            0..comptime!(self.blueprint.tile_tokens / self.blueprint.geometry.rows() * loads)
-        {
-            let mut vector = Vector::<u32, K>::empty();
-            #[unroll]
-            for word in 0..width {
-                vector.insert(word, self.keys[comptime!(index * width + word)]);
-            }
-            codes[first + comptime!(index / loads * stride + index % loads)] = vector;
         }
     }
 

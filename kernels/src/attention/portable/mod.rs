@@ -15,7 +15,6 @@ mod values;
 
 use super::MASKED;
 use super::blueprint::Blueprint;
-use super::latent::rotated_queries;
 use super::queries::{SharedQueries, load_balance};
 use super::sparse::SinkLogits;
 use super::work::{Call, Work, share};
@@ -30,6 +29,7 @@ use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 use epilogue::write_partials;
 use keys::{Keys, PageWords};
+use latent::rotated_queries;
 use sketch::Sketch;
 use softmax::Softmax;
 use turboquant_core::{Field, SEGMENT};
@@ -68,7 +68,7 @@ fn shared_bytes(blueprint: Blueprint) -> usize {
     let Blueprint { spec, rows, tile_tokens, table_copies, .. } = blueprint;
     super::queries::shared_bytes(blueprint)
         + super::sparse::shared_bytes(blueprint)
-        + 16 * (sketch::shared_quads(blueprint) + super::latent::quads(blueprint))
+        + 16 * (sketch::shared_quads(blueprint) + latent::quads(blueprint))
         + 4 * Decoder::shared_words(spec, table_copies)
         + 16 * (scratch_quads(blueprint) + rows / 4 * tile_tokens)
         + 4 * softmax::shared_words(blueprint)

@@ -1,8 +1,9 @@
 //! The portable routine, as the host sees it.
 
-use super::{decode_by_words, decode_portable, key_run, shared_bytes, value_run, value_units};
+use super::{
+    decode_by_words, decode_portable, key_run, latent, shared_bytes, value_run, value_units,
+};
 use crate::attention::blueprint::Blueprint;
-use crate::attention::latent;
 use crate::attention::routine::{
     Check, Implementation, Launch, by_rows_and_tiles, launch_routine, require,
 };

@@ -1,75 +1,64 @@
-//! The decode routine for a latent, on the register routine's fragments.
+//! The decode routine for a latent.
 //!
-//! The sums of 16 queries over 512 channels are too many for one plane. So a cube takes a *round* of tokens, a tile for each
-//! plane, and divides it twice:
+//! The sums of 16 queries over 512 channels are too many for one plane. So each of a cube's four planes takes a quarter of the
+//! channels, looks its codes up once, and uses them in both products. A *round* has as many tokens as a plane has lanes:
 //!
 //! ```text
-//! scores: its own tile, over all channels | barrier | weights | barrier | output: every tile, over its own channels
+//! every query's scores, over its own channels | barrier | the softmax of its own queries | barrier | its channels' sums
 //! ```
 //!
-//! The planes share one reference for each row, and hand one another their codes, and their weights as operands.
+//! The queries are the rows of both products. A lane has the same rows in each, and a run of channels from the same column.
 
-mod keys;
-mod page;
+mod codes;
+mod exchange;
 mod queries;
-mod round;
 pub(in crate::attention) mod routine;
+mod softmax;
+mod sums;
 
-use super::lanes::own_plane;
-use super::scores::QueryOperands;
-use super::softmax::Softmax;
+use super::prefetch::Lookahead;
+use super::products::{accumulate, operands_of, zeros};
 use super::tables::{self, Tables};
-use super::values::add_values;
 use super::walk::PageWalk;
-use super::{key_run, planes, rotation, spans, sums, value_run};
+use super::{Results, blocks, key_run, rotation, spans};
 use crate::attention::blueprint::Blueprint;
 use crate::attention::queries::{SharedQueries, load_balance};
 use crate::attention::work::{Call, Work, share};
+use crate::common::codes::Run;
 use crate::common::spec::Coding;
 use crate::common::tokens::Strided;
+use codes::Codes;
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
-use keys::Keys;
-use page::PageLogits;
-use queries::Queries;
-use round::Exchange;
+use exchange::Exchange;
+use half::f16;
+use softmax::Softmax;
+use sums::Sums;
 
 const ROWS: usize = 16;
-/// Channels of the latent that the scores take at a time: four lanes then read one stretch of a row.
-const SLICE: usize = 128;
+const PLANES: usize = 4;
+/// Of a round. Each has a token for every fragment row.
+const GROUPS: usize = 4;
+/// Rounds that are on their way into the second-level cache.
+const ROUNDS_AHEAD: usize = 4;
 
-/// The register routine's parts see the RoPE part as their keys, and a plane's channels of the latent as their values.
-fn of_rope(mut blueprint: Blueprint) -> Blueprint {
-    blueprint.spec.values.part.padded_dim /= planes(blueprint);
+/// A lane's share of a token's latent.
+fn latent_run(blueprint: Blueprint) -> Run {
+    let part = blueprint.spec.values.part;
+    Run::new(part, part.padded_dim / 2 / (4 * PLANES), blueprint.vector_words)
+}
+
+/// For the latent's table alone, which is then that of the keys.
+fn of_latent_table(mut blueprint: Blueprint) -> Blueprint {
+    blueprint.spec.keys = blueprint.spec.values;
+    blueprint.spec.values.coding = Coding::Int8;
     blueprint
 }
 
-/// The same, with a slice of the latent as their keys.
-fn of_latent(blueprint: Blueprint) -> Blueprint {
-    let mut own = of_rope(blueprint);
-    own.spec.keys = blueprint.spec.values;
-    own.spec.keys.part.padded_dim = SLICE;
-    own
-}
-
-/// For the RoPE part's table alone. It has few of the look-ups, so a few copies do.
-fn of_rope_table(blueprint: Blueprint) -> Blueprint {
-    let mut own = Blueprint { table_copies: blueprint.table_copies.min(4), ..of_rope(blueprint) };
-    own.spec.values.coding = Coding::Int8;
-    own
-}
-
-fn slices(blueprint: Blueprint) -> usize {
-    blueprint.spec.layout.latent_dim() / SLICE
-}
-
-fn round_tokens(blueprint: Blueprint) -> usize {
-    planes(blueprint) * blueprint.tile_tokens
-}
-
-/// Those of so many channels of a latent's row.
-fn words_of(channels: usize, blueprint: Blueprint) -> usize {
-    channels / 2 * blueprint.spec.values.part.codec.code_bits() / 32
+/// For the RoPE part's. It has few of the look-ups, so a few copies do.
+fn of_rope_table(mut blueprint: Blueprint) -> Blueprint {
+    blueprint.spec.values.coding = Coding::Int8;
+    Blueprint { table_copies: blueprint.table_copies.min(4), ..blueprint }
 }
 
 fn table_words(blueprint: Blueprint) -> usize {
@@ -77,109 +66,99 @@ fn table_words(blueprint: Blueprint) -> usize {
 }
 
 fn scratch_words(blueprint: Blueprint) -> usize {
-    queries::mixed_words(blueprint).max(round::words(blueprint))
+    queries::mixed_words(blueprint).max(exchange::words(blueprint))
 }
 
 fn shared_bytes(blueprint: Blueprint) -> usize {
-    let tables = table_words(of_latent(blueprint)) + table_words(of_rope_table(blueprint));
-    crate::attention::queries::shared_bytes(blueprint)
-        + 4 * (scratch_words(blueprint) + tables + page::LOGITS + round::stats(blueprint))
+    let tables = table_words(of_latent_table(blueprint)) + table_words(of_rope_table(blueprint));
+    crate::attention::queries::shared_bytes(blueprint) + 4 * (scratch_words(blueprint) + tables)
 }
 
-/// An estimate: a tile's codes both ways, the sums, the queries, and what addresses and the softmax take.
+/// An estimate: a round's points, the sums, the queries, and what codes, addresses and the softmax take.
 fn registers(blueprint: Blueprint) -> usize {
-    let (own, tile) = (of_latent(blueprint), blueprint.tile_tokens);
-    let key_words = slices(blueprint) * key_run(own).words() + key_run(blueprint).words();
-    tile / blueprint.geometry.rows() * key_words
-        + tile / 4 * value_run(own).words()
-        + 2 * sums(own)
-        + 96
+    let (latent, rope) = (latent_run(blueprint).pairs, key_run(blueprint).pairs);
+    GROUPS * latent + blocks(blueprint) * (3 * latent + rope) + 64
 }
 
 #[cube(launch_unchecked, fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
-fn decode_latent<E: Float, R: Size, K: Size, V: Size>(
+fn decode_latent<E: Float, R: Size, L: Size>(
     queries: &Strided<E, Const<1>>,
     rope_codes: &[Vector<u32, R>],
-    key_codes: &[Vector<u32, K>],
+    latent_codes: &[Vector<u32, L>],
     pool: &[u32],
     constants: &[u32],
     exact: &[E],
     partials: &mut [f32],
     call: &Call,
     #[comptime] blueprint: Blueprint,
-    #[define(V)] _value_words: usize,
     #[define(E)] _element: ElemType,
 ) {
-    let (layout, rope, sliced) =
-        comptime!((blueprint.spec.layout, of_rope(blueprint), of_latent(blueprint)));
-    let (page_tokens, tile, round) = comptime!((
-        layout.page_tokens() as u32,
-        blueprint.tile_tokens as u32,
-        round_tokens(blueprint) as u32
-    ));
+    let layout = comptime!(blueprint.spec.layout);
+    let (page_tokens, round) =
+        comptime!((layout.page_tokens() as u32, blueprint.tile_tokens as u32));
     let work = Work::of_cube(call, ROWS, layout);
-    let plane = own_plane(comptime!(blueprint.geometry));
 
-    let mut tables = tables_of(constants, sliced);
+    let mut tables = tables_of(constants, comptime!(of_latent_table(blueprint)));
     let mut rope_tables = tables_of(constants, comptime!(of_rope_table(blueprint)));
-    let mut rope_queries = SharedQueries::load(queries, constants, call, &work, rope);
-    let balance = load_balance::<E>(exact, &work, rope);
+    let mut rope_queries = SharedQueries::load(queries, constants, call, &work, blueprint);
+    let channels = queries::load::<E>(queries, call, &work, blueprint);
+    let balance = load_balance::<E>(exact, &work, blueprint);
     let coded = spans::coded(call, &work, blueprint);
     let span = share(coded.start, coded.stop, work.split, work.splits, round);
-    let last = max(span.stop, span.start + round) - round;
-
-    // An empty span loads a round that it never uses.
-    let channels = queries::load::<E>(queries, call, &work, blueprint);
     let mut walk = PageWalk::new(&call.descriptor, work.stream, span.start, blueprint);
-    let mut keys = Keys::new(blueprint);
-    let mut page = PageLogits::new(blueprint);
-    keys.load(rope_codes, key_codes, pool, walk.block, span.start % page_tokens + plane * tile);
-    page.load(pool, walk.block);
+    let mut lookahead = Lookahead::new(call, &work, &span, blueprint);
+    for _ in 0..ROUNDS_AHEAD {
+        lookahead.ask(pool, call);
+    }
 
     let mut scratch =
         Shared::<[u32]>::new_aligned_slice(comptime!(scratch_words(blueprint)), 16usize);
     tables.fill(constants);
     rope_tables.fill(constants);
     queries::mix::<E>(&channels, &mut scratch, blueprint);
-    rotation::rotate_queries::<E>(&mut rope_queries, &balance, rope);
-    let rope_operands = QueryOperands::new(&rope_queries.rotated, rope);
-    page.write(&rope_queries.plain);
-    look_ahead(&mut walk, &mut page, pool, call, span.start + round, last, page_tokens);
-    let latent_queries = Queries::new(scratch.clone(), call.scale, blueprint);
+    rotation::rotate_queries::<E>(&mut rope_queries, &balance, blueprint);
+
+    // An empty span loads a round that it never uses.
+    let mut codes = Codes::new(blueprint);
+    let mut softmax = Softmax::new(call, &work, &scratch, blueprint);
+    codes.load(rope_codes, latent_codes, walk.block, span.start % page_tokens);
+    softmax.load_fields(pool, walk.block, span.start % page_tokens);
+    let (rope_operands, rope_sizes) = queries::of_rope(&rope_queries.rotated, blueprint);
+    let latent_operands = queries::of_latent(&scratch, blueprint);
+    sync_cube();
     let mut exchange = Exchange::new(scratch, blueprint);
-    let mut softmax = Softmax::new(call, &work, rope);
+    let mut sums = Sums::new(blueprint);
 
     for start in range_stepped(span.start, span.stop, round) {
-        let first = start + plane * tile;
-        let scales = keys.rope.scales_by_score(first, coded.start, coded.stop);
-        let mut logits = keys.rope_scores(&rope_operands, &rope_tables);
-        softmax.add_page_terms(&mut logits, &scales, &page.read());
-        keys.add_latent_scores(&latent_queries, &tables, &scales, &mut logits);
-        softmax.cap_and_mask(call, &mut logits, first);
-        exchange.announce(&softmax, &logits);
+        let points = codes.latent_points(&tables);
+        exchange.write_latent_scores(&scores(&latent_operands, &points, GROUPS, blueprint));
+        let rope = scores(&rope_operands, &codes.rope_points(&rope_tables), 1usize, blueprint);
+        exchange.write_rope_scores(&rope, &rope_sizes);
+        if start == span.start || start % page_tokens == 0 {
+            softmax.open_page(pool, walk.block, &rope_queries.plain);
+        }
+        lookahead.ask(pool, call);
         sync_cube();
 
+        let logits =
+            softmax.logits(call, &work, exchange.latent_scores(), exchange.rope_scores(), start);
+        let factors = softmax.admit(logits);
+        exchange.write_weights(softmax.weigh(logits), &factors);
         // An NVIDIA plane cannot wait for one load without waiting for all, so all start here, after the last are used.
-        exchange.write_codes::<K>(&keys.slices);
-        let ahead = min(start + round, last);
-        if ahead % page_tokens == 0 {
-            page.write(&rope_queries.plain);
+        let ahead = min(start + round, span.stop - round);
+        if ahead != start && ahead % page_tokens == 0 {
+            walk.advance(&call.descriptor, ahead);
         }
-        keys.load(rope_codes, key_codes, pool, walk.block, ahead % page_tokens + plane * tile);
-        look_ahead(&mut walk, &mut page, pool, call, ahead + round, last, page_tokens);
-        softmax.admit(&exchange.largest());
-        let mut weights = softmax.no_weights();
-        softmax.weigh(&logits, &scales, &mut weights);
-        exchange.write_weights(&weights);
+        codes.load(rope_codes, latent_codes, walk.block, ahead % page_tokens);
+        softmax.load_fields(pool, walk.block, ahead % page_tokens);
         sync_cube();
 
-        #[unroll]
-        for other in 0..comptime!(planes(blueprint)) {
-            let (values, weights) = (exchange.values::<V>(other), exchange.weights(other));
-            add_values(&values, &weights, &tables, &mut softmax.sums, sliced);
-        }
+        sums.rescale(&exchange.factors());
+        sums.add(&exchange.weights(), &points);
     }
-    exchange.write_partials(partials, call, &work, &softmax);
+    let partials = partials.as_vectorized_mut().with_vector_size_mut::<Const<4>>();
+    sums.write(partials, call, &work);
+    softmax.write(partials, call, &work);
 }
 
 #[cube]
@@ -188,19 +167,43 @@ fn tables_of(constants: &[u32], #[comptime] blueprint: Blueprint) -> Tables {
     Tables::load(constants, words, blueprint)
 }
 
-/// Moves on to any page that the round at `start` opens.
+/// The products of `queries`, `[pairs, blocks]`, with some groups' `points`, `[groups, pairs]`. Each group gives a lane four:
+/// those of its rows with `4 / blocks` neighbouring tokens.
 #[cube]
-fn look_ahead(
-    walk: &mut PageWalk,
-    page: &mut PageLogits,
-    pool: &[u32],
-    call: &Call,
-    start: u32,
-    last: u32,
-    #[comptime] page_tokens: u32,
+fn scores(
+    queries: &Array<u32>,
+    points: &Array<u32>,
+    #[comptime] groups: usize,
+    #[comptime] blueprint: Blueprint,
+) -> Array<Results> {
+    let (words, depth) = (points.len(), comptime!(blueprint.geometry.depth() / 8));
+    let mut results = zeros(comptime!(2 * groups));
+    #[unroll]
+    for index in 0..comptime!(words / depth) {
+        let (step, group) = comptime!((index / groups, index % groups));
+        let keys =
+            operands_of::<f16>(points, comptime!(group * words / groups + step * depth), depth);
+        add_rows_times::<f16>(queries, step, &keys, &mut results, comptime!(2 * group), blueprint);
+    }
+    results
+}
+
+/// Adds the `step`th product of some operands of the `rows` with `other`, to the two results from `first`.
+#[cube]
+fn add_rows_times<F: Float>(
+    rows: &Array<u32>,
+    #[comptime] step: usize,
+    other: &Array<tables::Operand<F>>,
+    results: &mut Array<Results>,
+    #[comptime] first: usize,
+    #[comptime] blueprint: Blueprint,
 ) {
-    if start <= last && start % page_tokens == 0 {
-        walk.advance(&call.descriptor, start);
-        page.load(pool, walk.block);
+    let geometry = comptime!(blueprint.geometry);
+    let words = comptime!(blocks(blueprint) * geometry.depth() / 8);
+    let own = operands_of::<F>(rows, comptime!(step * words), words);
+    if comptime!(geometry.is_mfma()) {
+        accumulate::<F>(other, &own, results, first, geometry);
+    } else {
+        accumulate::<F>(&own, other, results, first, geometry);
     }
 }

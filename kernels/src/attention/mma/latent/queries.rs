@@ -1,16 +1,17 @@
-//! The channels of the queries that meet the latent, as operands.
+//! The queries as operands, `[pairs of the lane's run, blocks]`.
 //!
 //! A latent's width is a power of two, so its rotation is butterflies in any order. A unit first mixes one channel of every
-//! segment, and the lane whose run is a segment then does the rest. The queries pass through shared memory only once.
+//! segment, and the lanes whose runs are in a segment then do the rest. The queries pass through shared memory only once.
 
-use super::{ROWS, SLICE, slices};
-use crate::async_copy::Words;
+use super::codes::own_run;
+use super::{ROWS, latent_run};
 use crate::attention::blueprint::Blueprint;
-use crate::attention::mma::lanes::{fragment_column, operand_row, own_row};
-use crate::attention::mma::scores::QueryOperands;
+use crate::attention::mma::lanes::operand_row;
+use crate::attention::mma::scores::run_in_range;
 use crate::attention::mma::tables::operand;
-use crate::attention::mma::{blocks, own_rows};
+use crate::attention::mma::{blocks, key_run};
 use crate::attention::work::{Call, Work};
+use crate::common::Quad;
 use crate::common::rotation::{SEGMENT_QUADS, butterflies};
 use crate::common::tokens::Strided;
 use cubecl::prelude::*;
@@ -32,16 +33,6 @@ fn row_stride(blueprint: Blueprint) -> usize {
 /// The shared memory that the mixed queries take for a moment.
 pub(super) fn mixed_words(blueprint: Blueprint) -> usize {
     ROWS * row_stride(blueprint)
-}
-
-/// A lane's, for one slice.
-fn quads(blueprint: Blueprint) -> usize {
-    blocks(blueprint) * SEGMENT / 8
-}
-
-/// What their operands take after that, from the start: `[slices, quads, lanes]`.
-pub(super) fn operand_words(blueprint: Blueprint) -> usize {
-    4 * slices(blueprint) * quads(blueprint) * blueprint.geometry.lanes()
 }
 
 /// Starts loading this unit's channels, `[passes, segments]`.
@@ -89,7 +80,7 @@ pub(super) fn mix<E: Float>(
         let mut size = f32::new(1.0e-30f32);
         #[unroll]
         for segment in 0..segments {
-            let signs = comptime!(if side.part.codec.is_rotated() { rotation[segment] } else { 0 });
+            let signs = comptime!(rotation[segment]);
             let bits = u32::reinterpret(f32::cast_from(channels[pass * segments + segment]));
             own[segment] = f32::reinterpret(bits ^ ((signs.runtime() >> channel) << 31));
             size = max(size, own[segment].abs());
@@ -98,11 +89,8 @@ pub(super) fn mix<E: Float>(
         for bit in 0..comptime!(SEGMENT.ilog2()) {
             size = max(size, plane_shuffle_xor(size, comptime!(1u32 << bit)));
         }
-        let mut gain = 1.0f32 / size;
-        if comptime!(side.part.codec.is_rotated()) {
-            butterflies(&mut own);
-            gain *= comptime!(1.0 / (side.part.padded_dim as f32).sqrt());
-        }
+        butterflies(&mut own);
+        let gain = comptime!(1.0 / (side.part.padded_dim as f32).sqrt()) / size;
         let first = row_of(pass, blueprint) * comptime!(row_stride(blueprint));
         #[unroll]
         for segment in 0..segments {
@@ -115,100 +103,67 @@ pub(super) fn mix<E: Float>(
     }
 }
 
-#[derive(CubeType)]
-pub(super) struct Queries {
-    words: Shared<[u32]>,
-    /// The factor on the scores of each of the lane's rows.
-    pub factors: Array<f32>,
-    #[cube(comptime)]
-    blueprint: Blueprint,
+/// What [`mix`] has divided a row by.
+#[cube]
+pub(super) fn size(mixed: &Shared<[u32]>, row: usize, #[comptime] blueprint: Blueprint) -> f32 {
+    let own = comptime!(segments(blueprint) * SEGMENT_STRIDE);
+    f32::reinterpret(mixed[row * comptime!(row_stride(blueprint)) + own])
 }
 
+/// From what [`mix`] has left.
 #[cube]
-impl Queries {
-    /// From what [`mix`] has left in `words`. It ends with a barrier.
-    pub fn new(words: Shared<[u32]>, scale: f32, #[comptime] blueprint: Blueprint) -> Queries {
-        let (plane, slices) = (UNIT_POS_Y as usize, comptime!(slices(blueprint)));
-        let mut factors = Array::<f32>::new(comptime!(own_rows(blueprint)));
-        #[unroll]
-        for row in 0..comptime!(own_rows(blueprint)) {
-            let end = (own_row(row, blueprint) + 1) * comptime!(row_stride(blueprint));
-            factors[row] = scale * f32::reinterpret(words[end - 16]);
-        }
-        let own = operands_of_slice(&words, plane % slices, blueprint);
-        sync_cube();
-
-        let mut target = words.clone();
-        if plane < slices {
-            let vectors = target.as_vectorized_mut().with_vector_size_mut::<Const<4>>();
-            #[unroll]
-            for quad in 0..comptime!(quads(blueprint)) {
-                let mut vector = Words::empty();
-                #[unroll]
-                for within in 0..4usize {
-                    vector.insert(within, own[4 * quad + within]);
-                }
-                vectors[place_of(plane, quad, blueprint)] = vector;
-            }
-        }
-        sync_cube();
-        Queries { words, factors, blueprint }
-    }
-
-    /// They are read again for each tile, since holding even one slice spills.
-    pub fn of_slice(&self, #[comptime] slice: usize) -> QueryOperands {
-        let blueprint = comptime!(self.blueprint);
-        let vectors = self.words.as_vectorized().with_vector_size::<Const<4>>();
-        let mut registers = Array::<u32>::new(comptime!(4 * quads(blueprint)));
-        #[unroll]
-        for quad in 0..comptime!(quads(blueprint)) {
-            let vector = vectors[place_of(slice.runtime(), quad, blueprint)];
-            #[unroll]
-            for within in 0..4usize {
-                registers[4 * quad + within] = vector.extract(within);
-            }
-        }
-        QueryOperands::of_registers(registers, blueprint)
-    }
-}
-
-#[cube]
-fn operands_of_slice(
-    words: &Shared<[u32]>,
-    slice: usize,
-    #[comptime] blueprint: Blueprint,
-) -> Array<u32> {
-    let vectors = words.as_vectorized().with_vector_size::<Const<4>>();
-    let segment =
-        slice * comptime!(SLICE / SEGMENT) + fragment_column(comptime!(blueprint.geometry));
-    let mut registers = Array::<u32>::new(comptime!(4 * quads(blueprint)));
+pub(super) fn of_latent(mixed: &Shared<[u32]>, #[comptime] blueprint: Blueprint) -> Array<u32> {
+    let (blocks, pairs) = comptime!((blocks(blueprint), latent_run(blueprint).pairs));
+    let (quads, runs) = comptime!((pairs / 2, SEGMENT_QUADS / (pairs / 2)));
+    let vectors = mixed.as_vectorized().with_vector_size::<Const<4>>();
+    let (segment, own) = (own_run(blueprint) / runs, own_run(blueprint) % runs);
+    let mut registers = Array::<u32>::new(comptime!(blocks * pairs));
     #[unroll]
-    for block in 0..comptime!(blocks(blueprint)) {
+    for block in 0..blocks {
         let first = operand_row(block, blueprint) * comptime!(row_stride(blueprint) / 4)
             + segment * comptime!(SEGMENT_STRIDE / 4);
-        let mut channels = Array::<f32>::new(SEGMENT);
+        let mut channels = Array::<f32>::new(comptime!(2 * pairs));
         #[unroll]
-        for quad in 0..SEGMENT_QUADS {
-            let vector = vectors[first + quad];
+        for quad in 0..quads {
+            let mut sum = Quad::reinterpret(vectors[first + quad]);
+            #[unroll]
+            for run in 1..runs {
+                let is_negated = ((own & run) as u32).count_ones() % 2 == 1;
+                let other = Quad::reinterpret(vectors[first + comptime!(run * quads + quad)]);
+                sum += other * Quad::new(select(is_negated, -1.0f32, 1.0f32));
+            }
             #[unroll]
             for within in 0..4usize {
-                channels[4 * quad + within] = f32::reinterpret(vector.extract(within));
+                channels[4 * quad + within] = sum.extract(within);
             }
         }
-        if comptime!(blueprint.spec.values.part.codec.is_rotated()) {
-            butterflies(&mut channels);
-        }
+        butterflies(&mut channels);
         #[unroll]
-        for pair in 0..comptime!(SEGMENT / 2) {
-            registers[comptime!(block * SEGMENT / 2 + pair)] =
+        for pair in 0..pairs {
+            registers[comptime!(pair * blocks + block)] =
                 u32::reinterpret(operand::<f16>(channels[2 * pair], channels[2 * pair + 1]));
         }
     }
     registers
 }
 
+/// From the `rotated` channels that meet the RoPE part, with what each of the lane's rows was divided by.
 #[cube]
-fn place_of(slice: usize, #[comptime] quad: usize, #[comptime] blueprint: Blueprint) -> usize {
-    let lanes = comptime!(blueprint.geometry.lanes());
-    slice * comptime!(quads(blueprint) * lanes) + comptime!(quad * lanes) + UNIT_POS_X as usize
+pub(super) fn of_rope(
+    rotated: &Shared<[Quad]>,
+    #[comptime] blueprint: Blueprint,
+) -> (Array<u32>, Array<f32>) {
+    let (blocks, pairs) = comptime!((blocks(blueprint), key_run(blueprint).pairs));
+    let mut registers = Array::<u32>::new(comptime!(blocks * pairs));
+    let mut sizes = Array::<f32>::new(blocks);
+    #[unroll]
+    for block in 0..blocks {
+        let (run, size) = run_in_range(rotated, block, blueprint);
+        #[unroll]
+        for pair in 0..pairs {
+            registers[comptime!(pair * blocks + block)] = run[pair];
+        }
+        sizes[block] = size;
+    }
+    (registers, sizes)
 }

@@ -1,0 +1,86 @@
+//! A plane's codes of a round: its channels of every token's latent, and the RoPE part of one group.
+
+use super::{GROUPS, latent_run};
+use crate::attention::blueprint::Blueprint;
+use crate::attention::mma::key_run;
+use crate::attention::mma::lanes::{fragment_column, fragment_row};
+use crate::attention::mma::tables::Tables;
+use crate::common::codes::{Run, load_run, run_start, take_run};
+use cubecl::prelude::*;
+use half::f16;
+use turboquant_core::Side;
+
+#[derive(CubeType)]
+pub(super) struct Codes {
+    latent: Array<u32>,
+    rope: Array<u32>,
+    #[cube(comptime)]
+    blueprint: Blueprint,
+}
+
+/// Which run of a latent this lane has.
+#[cube]
+pub(super) fn own_run(#[comptime] blueprint: Blueprint) -> usize {
+    4 * UNIT_POS_Y as usize + fragment_column(comptime!(blueprint.geometry))
+}
+
+#[cube]
+impl Codes {
+    pub fn new(#[comptime] blueprint: Blueprint) -> Codes {
+        Codes {
+            latent: Array::new(comptime!(GROUPS * latent_run(blueprint).words())),
+            rope: Array::new(comptime!(key_run(blueprint).words())),
+            blueprint,
+        }
+    }
+
+    /// Starts loading those of the round at `first_row` of a block.
+    pub fn load<R: Size, L: Size>(
+        &mut self,
+        rope_codes: &[Vector<u32, R>],
+        latent_codes: &[Vector<u32, L>],
+        block: usize,
+        first_row: u32,
+    ) {
+        let blueprint = comptime!(self.blueprint);
+        let (geometry, latent, rope) =
+            comptime!((blueprint.geometry, latent_run(blueprint), key_run(blueprint)));
+        let row = first_row as usize + fragment_row(geometry);
+        let first = run_start(block, row, own_run(blueprint), latent);
+        #[unroll]
+        for group in 0..GROUPS {
+            let apart = comptime!(group * geometry.rows() * latent.row_vectors());
+            load_run(latent_codes, first + apart, &mut self.latent, group, latent);
+        }
+        let row = row + UNIT_POS_Y as usize * comptime!(geometry.rows());
+        let first = run_start(block, row, fragment_column(geometry), rope);
+        load_run(rope_codes, first, &mut self.rope, 0usize, rope);
+    }
+
+    /// In f16, `[groups, pairs]`.
+    pub fn latent_points(&self, tables: &Tables) -> Array<u32> {
+        let blueprint = comptime!(self.blueprint);
+        points(&self.latent, own_run(blueprint), tables, comptime!(latent_run(blueprint)))
+    }
+
+    pub fn rope_points(&self, tables: &Tables) -> Array<u32> {
+        let column = fragment_column(comptime!(self.blueprint.geometry));
+        points(&self.rope, column, tables, comptime!(key_run(self.blueprint)))
+    }
+}
+
+#[cube]
+fn points(words: &Array<u32>, index: usize, tables: &Tables, #[comptime] run: Run) -> Array<u32> {
+    let count = words.len();
+    let groups = comptime!(count / run.words());
+    let mut points = Array::<u32>::new(comptime!(groups * run.pairs));
+    #[unroll]
+    for place in 0..comptime!(groups * run.pairs) {
+        // In the order that the products need them.
+        let (pair, group) = comptime!((place / groups, place % groups));
+        let taken = take_run(words, index, group, run);
+        points[comptime!(group * run.pairs + pair)] =
+            u32::reinterpret(tables.decode::<f16>(&taken, pair, comptime!(Side::Keys)));
+    }
+    points
+}

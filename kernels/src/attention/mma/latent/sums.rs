@@ -1,0 +1,147 @@
+//! A plane's channels of the output.
+//!
+//! A point has two channels of one token, but the two halves of an operand register are summed together. A product with the
+//! identity transposes them, exactly. That is work for the tensor cores, which have time, where a second look-up would be for
+//! shared memory, which has none.
+
+use super::codes::own_run;
+use super::{GROUPS, add_rows_times, latent_run};
+use crate::Geometry;
+use crate::attention::blueprint::Blueprint;
+use crate::attention::mma::lanes::{fragment_column, fragment_row, operand_row};
+use crate::attention::mma::products::{accumulate, operands_of, zeros};
+use crate::attention::mma::tables::{Operand, operand};
+use crate::attention::mma::{Results, amd, blocks};
+use crate::attention::work::{Call, Work};
+use crate::common::{Quad, opaque};
+use cubecl::prelude::*;
+use half::{bf16, f16};
+
+#[derive(CubeType)]
+pub(super) struct Sums {
+    /// `[pairs of the lane's run, blocks]`.
+    results: Array<Results>,
+    identity: Array<Operand<f16>>,
+    #[cube(comptime)]
+    blueprint: Blueprint,
+}
+
+#[cube]
+impl Sums {
+    pub fn new(#[comptime] blueprint: Blueprint) -> Sums {
+        let results = zeros(comptime!(latent_run(blueprint).pairs * blocks(blueprint)));
+        Sums { results, identity: identity(comptime!(blueprint.geometry)), blueprint }
+    }
+
+    /// By a factor for each of the lane's rows, which is nearly always 1.
+    pub fn rescale(&mut self, factors: &Array<f32>) {
+        let blocks = comptime!(blocks(self.blueprint));
+        if factors[0] != 1.0f32 || factors[comptime!(blocks - 1)] != 1.0f32 {
+            #[unroll]
+            for index in 0..self.results.len() {
+                self.results[index] *= Results::new(factors[comptime!(index % blocks)]);
+            }
+        }
+    }
+
+    /// Adds a round's `points` times their `weights`, `[groups, 2]`.
+    pub fn add(&mut self, weights: &Array<u32>, points: &Array<u32>) {
+        let blueprint = comptime!(self.blueprint);
+        let (blocks, depth) = comptime!((blocks(blueprint), blueprint.geometry.depth() / 8));
+        #[unroll]
+        for quad in 0..comptime!(latent_run(blueprint).pairs / 2) {
+            let values = self.transposed(points, quad);
+            #[unroll]
+            for product in 0..comptime!(2 * GROUPS / depth) {
+                let (step, part) = comptime!((product / blocks, product % blocks));
+                let mut own = Array::<Operand<bf16>>::new(depth);
+                #[unroll]
+                for register in 0..depth {
+                    own[register] = values[comptime!((step * depth + register) * blocks + part)];
+                }
+                let first = comptime!(2 * (quad * blocks + part));
+                add_rows_times::<bf16>(weights, step, &own, &mut self.results, first, blueprint);
+            }
+        }
+    }
+
+    pub fn write(&self, partials: &mut [Quad], call: &Call, work: &Work) {
+        let blueprint = comptime!(self.blueprint);
+        let (blocks, quads) = comptime!((blocks(blueprint), latent_run(blueprint).pairs / 2));
+        #[unroll]
+        for block in 0..blocks {
+            let row = operand_row(block, blueprint);
+            if work.has_row(call, row) {
+                let first = work.partial_start(call, row, comptime!(blueprint.spec)) / 4
+                    + own_run(blueprint) * quads;
+                #[unroll]
+                for quad in 0..quads {
+                    let mut sums = Quad::empty();
+                    #[unroll]
+                    for within in 0..4usize {
+                        let pair =
+                            self.results[comptime!((2 * quad + within / 2) * blocks + block)];
+                        sums.insert(within, pair.extract(comptime!(within % 2)));
+                    }
+                    partials[first + quad] = sums;
+                }
+            }
+        }
+    }
+
+    /// A `quad` of every column's run, `[groups, 2]`. Each register has two tokens of the channel of the lane's fragment row.
+    fn transposed(&self, points: &Array<u32>, #[comptime] quad: usize) -> Array<Operand<bf16>> {
+        let (geometry, pairs) =
+            comptime!((self.blueprint.geometry, latent_run(self.blueprint).pairs));
+        let mut values = Array::<Operand<bf16>>::new(2 * GROUPS);
+        #[unroll]
+        for group in 0..GROUPS {
+            let own = operands_of::<f16>(points, comptime!(group * pairs + 2 * quad), 2usize);
+            let mut turned = zeros(2usize);
+            if comptime!(geometry.is_mfma()) {
+                accumulate::<f16>(&own, &self.identity, &mut turned, 0usize, geometry);
+            } else {
+                accumulate::<f16>(&self.identity, &own, &mut turned, 0usize, geometry);
+            }
+            #[unroll]
+            for half in 0..2usize {
+                values[2 * group + half] = as_bf16(turned[half], geometry);
+            }
+        }
+        values
+    }
+}
+
+/// Of order 16.
+#[cube]
+fn identity(#[comptime] geometry: Geometry) -> Array<Operand<f16>> {
+    let registers = comptime!(if geometry.is_mfma() { 2usize } else { 4 });
+    let mut identity = Array::<Operand<f16>>::new(registers);
+    #[unroll]
+    for register in 0..registers {
+        // NVIDIA's assembler would make a register that it knows to be zero, or a copy, anew for each product.
+        let row = fragment_row(geometry);
+        let column = fragment_column(geometry) + opaque(0usize) * comptime!(register + 1);
+        let (own, first) = if comptime!(geometry.is_mfma()) {
+            (row, 4 * column + comptime!(2 * register))
+        } else {
+            (row + comptime!(register % 2 * 8), 2 * column + comptime!(register / 2 * 8))
+        };
+        let one = comptime!(u32::from(f16::ONE.to_bits())).runtime();
+        let word = select(own / 2 == first / 2, one << (own as u32 % 2 * 16), 0u32);
+        identity[register] = Operand::<f16>::reinterpret(word);
+    }
+    identity
+}
+
+/// Two points, which need no rounding.
+#[cube]
+fn as_bf16(pair: Results, #[comptime] geometry: Geometry) -> Operand<bf16> {
+    let (low, high) = (pair.extract(0usize), pair.extract(1usize));
+    if comptime!(geometry.is_mfma()) {
+        let halves = amd::permute(u32::reinterpret(high), u32::reinterpret(low), 0x0706_0302u32);
+        Operand::<bf16>::reinterpret(halves)
+    } else {
+        operand::<bf16>(low, high)
+    }
+}
