@@ -1,8 +1,7 @@
 //! The product of a few rows with a layer's weights, on tensor cores with the `m16n8k16` fragment layout.
 //!
 //! Its time is that of reading the weights. A cube takes two tiles of 16 outputs, and its planes share out the inputs. Each
-//! lane copies just what it will multiply, a few chunks ahead, and so needs no barrier: the order of the
-//! channels within a product is free. The order of every sum is the same for any number of rows.
+//! plane copies just what it will multiply, a few chunks ahead, and so waits for no other. The order of every sum is the same for any number of rows.
 //!
 //! With a norm, the input is multiplied by its gains first, and the sums are divided by its root mean square last.
 
@@ -15,8 +14,10 @@ use turboquant_kernels::async_copy::{self, Words};
 
 /// Outputs in a tile.
 pub(super) const TILE: usize = 16;
-/// Inputs that a plane loads at a time.
-pub(super) const CHUNK: usize = 32;
+/// Inputs that a plane loads at a time. They are a whole cache line of a row: by halves, the weights come a fifth slower.
+const CHUNK: usize = 64;
+/// The copies that those take.
+const COPIES: usize = CHUNK / 8;
 /// Rows in a B operand.
 pub(super) const BLOCK: usize = 8;
 
@@ -29,17 +30,14 @@ pub(super) struct Blueprint {
     pub fusion: Fusion,
 }
 
-/// A lane's loads of a chunk of the weights: `[tiles, halves of a tile]`.
-const WEIGHT_LOADS: usize = 4;
-
 impl Blueprint {
-    /// The weights', one for each block, and any gains.
-    fn loads(&self) -> usize {
-        WEIGHT_LOADS + self.blocks + usize::from(self.fusion.has_norm)
+    /// Of a plane's stage: both tiles, each block, and any gains.
+    fn stage_rows(&self) -> usize {
+        2 * TILE + BLOCK * self.blocks + usize::from(self.fusion.has_norm)
     }
 
     pub fn shared_bytes(&self) -> usize {
-        self.planes * (16 * self.stages * self.loads() * LANES + 4 * (2 * TILE + 1) * BLOCK)
+        self.planes * (16 * self.stages * self.stage_rows() * COPIES + 4 * (2 * TILE + 1) * BLOCK)
     }
 }
 
@@ -68,10 +66,10 @@ pub(super) fn few_rows(
         sums[index] = Pair::new(0.0f32);
         squares[comptime!(index / 4)] = 0.0f32;
     }
-    // `[stages, loads, units]`.
+    // `[planes, stages, rows, COPIES]`.
     let stages = comptime!(blueprint.stages);
     let mut ring =
-        Shared::<[Words]>::new_slice(comptime!(stages * blueprint.loads() * planes * LANES));
+        Shared::<[Words]>::new_slice(comptime!(planes * stages * blueprint.stage_rows() * COPIES));
     #[unroll]
     for stage in 0..stages {
         fetch(
@@ -89,25 +87,35 @@ pub(super) fn few_rows(
     let mut stage = 0usize.runtime();
     for chunk in range_stepped(plane, chunks, planes) {
         async_copy::wait(comptime!(stages - 1));
-        let mut inputs = Array::<Words>::new(blocks);
+        sync_plane();
         #[unroll]
-        for block in 0..blocks {
-            inputs[block] = ring[slot(stage, comptime!(WEIGHT_LOADS + block), blueprint)];
-            if comptime!(blueprint.fusion.has_norm) {
-                squares[block] = add_squares(squares[block], inputs[block]);
-                inputs[block] = scaled(
-                    inputs[block],
-                    ring[slot(stage, comptime!(WEIGHT_LOADS + blocks), blueprint)],
-                    1.0f32,
-                );
+        for half in 0..2usize {
+            // The order of the channels within a product is free.
+            let column = 4 * half + fragment_column;
+            let first = slot(stage, fragment_row, column, blueprint);
+            let mut inputs = Array::<Words>::new(blocks);
+            #[unroll]
+            for block in 0..blocks {
+                inputs[block] = ring[first + comptime!((2 * TILE + BLOCK * block) * COPIES)];
+                if comptime!(blueprint.fusion.has_norm) {
+                    let gains = ring[slot(
+                        stage,
+                        comptime!(blueprint.stage_rows() - 1).runtime(),
+                        column,
+                        blueprint,
+                    )];
+                    squares[block] = add_squares(squares[block], inputs[block]);
+                    inputs[block] = scaled(inputs[block], gains, 1.0f32);
+                }
+            }
+            #[unroll]
+            for tile in 0..2usize {
+                let upper = ring[first + comptime!(TILE * tile * COPIES)];
+                let lower = ring[first + comptime!((TILE * tile + 8) * COPIES)];
+                add_products(upper, lower, &inputs, &mut sums, tile, blocks);
             }
         }
-        #[unroll]
-        for tile in 0..2usize {
-            let upper = ring[slot(stage, comptime!(2 * tile), blueprint)];
-            let lower = ring[slot(stage, comptime!(2 * tile + 1), blueprint)];
-            add_products(upper, lower, &inputs, &mut sums, tile, blocks);
-        }
+        sync_plane();
         fetch(
             input,
             weight,
@@ -176,10 +184,11 @@ pub(super) fn few_rows(
     }
 }
 
+/// Odd rows have their halves swapped, so that two neighbours are read from different banks.
 #[cube]
-fn slot(stage: usize, #[comptime] load: usize, #[comptime] blueprint: Blueprint) -> usize {
-    (stage * comptime!(blueprint.loads()) + load) * comptime!(blueprint.planes * LANES)
-        + UNIT_POS as usize
+fn slot(stage: usize, row: usize, column: usize, #[comptime] blueprint: Blueprint) -> usize {
+    let own = UNIT_POS_Y as usize * comptime!(blueprint.stages) + stage;
+    (own * comptime!(blueprint.stage_rows()) + row) * COPIES + (column ^ (row % 2 * 4))
 }
 
 /// Starts copying this lane's share of a chunk, as one group, which past the last is empty. The input comes this way too,
@@ -196,24 +205,26 @@ fn fetch(
     sizes: &Sizes,
     #[comptime] blueprint: Blueprint,
 ) {
-    let (fragment_row, column) = (UNIT_POS_X as usize / 4, 4 * chunk + UNIT_POS_X as usize % 4);
+    let (own_row, copy) = (UNIT_POS_X as usize / COPIES, UNIT_POS_X as usize % COPIES);
+    let (first, column) = (slot(stage, own_row, copy, blueprint), COPIES * chunk + copy);
     if chunk < sizes.inputs / CHUNK {
         #[unroll]
-        for load in 0..comptime!(blueprint.loads()) {
-            let at = slot(stage, load, blueprint);
-            if comptime!(load < WEIGHT_LOADS) {
-                let row = first_output
-                    + comptime!(load / 2) * sizes.pair_offset
-                    + comptime!(load % 2 * 8)
-                    + fragment_row;
-                let source = row * sizes.weight_stride + column;
+        for pass in 0..comptime!((2 * TILE + BLOCK * blueprint.blocks) * COPIES / LANES) {
+            let (at, rows) = (first + comptime!(pass * LANES), comptime!(pass * LANES / COPIES));
+            if comptime!(rows < 2 * TILE) {
+                let tile = first_output + comptime!(rows / TILE) * sizes.pair_offset;
+                let source =
+                    (tile + comptime!(rows % TILE) + own_row) * sizes.weight_stride + column;
                 async_copy::start(&weight[source..source + 1], &mut ring[at..at + 1]);
-            } else if comptime!(load < WEIGHT_LOADS + blueprint.blocks) {
-                let row =
-                    min(comptime!(BLOCK * (load - WEIGHT_LOADS)) + fragment_row, sizes.rows - 1);
+            } else {
+                let row = min(comptime!(rows - 2 * TILE) + own_row, sizes.rows - 1);
                 let source = row * sizes.input_stride + column;
                 async_copy::start(&input[source..source + 1], &mut ring[at..at + 1]);
-            } else {
+            }
+        }
+        if comptime!(blueprint.fusion.has_norm) {
+            if own_row == 0 {
+                let at = first + comptime!((blueprint.stage_rows() - 1) * COPIES);
                 async_copy::start(&gain[column..column + 1], &mut ring[at..at + 1]);
             }
         }
@@ -221,7 +232,7 @@ fn fetch(
     async_copy::commit();
 }
 
-/// A chunk of the upper and the lower half of a tile, times each block of rows.
+/// Half a chunk of the upper and the lower half of a tile, times each block of rows.
 #[cube]
 fn add_products(
     upper: Words,

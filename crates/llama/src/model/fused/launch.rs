@@ -25,20 +25,13 @@ impl Limits {
             .then_some(Self { compute_units, shared_bytes })
     }
 
-    fn for_few_rows(
-        self,
-        rows: usize,
-        inputs: usize,
-        cubes: usize,
-        fusion: Fusion,
-    ) -> Option<Blueprint> {
+    fn for_few_rows(self, rows: usize, cubes: usize, fusion: Fusion) -> Option<Blueprint> {
         let blocks = rows.div_ceil(BLOCK).next_power_of_two();
         let blueprint = |planes, stages| Blueprint { blocks, planes, stages, fusion };
-        // A cube that has a compute unit to itself needs more copies on their way.
-        let is_alone = cubes <= self.compute_units;
-        let planes =
-            if is_alone && inputs >= 1024 && self.shared_bytes >= 4 * STAGE_BYTES { 16 } else { 8 };
-        let share = self.shared_bytes / cubes.div_ceil(self.compute_units).min(3);
+        // The order of the sums follows the planes, which so must not depend on the rows.
+        let largest = Blueprint { blocks: FEW_ROWS / BLOCK, ..blueprint(8, 2) };
+        let planes = if largest.shared_bytes() <= self.shared_bytes { 8 } else { 4 };
+        let share = self.shared_bytes / cubes.div_ceil(self.compute_units).min(2);
         let stages = if blueprint(planes, 3).shared_bytes() <= share { 3 } else { 2 };
         Some(blueprint(planes, stages))
             .filter(|own| rows <= FEW_ROWS && own.shared_bytes() <= self.shared_bytes)
@@ -96,7 +89,7 @@ impl Launch {
         let cube = |planes: usize| CubeDim::new_2d(LANES as u32, planes as u32);
         let grid = |x: usize, y: usize| CubeCount::Static(x as u32, y as u32, 1);
 
-        if let Some(blueprint) = device.for_few_rows(rows, inputs, pairs / TILE, fusion) {
+        if let Some(blueprint) = device.for_few_rows(rows, pairs / TILE, fusion) {
             let (planes, [bias, first, second]) = (blueprint.planes, operands());
             // SAFETY: rows are clamped to the input's, and the rest is the caller's.
             return unsafe {
