@@ -42,7 +42,8 @@ pub struct Attention {
     pub soft_cap: Option<f32>,
     /// Contiguous f32, `[1, heads, 1, 1]`: the logit of one more token, whose value is zero.
     pub sink_logits: Option<DeviceTensor>,
-    /// f32, `[sequences, heads, tokens, 1]`, which gets the log-sum-exp of each query's logits.
+    /// f32, `[sequences, heads, tokens, 1]`, which gets the log-sum-exp of each query's logits. With it, an old tier adds to the
+    /// recent one's results, which it and the output must hold.
     pub log_sum_exp: Option<DeviceTensor>,
 }
 

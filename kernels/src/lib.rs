@@ -46,7 +46,7 @@ pub use {
     kernels::Kernels,
     plan::{Footprint, MAX_SPLITS, MAX_VECTOR_WORDS, STAGED_BYTES, STAGED_ROWS, vary},
     rows::Rows,
-    step::{Bucket, COUNTED_ROWS, DeviceStep, PartPlan, StepPlan},
+    step::{Bucket, COUNTED_ROWS, DeviceStep, MAX_SPLIT_TOKENS, PartPlan, SPLIT_STEP, StepPlan},
     tensor::DeviceTensor,
 };
 

@@ -11,6 +11,11 @@ use turboquant_core::{Format, Layout, MAX_TOKENS, Mask, Masking, Operation, Sigh
 /// The most query rows of a stream whose splits a launch counts.
 pub const COUNTED_ROWS: usize = 16;
 
+/// Whole tiles of any decode routine.
+pub const SPLIT_STEP: usize = 256;
+/// With longer splits, a position could overflow.
+pub const MAX_SPLIT_TOKENS: usize = MAX_TOKENS / MAX_SPLITS;
+
 /// How to run a step. Each part has launches of its own.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StepPlan {
@@ -27,6 +32,9 @@ pub struct StepPlan {
 pub struct PartPlan {
     /// The index of each in the step, and how many cubes share the tokens of each of its heads.
     pub splits: Vec<(usize, usize)>,
+    /// With this, each split of a decode routine takes so many tokens, and a sequence's last the rest. It is a multiple of
+    /// [`SPLIT_STEP`].
+    pub split_tokens: Option<usize>,
     /// If the step has queries. Its own splits are the most that the merge is tuned for.
     pub attention: Option<AttentionPlan>,
     /// If any has more than 16 tokens.
@@ -243,6 +251,9 @@ fn check(sequences: &[StepSequence], plan: &StepPlan) -> Result<(), KernelError>
             part.attention.is_some() == has_queries,
             "it needs an attention plan if, and only if, it has queries",
         )?;
+        let is_whole =
+            |tokens: usize| tokens.is_multiple_of(SPLIT_STEP) && tokens <= MAX_SPLIT_TOKENS;
+        require(part.split_tokens.is_none_or(is_whole), "its splits are not whole tiles")?;
         for &(index, splits) in &part.splits {
             let is_new =
                 is_taken.get_mut(index).is_some_and(|is_taken| !std::mem::replace(is_taken, true));
@@ -293,14 +304,21 @@ impl Writer<'_> {
     }
 
     fn part(&mut self, plan: &PartPlan, tile_bytes: Option<usize>) -> Result<Part, KernelError> {
-        let PartPlan { ref splits, attention, store, .. } = *plan;
+        let PartPlan { ref splits, split_tokens, attention, store, .. } = *plan;
         let (sequences, operation, bucket) = (self.sequences, self.operation, self.bucket);
         let tokens = |index: usize| sequences[index].tokens.len();
         let rows = |index| operation.queries(tokens(index)).map_or(0, |queries| queries.rows());
         let blocks = |index| attention.map_or(0, |plan| rows(index).div_ceil(plan.rows));
         let mut partials = 0;
         for &(index, count) in splits {
-            self.set(index, [(SPLITS, count), (FIRST_PARTIAL, partials)]);
+            self.set(
+                index,
+                [
+                    (SPLITS, count),
+                    (SPLIT_TOKENS, split_tokens.unwrap_or(0)),
+                    (FIRST_PARTIAL, partials),
+                ],
+            );
             partials += rows(index) * count;
         }
         require(
@@ -334,14 +352,17 @@ impl Writer<'_> {
         }
 
         // The longest splits start first, and the short ones fill the gaps that they leave.
-        let mut order = splits.clone();
-        order.sort_by_key(|&(index, count)| {
-            Reverse((sequences[index].length + tokens(index)) / count)
-        });
-        let tiles = order.into_iter().flat_map(|(index, count)| {
-            (0..count).flat_map(move |split| {
-                (0..blocks(index)).rev().map(move |block| [index, block, split])
-            })
+        let layout = self.layout;
+        let of_sequence = |&(index, count): &(usize, usize)| {
+            let context = layout.seen(sequences[index].length + tokens(index)).len();
+            let each = split_tokens.unwrap_or(context / count);
+            let last = split_tokens.map_or(each, |each| context.saturating_sub(each * (count - 1)));
+            (0..count).map(move |split| (if split + 1 < count { each } else { last }, index, split))
+        };
+        let mut order: Vec<_> = splits.iter().flat_map(of_sequence).collect();
+        order.sort_by_key(|&(tokens, ..)| Reverse(tokens));
+        let tiles = order.into_iter().flat_map(|(_, index, split)| {
+            (0..blocks(index)).rev().map(move |block| [index, block, split])
         });
         let each_token = splits.iter().filter(|_| attention.is_some());
         let each_token =

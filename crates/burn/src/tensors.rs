@@ -99,18 +99,8 @@ impl Guarded {
         )
     }
 
-    /// The same into a new output, which the log-sum-exp follows.
+    /// The same, with the log-sum-exp after the output. An old tier adds to what they hold.
     pub fn partial<const D: usize>(
-        &self,
-        call: Call,
-        inputs: [Tensor<D>; 3],
-        has_padding: bool,
-    ) -> [Tensor<D>; 2] {
-        let outputs = partial_for(&inputs[0], call.layer.layout(), has_padding);
-        self.partial_into(call, inputs, outputs)
-    }
-
-    pub fn partial_into<const D: usize>(
         &self,
         call: Call,
         inputs: [Tensor<D>; 3],

@@ -42,6 +42,12 @@ impl<T> View<T> {
     }
 }
 
+impl<E> View<&mut [E]> {
+    fn shared(&self) -> View<&[E]> {
+        View { data: self.data, dims: self.dims, is_token_major: self.is_token_major }
+    }
+}
+
 /// The tensors of a step. Those that its operation does not use may be missing.
 pub struct Tensors<'a, E> {
     /// An append's are what its keys are protected by.
@@ -50,7 +56,7 @@ pub struct Tensors<'a, E> {
     pub chunk: Option<[View<&'a [E]>; 2]>,
     /// The tokens of no sequence are left as they are.
     pub output: Option<View<&'a mut [E]>>,
-    /// `[sequences, heads, tokens, 1]`.
+    /// `[sequences, heads, tokens, 1]`. With it, an old tier adds to the recent one's results, which it and the output must hold.
     pub log_sum_exp: Option<View<&'a mut [f32]>>,
 }
 
@@ -148,7 +154,7 @@ impl CpuEngine {
             let mut queries = cpu::Queries::new(&queries, shape, softmax.scale);
             (queries.sparse_values, queries.soft_cap) = (softmax.sparse_values, softmax.soft_cap);
             queries.sink_logits = softmax.sink_logits.as_deref();
-            let attended = match (request.operation, chunk) {
+            let mut attended = match (request.operation, chunk) {
                 (Operation::Forward { .. }, Some(chunk)) => {
                     self.inner.forward(cache, chunk, queries)
                 }
@@ -156,6 +162,11 @@ impl CpuEngine {
                 (Operation::Reread { .. }, Some(chunk)) => self.inner.reread(cache, chunk, queries),
                 _ => self.inner.attend(cache, queries),
             };
+            if let (Some(_), Some(output), Some(sums)) =
+                (self.layout.old_age(), &tensors.output, &tensors.log_sum_exp)
+            {
+                attended.merge(&group.gather(output.shared()), &group.gather(sums.shared()));
+            }
             tensors.output.iter_mut().for_each(|view| group.scatter(&attended.output, view));
             tensors
                 .log_sum_exp

@@ -91,6 +91,7 @@ impl Subject for GpuSubject {
             routine: self.routine,
             plan: self.plan,
             splits: setup.splits,
+            split_tokens: setup.split_tokens,
             staged_bytes: setup.staged_bytes,
         };
         Ok(Box::new(Steps::new(
@@ -108,6 +109,7 @@ struct CasePlans {
     routine: Routine,
     plan: Option<AttentionPlan>,
     splits: Option<usize>,
+    split_tokens: Option<usize>,
     staged_bytes: Option<usize>,
 }
 
@@ -121,6 +123,16 @@ impl Plans for CasePlans {
         let plan =
             self.plan.map_or_else(|| self.routine.attention(kernels, workload, contexts), Ok)?;
         Ok(plan.with_splits(self.splits.unwrap_or(plan.splits)))
+    }
+
+    fn split_tokens(
+        &self,
+        _: &Kernels,
+        _: AttentionPlan,
+        _: Workload,
+        _: &[usize],
+    ) -> Option<usize> {
+        self.split_tokens
     }
 
     fn staged_bytes(&self) -> usize {

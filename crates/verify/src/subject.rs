@@ -34,6 +34,8 @@ pub struct Setup {
     pub stepping: Stepping,
     /// A number of splits to force, where the implementation has the choice.
     pub splits: Option<usize>,
+    /// Or the tokens of each but the last.
+    pub split_tokens: Option<usize>,
     /// Less scratch than a staged routine usually has, so that it takes more slabs.
     pub staged_bytes: Option<usize>,
     /// Whether values of next to no weight are skipped.
@@ -53,6 +55,7 @@ impl Setup {
             precision,
             stepping: Stepping::Whole,
             splits: None,
+            split_tokens: None,
             staged_bytes: None,
             sparse_values: None,
             soft_cap: None,

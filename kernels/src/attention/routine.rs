@@ -160,6 +160,7 @@ impl<'a> Launch<'a> {
             output.argument(width),
             sink_logits.as_ref().map(|logits| FloatsLaunch::new(whole(logits.handle(), 4))).into(),
             log_sum_exp.as_ref().map(|sums| sums.argument(1)).into(),
+            log_sum_exp.is_some() && self.launcher.spec.layout.old_age().is_some(),
         )
     }
 

@@ -6,7 +6,8 @@ use super::NO_LOGIT;
 use super::destination::Query;
 use super::seen::Seen;
 use crate::common::descriptor::{
-    Descriptor, FIRST_PARTIAL, FIRST_TOKEN, NO_SEQUENCE, SIGHT_WORDS, SIGHTS, SPLITS, TOKENS,
+    Descriptor, FIRST_PARTIAL, FIRST_TOKEN, NO_SEQUENCE, SIGHT_WORDS, SIGHTS, SPLIT_TOKENS, SPLITS,
+    TOKENS,
 };
 use crate::common::spec::Spec;
 use crate::common::tokens::Strided;
@@ -309,6 +310,28 @@ impl Work {
     /// The end of the coded positions that the block's `index`th row reads.
     pub fn coded_end(&self, call: &Call, index: usize, #[comptime] layout: Layout) -> u32 {
         self.seen(call, index, layout).coded_end as u32
+    }
+
+    /// The `part`th of `parts` even shares of this split's tiles, of those that hold a `coded` position.
+    pub fn span(
+        &self,
+        call: &Call,
+        coded: &Span,
+        part: u32,
+        #[comptime] parts: u32,
+        #[comptime] tile: u32,
+        #[comptime] layout: Layout,
+    ) -> Span {
+        let each = call.descriptor.field(self.stream, SPLIT_TOKENS, layout);
+        let start = min(coded.start / tile * tile + self.split * each, coded.stop);
+        let is_last = each == 0 || self.split + 1 == self.splits;
+        share(
+            max(start, coded.start),
+            select(is_last, coded.stop, min(start + each, coded.stop)),
+            select(each == 0, self.split * parts, 0u32) + part,
+            select(each == 0, self.splits, 1u32) * parts,
+            tile,
+        )
     }
 
     /// The float at which the partial result of the block's `index`th row starts.

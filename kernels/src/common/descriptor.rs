@@ -26,6 +26,8 @@ pub(crate) const FIRST_STAGED: usize = 7;
 pub(crate) const SLAB_TILES: usize = 8;
 /// The word at which its sights start, in a step that has them.
 pub(crate) const SIGHTS: usize = 9;
+/// The tokens of each split but the last, or 0 if all are as long.
+pub(crate) const SPLIT_TOKENS: usize = 10;
 pub(crate) const RECORD_WORDS: usize = 16;
 
 /// Each query then has the fields of its `Sight`, with two words for the last. They are sorted so that what a row sees grows.

@@ -7,7 +7,8 @@ pub(crate) use pin::Mark;
 
 use crate::settings::{Budget, Settings};
 use crate::tensors::moved;
-use crate::tiers::{joined, merged};
+use crate::tensors::partial_for;
+use crate::tiers::joined;
 use crate::{Error, Memory, Mode, Partial, PlanReport, Routine};
 use burn::tensor::{DType, Device, Int, Tensor};
 use packed::{Packed, Planned, Spans};
@@ -340,23 +341,18 @@ impl QuantizedKv {
         self.tiers().map(|tier| tier.plan_attend(queries)).collect()
     }
 
-    fn output(&self, plans: Vec<Planned>, inputs: [Tensor<4>; 3]) -> Result<Tensor<4>, Error> {
-        let mut plans = plans.into_iter();
-        let recent = plans.next().expect("each tier has one");
-        match self.old.as_ref().zip(plans.next()) {
-            Some((old, plan)) => {
-                Ok(merged(self.packed.partial(recent, inputs.clone())?, old.partial(plan, inputs)?))
-            }
-            None => self.packed.attend(recent, inputs),
+    fn output(&self, mut plans: Vec<Planned>, inputs: [Tensor<4>; 3]) -> Result<Tensor<4>, Error> {
+        match self.old {
+            Some(_) => Ok(self.partial(plans, inputs)?.output),
+            None => self.packed.attend(plans.remove(0), inputs),
         }
     }
 
     fn partial(&self, plans: Vec<Planned>, inputs: [Tensor<4>; 3]) -> Result<Partial, Error> {
-        let parts = self.tiers().zip(plans).map(|(tier, plan)| {
-            let [output, log_sum_exp] = tier.partial(plan, inputs.clone())?;
-            Ok(Partial { output, log_sum_exp })
-        });
-        parts.reduce(|recent, old| recent?.merge(old?)).expect("there is a tier")
+        let outputs = partial_for(&inputs[0], self.packed.layer.layout(), plans[0].has_padding);
+        let add = |outputs, (tier, plan): (&Packed, _)| tier.partial(plan, inputs.clone(), outputs);
+        let [output, log_sum_exp] = self.tiers().zip(plans).try_fold(outputs, add)?;
+        Ok(Partial { output, log_sum_exp })
     }
 }
 

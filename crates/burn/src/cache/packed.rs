@@ -36,7 +36,7 @@ pub(super) struct Planned {
     call: Call,
     batch: Batch,
     shape: Option<QueryShape>,
-    has_padding: bool,
+    pub has_padding: bool,
     tokens: usize,
     /// Of each sequence, or none.
     masks: Vec<Mask>,
@@ -179,9 +179,10 @@ impl Packed {
         &self,
         planned: Planned,
         inputs: [Tensor<4>; 3],
+        outputs: [Tensor<4>; 2],
     ) -> Result<[Tensor<4>; 2], Error> {
         planned.shape.into_iter().for_each(|shape| self.remember(planned.batch, shape));
-        Ok(self.storage()?.tensors.partial(planned.call, inputs, planned.has_padding))
+        Ok(self.storage()?.tensors.partial(planned.call, inputs, outputs))
     }
 
     /// One side of some positions, which count any padding, as the last query reads them.

@@ -13,8 +13,8 @@ pub use step::Step;
 use crate::inputs::{Batch, Expected, batched};
 use crate::layer::Layer;
 use crate::ops::Call;
-use crate::tensors::{Guarded, output_for};
-use crate::tiers::{joined, merged};
+use crate::tensors::{Guarded, output_for, partial_for};
+use crate::tiers::joined;
 use crate::{Error, Memory, Resumed, Routine, SequenceId};
 use burn::tensor::{Device, Tensor};
 use drafts::Drafts;
@@ -185,16 +185,13 @@ impl KvPool {
         }
         let inputs = || [(); 3].map(|()| queries.clone());
         let (tensors, call) = calls.remove(0);
-        Ok(match calls.pop() {
-            Some((old, old_call)) => merged(
-                tensors.partial(call, inputs(), false),
-                old.partial(old_call, inputs(), false),
-            ),
-            None => {
-                let output = output_for(&queries, call.layer.layout(), false);
-                tensors.attend(call, inputs(), output)
-            }
-        })
+        let layout = call.layer.layout();
+        let Some((old, old_call)) = calls.pop() else {
+            return Ok(tensors.attend(call, inputs(), output_for(&queries, layout, false)));
+        };
+        let recent = tensors.partial(call, inputs(), partial_for(&queries, layout, false));
+        let [output, _] = old.partial(old_call, inputs(), recent);
+        Ok(output)
     }
 
     /// A copy of a sequence, which then goes its own way.

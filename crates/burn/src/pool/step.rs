@@ -5,7 +5,6 @@ use super::drafts::{Drafted, Drafts};
 use crate::engine::check_not_capturing;
 use crate::ops::Call;
 use crate::tensors::{Guarded, output_for, partial_for};
-use crate::tiers::merged;
 use crate::{Error, PoolError, SequenceId};
 use burn::tensor::{Int, Tensor};
 use std::collections::HashMap;
@@ -237,20 +236,19 @@ impl<'a> Step<'a> {
             _ => self.plan.forward(group),
         };
         let (layout, mut tiers) = (own.tiers[0].1.layout(), self.calls(layer, operation, width)?);
-        let recent = tiers.remove(0);
-        let Some(old) = tiers.pop() else {
+        if tiers.len() == 1 {
             let output = output_for(queries, layout, has_padding);
-            return Ok(self.run(layer, recent, output, |tensors, call, output| {
+            return Ok(self.run(layer, tiers.remove(0), output, |tensors, call, output| {
                 tensors.attend(call, inputs.clone(), output)
             }));
-        };
-        let [recent, old] = [recent, old].map(|tier| {
-            let outputs = partial_for(queries, layout, has_padding);
+        }
+        let outputs = partial_for(queries, layout, has_padding);
+        let [output, _] = tiers.into_iter().fold(outputs, |outputs, tier| {
             self.run(layer, tier, outputs, |tensors, call, outputs| {
-                tensors.partial_into(call, inputs.clone(), outputs)
+                tensors.partial(call, inputs.clone(), outputs)
             })
         });
-        Ok(merged(recent, old))
+        Ok(output)
     }
 
     /// Returns the sequences and the tokens that the layer's tensors must have.

@@ -65,7 +65,7 @@ struct Ageing {
     tokens: usize,
 }
 
-const DEFAULT_AGE: usize = 256;
+const DEFAULT_AGE: usize = 512;
 const MAX_AGE: usize = 1 << 20;
 
 impl Format {

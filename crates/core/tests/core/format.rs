@@ -63,7 +63,7 @@ fn bad_settings_are_refused() {
 
 #[test]
 fn an_ageing_format_names_its_old_pages() {
-    for (name, age) in [("k4v4+aged=k2.5v2", 256), ("k8v4+page=64+aged=k2.5v2+age=1000", 1000)] {
+    for (name, age) in [("k4v4+aged=k2.5v2", 512), ("k8v4+page=64+aged=k2.5v2+age=1000", 1000)] {
         let format: Format = name.parse().unwrap();
         let old = format.recent().to_builder().keys(Codec::Pairs(PairWidth::TwoAndHalf));
         let old = old.values(Codec::Pairs(PairWidth::Two)).build().unwrap();
@@ -73,7 +73,7 @@ fn an_ageing_format_names_its_old_pages() {
     for (name, cause) in [
         ("k3v3+aged=k4v2", "a narrower format for old pages than `k3v3`, got `k4v2`"),
         ("k4v4+aged=k2v2+age=63", "an age of 64 to"),
-        ("k4v4+age=512", "`age` has no effect"),
+        ("k4v4+age=1024", "`age` has no effect"),
         ("k4v4+aged=small", "none or a format's name"),
     ] {
         let error = name.parse::<Format>().unwrap_err().to_string();

@@ -398,9 +398,7 @@ class QuantizedKv:
             *attend(*self._tiers[0].buffers(), *inputs, self._sink_logits, self._texts[0], *call)
         )
         for old in self._tiers[1:]:
-            result = result.merge(
-                Partial(*attend(*old.buffers(), *inputs, None, self._texts[1], *call))
-            )
+            result = Partial(*attend(*old.buffers(), *inputs, None, self._texts[1], *call, *result))
         return result
 
     def _read(self, queries: Tensor, chunk: Chunk | None, action: str, has_sums: bool) -> Partial:

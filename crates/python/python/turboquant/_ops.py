@@ -65,13 +65,18 @@ def _attend(
     spans: Sequence[int],
     action: str,
     has_sums: bool,
+    recent: Tensor | None = None,
+    recent_sums: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """To "forward" is to append the keys and values and attend causally, and to "reread" the same with
     no append. To "attend" takes none, and each query sees every token. "attend and keep" also gives the
-    last token its query.
+    last token its query. An old tier adds to the recent one's results.
     """
     output, sums = _results(queries, settings, has_sums)
-    if any(starts):
+    if recent is not None and recent_sums is not None:
+        output.copy_(recent)
+        sums.copy_(recent_sums)
+    elif any(starts):
         output.zero_()
         sums.fill_(_NO_LOGIT)
     inputs, outputs = (queries, keys, values, sink_logits), (output, sums if has_sums else None)
@@ -105,6 +110,8 @@ def _(
     spans: Sequence[int],
     action: str,
     has_sums: bool,
+    recent: Tensor | None = None,
+    recent_sums: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     return _results(queries, settings, has_sums)
 

@@ -1,8 +1,8 @@
 //! Dividing a step among launches and cubes.
 
 use crate::plans::{
-    Plan, Planner, default_plan_of, default_unstaged_plan, for_contexts, splits_of,
-    with_default_splits,
+    Plan, Planner, default_plan_of, default_unstaged_plan, for_contexts, split_tokens,
+    splits_by_tokens, splits_of, with_default_splits,
 };
 use crate::{BucketSize, Request};
 use turboquant_core::{Format, MAX_TOKENS, QueryShape, Workload};
@@ -20,6 +20,17 @@ pub trait Plans {
         workload: Workload,
         contexts: &[usize],
     ) -> Result<AttentionPlan, KernelError>;
+
+    /// The tokens of all splits but each sequence's last, if they should not be even.
+    fn split_tokens(
+        &self,
+        kernels: &Kernels,
+        plan: AttentionPlan,
+        workload: Workload,
+        contexts: &[usize],
+    ) -> Option<usize> {
+        split_tokens(kernels, plan, contexts, workload.queries, usize::MAX)
+    }
 
     /// That of an append of `tokens` to each of `sequences`.
     fn store(&self, _sequences: usize, _tokens: usize) -> StorePlan {
@@ -144,8 +155,13 @@ impl Part {
         plan.with_splits(plan.splits + usize::from(stores && has_room))
     }
 
-    fn splits(&self, most: usize) -> Vec<(usize, usize)> {
-        self.indices.iter().copied().zip(splits_of(&self.contexts, most)).collect()
+    /// Of so many `tokens` each, or else even ones, of which the longest sequence gets `most`.
+    fn splits(&self, tokens: Option<usize>, most: usize) -> Vec<(usize, usize)> {
+        let indices = self.indices.iter().copied();
+        match tokens {
+            Some(tokens) => indices.zip(splits_by_tokens(&self.contexts, tokens)).collect(),
+            None => indices.zip(splits_of(&self.contexts, most)).collect(),
+        }
     }
 }
 
@@ -161,8 +177,8 @@ pub fn schedule(
     plans: &dyn Plans,
 ) -> Result<StepPlan, KernelError> {
     let plan = |part: Part| {
-        let attention = part
-            .workload(request)
+        let workload = part.workload(request);
+        let attention = workload
             .map(|workload| plans.attention(kernels, workload, &part.contexts))
             .transpose()?;
         let is_long = request.operation.appends() && part.most_tokens > Format::SPARE_TOKENS;
@@ -172,8 +188,12 @@ pub fn schedule(
             StorePlan::default()
         };
         let attention = attention.map(|plan| part.with_split_to_store(kernels, request, plan));
+        let split_tokens = attention.zip(workload).and_then(|(plan, workload)| {
+            plans.split_tokens(kernels, plan, workload, &part.contexts)
+        });
         Ok(PartPlan {
-            splits: part.splits(attention.map_or(1, |plan| plan.splits)),
+            splits: part.splits(split_tokens, attention.map_or(1, |plan| plan.splits)),
+            split_tokens,
             attention,
             store,
             staged_bytes: plans.staged_bytes(),
@@ -238,23 +258,21 @@ impl BucketPlan {
         let (Self { tiling, bucket }, operation) = (*self, request.operation);
         let part = Part::of(kernels, request, false).ok_or(NO_BUCKET)?;
         let workload = part.workload(request).ok_or(NO_BUCKET)?;
-        let best = for_contexts(
-            kernels,
-            with_default_splits(kernels, tiling, workload)?,
-            &part.contexts,
-            workload.queries,
-            bucket.tiles / workload.queries.rows().div_ceil(tiling.rows),
-        );
+        let (queries, plan) = (workload.queries, with_default_splits(kernels, tiling, workload)?);
+        let room = bucket.tiles / queries.rows().div_ceil(tiling.rows);
+        let best = for_contexts(kernels, plan, &part.contexts, queries, room);
         let best = part.with_split_to_store(kernels, request, best);
+        let split_tokens = split_tokens(kernels, best, &part.contexts, queries, room);
         let tiles = |&(index, splits): &(usize, usize)| {
             splits * rows_of(request, index).div_ceil(tiling.rows)
         };
-        let mut choices = (1..=best.splits).rev().map(|most| part.splits(most));
+        let mut choices = (1..=best.splits).rev().map(|most| part.splits(split_tokens, most));
         let splits = choices
             .find(|splits| splits.iter().map(tiles).sum::<usize>() <= bucket.tiles)
             .ok_or(NO_BUCKET)?;
         let part = PartPlan {
             splits,
+            split_tokens,
             attention: Some(tiling),
             store: StorePlan::default(),
             staged_bytes: 0,

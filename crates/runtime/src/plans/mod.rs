@@ -17,5 +17,5 @@ pub use occupancy::Occupancy;
 pub use plan::Plan;
 pub use planner::{Choice, Planner};
 pub use ragged::for_contexts;
-pub(crate) use ragged::splits_of;
+pub(crate) use ragged::{split_tokens, splits_by_tokens, splits_of};
 pub use sizes::{Heads, InvalidInput, Tokens, check_batch};

@@ -93,8 +93,8 @@ pub(super) fn latents() -> Vec<Case> {
             keys: |[_, _, token, channel], value| {
                 value + [token as f32 / 4.0, 90.0, 0.0][channel.min(2)]
             },
-            splits: Some(1),
-            steps: vec![Forward(40), Append(600), Forward(1)],
+            split_tokens: Some(512),
+            steps: vec![Forward(40), Append(900), Forward(1)],
             ..latent("rising_logits", 256, 32)
         },
         Case {

@@ -22,6 +22,7 @@ fn case(name: impl Into<String>) -> Case {
         precision: Precision::F32,
         stepping: Stepping::Whole,
         splits: None,
+        split_tokens: None,
         staged_bytes: None,
         sparse_values: None,
         sliding_window: None,
@@ -388,6 +389,12 @@ fn mixed() -> Vec<Case> {
     vec![
         mixed("packed", Stepping::Mixed),
         Case { sliding_window: Some(17), ..mixed("padded_in_a_window", Stepping::MixedPadded) },
+        Case {
+            // A last split is longer than the others, and after the second append shorter.
+            steps: vec![Append(1100), Forward(2), Append(350), Forward(1)],
+            split_tokens: Some(512),
+            ..mixed("uneven_splits", Stepping::Mixed)
+        },
         Case { steps: drafts, ..mixed("drafts_in_a_bucket", Stepping::MixedInBucket) },
     ]
 }

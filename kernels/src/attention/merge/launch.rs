@@ -2,6 +2,7 @@
 
 use super::{MergeBlueprint, merge_row};
 use crate::attention::destination::Destination;
+use crate::attention::mma::registers;
 use crate::attention::routine::Launch;
 use crate::attention::work::Call;
 use crate::common::descriptor::NO_SEQUENCE;
@@ -26,6 +27,9 @@ fn merge<E: Float, N: Size>(
     #[comptime] blueprint: MergeBlueprint,
     #[define(E)] _element: ElemType,
 ) {
+    if comptime!(blueprint.limits_registers) {
+        registers::limit(128usize);
+    }
     let layout = comptime!(blueprint.spec.layout);
     let (heads, group) = (comptime!(layout.kv_heads()), call.group as usize);
     let entry = cube_index() / (heads * group);

@@ -7,6 +7,7 @@
 //! column is a quad of channels, and the slices share out the parts, so that a unit has only a few
 //! loads to wait for.
 
+mod latent;
 pub(super) mod launch;
 
 use super::blueprint::Blueprint;
@@ -14,13 +15,13 @@ use super::destination::{Destination, Query};
 use super::exact::ExactTokens;
 use super::work::{Call, partial_quads};
 use super::{MASKED, NO_LOGIT};
-use crate::MAX_SPLITS;
 use crate::common::descriptor::SPLITS;
 use crate::common::rotation::{Rotator, SEGMENT_QUADS};
 use crate::common::small_rotation::{across_segments, flip_signs, within_segment};
 use crate::common::spec::Spec;
 use crate::common::tokens::Strided;
 use crate::common::{Quad, widen_quad};
+use crate::{Geometry, MAX_SPLITS};
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 use turboquant_core::{MAX_DRAFTS, Side};
@@ -42,6 +43,8 @@ struct MergeBlueprint {
     options: [bool; 5],
     /// Whether a mask may hide some exact tokens, and add drafts to them.
     has_sights: bool,
+    /// Whether to hold NVIDIA's assembler to the registers with which four cubes share a compute unit.
+    limits_registers: bool,
 }
 
 impl MergeBlueprint {
@@ -53,18 +56,34 @@ impl MergeBlueprint {
         has_sights: bool,
         is_crowded: bool,
     ) -> Self {
-        let Blueprint { spec, unrolled, options, .. } = decode;
+        let Blueprint { spec, unrolled, options, geometry, .. } = decode;
+        let limits_registers = geometry == Geometry::Mma && spec.layout.variant().is_latent;
         // Slices shorten one row's wait, but each repeats work.
-        let least = if is_crowded { 32 } else { 128 * (1 + spec.layout.latent_dim() / 512) };
+        let least = if is_crowded { 32 } else { 128 };
         let units = spec.values.quads().next_multiple_of(32).max(least);
         // Few splits mean many rows, whose cubes all fit on the device only with few registers.
-        let split_batch = if splits > units / spec.values.quads() && unrolled { BATCH } else { 1 };
-        Self { spec, reads_chunk, units, split_batch, unrolled, options, has_sights }
+        let batch = if spec.layout.variant().is_latent { 8 } else { BATCH };
+        let split_batch = if splits > units / spec.values.quads() && unrolled { batch } else { 1 };
+        Self {
+            spec,
+            reads_chunk,
+            units,
+            split_batch,
+            unrolled,
+            options,
+            has_sights,
+            limits_registers,
+        }
     }
 
     /// Units that share the dot product with one exact key: 120 of a cube's 128 for the usual 20 keys.
     fn key_units(&self) -> usize {
         6 * (self.units / 128).max(1)
+    }
+
+    /// Exact values that a unit loads at a time. A latent's are keys too, so it has all of the usual 20 at once.
+    fn value_batch(&self) -> usize {
+        if self.spec.layout.variant().is_latent { 20 / self.slices() } else { BATCH }
     }
 
     fn columns(&self) -> usize {
@@ -100,7 +119,7 @@ fn merge_row<E: Float, N: Size>(
     let (units, columns, slices) =
         comptime!((blueprint.units, blueprint.columns(), blueprint.slices()));
     let (exact_parts, key_units) = comptime!((blueprint.exact_parts(), blueprint.key_units()));
-    let width = N::value();
+    let (width, batch) = (N::value(), comptime!(blueprint.value_batch()));
     let unit = UNIT_POS as usize;
     let (slice, column) = (unit / columns, unit % columns);
     let mut dots = Shared::<[f32]>::new_slice(comptime!(key_units * exact_parts));
@@ -122,52 +141,38 @@ fn merge_row<E: Float, N: Size>(
         layout,
     );
     let count = tokens.count;
-    let rotator = Rotator::new(
-        &call.descriptor.words,
-        column / SEGMENT_QUADS,
-        comptime!(spec.values.with_rotation_first()),
-    );
 
     // Everything that the first batches need is loaded now, to wait for it only once.
-    let mut values = Array::<Vector<E, N>>::new(comptime!(BATCH * 4 / width));
+    let mut values = Array::<Vector<E, N>>::new(comptime!(batch * 4 / width));
     let mut split_sums = Array::<Quad>::new(comptime!(blueprint.split_batch));
     if count > 0 {
         read_values(exact, chunk_values, &tokens, slice, &mut values, blueprint);
     }
-    read_splits(partials, first_partial, slice, splits, &mut split_sums, blueprint);
+    if comptime!(!layout.variant().is_latent) {
+        read_splits(partials, first_partial, slice, splits, &mut split_sums, blueprint);
+    }
+    let latent_query = latent::query_quad(queries, &query, column, layout) * Quad::new(call.scale);
+    let earlier = destination.earlier(&query);
     let first_stats = first_partial + columns;
     let mut stats = partials[first_stats + min(unit, splits - 1) * comptime!(partial_quads(spec))];
 
     for index in range_stepped(unit, key_units * count, units) {
         let (token, own) = (index / key_units, index % key_units);
-        let mut products = Vector::<f32, N>::new(0.0f32);
-        products = add_side(
-            products,
-            queries,
-            chunk_keys,
+        dots[index] = key_dot(queries, chunk_keys, exact, &query, &tokens, token, own, blueprint)
+            * call.scale;
+    }
+    if comptime!(layout.variant().is_latent) {
+        latent::add_dots(
+            latent_query,
             exact,
-            &query,
+            chunk_values,
             &tokens,
-            token,
-            own,
-            comptime!(Side::Keys),
+            &mut values,
+            &mut dots,
             blueprint,
         );
-        if comptime!(layout.variant().is_latent) {
-            products = add_side(
-                products,
-                queries,
-                chunk_values,
-                exact,
-                &query,
-                &tokens,
-                token,
-                own,
-                comptime!(Side::Values),
-                blueprint,
-            );
-        }
-        dots[index] = products.vector_sum() * call.scale;
+        // Before this they would take registers enough to keep a cube off each compute unit.
+        read_splits(partials, first_partial, slice, splits, &mut split_sums, blueprint);
     }
     for split in range_stepped(unit, (splits + 3) / 4 * 4, units) {
         if split != unit {
@@ -178,6 +183,11 @@ fn merge_row<E: Float, N: Size>(
     }
     sync_cube();
 
+    let rotator = Rotator::new(
+        &call.descriptor.words,
+        column / SEGMENT_QUADS,
+        comptime!(spec.values.with_rotation_first()),
+    );
     for kept in range_stepped(unit, exact_parts, units) {
         let mut logit = f32::new(MASKED);
         let mut is_seen = kept < count;
@@ -210,12 +220,12 @@ fn merge_row<E: Float, N: Size>(
     }
     let mut exact_sum = Quad::new(0.0f32);
     let mut coded_sum = Quad::new(0.0f32);
-    for first in range_stepped(slice, count, comptime!(BATCH * slices)) {
+    for first in range_stepped(slice, count, comptime!(batch * slices)) {
         if first != slice {
             read_values(exact, chunk_values, &tokens, first, &mut values, blueprint);
         }
         #[unroll]
-        for index in 0..BATCH {
+        for index in 0..batch {
             let kept = first + index * slices;
             let weight =
                 select(kept < count, (logits[min(kept, count - 1)] - reference).exp(), 0.0f32);
@@ -268,19 +278,17 @@ fn merge_row<E: Float, N: Size>(
     }
 
     if slice == 0 {
-        // A row that sees nothing is zero.
-        let factor = select(total == 0.0f32, 0.0f32, 1.0f32 / total);
-        destination.write(&query, column, (coded_sum + exact_sum) * Quad::new(factor), layout);
+        let ending = destination.ending(reference, total, earlier);
+        destination.write(&query, column, coded_sum + exact_sum, &ending, layout);
         if column == 0 {
-            destination.write_log_sum_exp(&query, reference, total);
+            destination.write_log_sum_exp(&query, &ending);
         }
     }
 }
 
-/// Adds the `own`th unit's products of a query with one side of an exact token.
+/// The `own`th unit's share of a query's dot product with an exact key.
 #[cube]
-fn add_side<E: Float, N: Size>(
-    start: Vector<f32, N>,
+fn key_dot<E: Float, N: Size>(
     queries: &Strided<E, N>,
     chunk: &Strided<E, N>,
     exact: &[Vector<E, N>],
@@ -288,15 +296,14 @@ fn add_side<E: Float, N: Size>(
     tokens: &ExactTokens,
     token: usize,
     own: usize,
-    #[comptime] side: Side,
     #[comptime] blueprint: MergeBlueprint,
-) -> Vector<f32, N> {
-    let (layout, width) = (comptime!(blueprint.spec.layout), N::value());
-    let (loads, key_units) = comptime!((layout.side(side).dim / width, blueprint.key_units()));
-    let first = comptime!(if side == Side::Keys { layout.latent_dim() / width } else { 0 });
-    let most_unrolled = comptime!(key_units * if side == Side::Keys { 16usize } else { 22 });
-    let mut products = start;
-    #[unroll(blueprint.unrolled && loads <= most_unrolled)]
+) -> f32 {
+    let (layout, width, side) =
+        (comptime!(blueprint.spec.layout), N::value(), comptime!(Side::Keys));
+    let (loads, key_units) = comptime!((layout.keys().dim / width, blueprint.key_units()));
+    let first = comptime!(layout.latent_dim() / width);
+    let mut products = Vector::<f32, N>::new(0.0f32);
+    #[unroll(blueprint.unrolled && loads <= 16 * key_units)]
     for step in 0..comptime!(loads / key_units) {
         let column = step * key_units + own;
         let channels = queries.read(query.sequence, query.head, query.token, first + column);
@@ -310,7 +317,7 @@ fn add_side<E: Float, N: Size>(
         let more = add_products(products, channels, tokens.read(exact, chunk, token, column, side));
         products = select(last < loads, more, products);
     }
-    products
+    products.vector_sum()
 }
 
 #[cube]
@@ -336,7 +343,7 @@ fn read_values<E: Float, N: Size>(
     let width = N::value();
     let loads = comptime!(4 / width);
     #[unroll]
-    for index in 0..comptime!(BATCH * loads) {
+    for index in 0..comptime!(blueprint.value_batch() * loads) {
         let token = min(first + comptime!(index / loads * blueprint.slices()), tokens.count - 1);
         let column = min(
             UNIT_POS as usize % comptime!(blueprint.columns()) * loads + index % loads,

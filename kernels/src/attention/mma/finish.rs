@@ -195,11 +195,14 @@ impl<E: Float, N: Size> Finish<E, N> {
             kept = exp(sum.reference - reference, geometry);
             total = total * kept + exp(learned.values[query.head] - reference, geometry);
         }
-        // A row that sees nothing is zero.
-        let factor = select(total == 0.0f32, 0.0f32, kept / total);
-        self.destination.write(&query, UNIT_POS_X as usize, sum.values * Quad::new(factor), layout);
+        let ending = self.destination.ending(reference, total, self.destination.earlier(&query));
+        if comptime!(self.destination.goes_on) {
+            sync_plane();
+        }
+        let sums = sum.values * Quad::new(kept);
+        self.destination.write(&query, UNIT_POS_X as usize, sums, &ending, layout);
         if UNIT_POS_X == 0 {
-            self.destination.write_log_sum_exp(&query, reference, total);
+            self.destination.write_log_sum_exp(&query, &ending);
             #[comptime]
             if let ComptimeOption::Some(lengths) = &mut self.advanced {
                 if row == 0 {

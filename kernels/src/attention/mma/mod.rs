@@ -31,7 +31,7 @@ mod offsets;
 mod parts;
 mod prefetch;
 mod products;
-mod registers;
+pub(super) mod registers;
 mod rotation;
 pub(super) mod routine;
 mod scores;
@@ -238,7 +238,7 @@ fn attend<E: Float, N: Size, K: Size, V: Size>(
     let span = if with_store {
         spans::beside_store(work, &coded, blueprint)
     } else {
-        spans::even(work, &coded, blueprint)
+        spans::own(call, work, &coded, blueprint)
     };
     let balance = load_balance::<E>(exact, work, blueprint);
     let mut walk = PageWalk::new(&call.descriptor, work.stream, span.start, blueprint);

@@ -34,7 +34,12 @@ pub(super) fn open_block(pool: &[u32], call: &Call, work: &Work, #[comptime] blu
     }
 }
 
-/// A cube's way through its span, some tiles ahead of its loads.
+/// Those that a cube asks for at a time.
+pub(super) fn stretch_tokens(blueprint: Blueprint) -> usize {
+    blueprint.spec.layout.page_tokens().min(128)
+}
+
+/// A cube's way through its span, ahead of its loads.
 #[derive(CubeType)]
 pub(super) struct Lookahead {
     walk: PageWalk,
@@ -53,14 +58,15 @@ impl Lookahead {
         #[comptime] blueprint: Blueprint,
     ) -> Lookahead {
         let walk = PageWalk::new(&call.descriptor, work.stream, span.start, blueprint);
-        Lookahead { walk, next: span.start, stop: span.stop, blueprint }
+        let next = span.start - span.start % comptime!(stretch_tokens(blueprint) as u32);
+        Lookahead { walk, next, stop: span.stop, blueprint }
     }
 
-    /// For the next tile's codes, and all that follows the codes in its block.
+    /// For the next stretch's codes, and all that follows the codes in its block.
     pub fn ask(&mut self, pool: &[u32], call: &Call) {
         let own = comptime!(self.blueprint);
-        let (spec, tile_tokens, geometry, units) =
-            comptime!((own.spec, own.tile_tokens, own.geometry, own.units));
+        let (spec, tokens, geometry, units) =
+            comptime!((own.spec, stretch_tokens(own), own.geometry, own.units));
         let page_tokens = comptime!(spec.layout.page_tokens() as u32);
         if comptime!(geometry == Geometry::Mma) {
             if self.next < self.stop {
@@ -69,16 +75,16 @@ impl Lookahead {
                     let part = comptime!([spec.keys, spec.values][side].part);
                     let row = (self.next % page_tokens) as usize * comptime!(part.row_words());
                     let first = self.walk.block + comptime!(part.codes_start) + row;
-                    stretch(pool, first, comptime!(tile_tokens * part.row_words()), units);
+                    ask_for(pool, first, comptime!(tokens * part.row_words()), units);
                 }
                 let first = comptime!(spec.layout.scales_start());
-                stretch(
+                ask_for(
                     pool,
                     self.walk.block + first,
                     comptime!(spec.layout.block_words() - first),
                     units,
                 );
-                self.next += comptime!(tile_tokens as u32);
+                self.next += comptime!(tokens as u32);
                 if self.next % page_tokens == 0 {
                     self.walk.advance(&call.descriptor, self.next);
                 }
@@ -89,7 +95,7 @@ impl Lookahead {
 
 /// So many `words` from `first`, which a cube's `units` share out.
 #[cube]
-fn stretch(pool: &[u32], first: usize, #[comptime] words: usize, #[comptime] units: usize) {
+fn ask_for(pool: &[u32], first: usize, #[comptime] words: usize, #[comptime] units: usize) {
     #[unroll]
     for pass in 0..comptime!(words.div_ceil(units * HINT_BYTES / 4)) {
         let word = (comptime!(pass * units) + UNIT_POS as usize) * comptime!(HINT_BYTES / 4);

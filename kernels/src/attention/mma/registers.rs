@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 
 #[cube]
 #[allow(unused_variables)]
-pub(super) fn limit(#[comptime] registers: usize) {
+pub(in crate::attention) fn limit(#[comptime] registers: usize) {
     intrinsic!(|scope| {
         scope.register(&operation::LimitOp::new(scope.ctx_mut(), registers));
     })

@@ -21,10 +21,17 @@ pub(super) fn coded(call: &Call, work: &Work, #[comptime] blueprint: Blueprint) 
     }
 }
 
-/// This plane's, if all get as much.
+/// This plane's.
 #[cube]
-pub(super) fn even(work: &Work, coded: &Span, #[comptime] blueprint: Blueprint) -> Span {
-    of_plane(coded.start, coded.stop, work.split, work.splits, blueprint)
+pub(super) fn own(
+    call: &Call,
+    work: &Work,
+    coded: &Span,
+    #[comptime] blueprint: Blueprint,
+) -> Span {
+    let (planes, tile) = comptime!((planes(blueprint) as u32, pass_tokens(blueprint) as u32));
+    let plane = own_plane(comptime!(blueprint.geometry));
+    work.span(call, coded, plane, planes, tile, comptime!(blueprint.spec.layout))
 }
 
 /// The same where the first split stores. It takes every tile that it writes, and otherwise so few that all end together.
@@ -38,19 +45,12 @@ pub(super) fn beside_store(work: &Work, coded: &Span, #[comptime] blueprint: Blu
         coded_end(work.visibility.stored as usize, comptime!(blueprint.spec.layout)) / tile;
     let boundary = (min(end - fair, first_written) * tile) as u32;
 
-    let stores = work.split == 0;
-    of_plane(
+    let (stores, planes) = (work.split == 0, comptime!(planes(blueprint) as u32));
+    share(
         select(stores, max(boundary, coded.start), coded.start),
         select(stores, coded.stop, boundary),
-        select(stores, 0u32, work.split - 1),
-        select(stores, 1u32, work.splits - 1),
-        blueprint,
+        select(stores, 0u32, work.split - 1) * planes + own_plane(comptime!(blueprint.geometry)),
+        select(stores, 1u32, work.splits - 1) * planes,
+        comptime!(tile as u32),
     )
-}
-
-#[cube]
-fn of_plane(begin: u32, end: u32, cube: u32, cubes: u32, #[comptime] blueprint: Blueprint) -> Span {
-    let planes = comptime!(planes(blueprint) as u32);
-    let part = cube * planes + own_plane(comptime!(blueprint.geometry));
-    share(begin, end, part, cubes * planes, comptime!(pass_tokens(blueprint) as u32))
 }

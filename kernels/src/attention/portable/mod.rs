@@ -17,7 +17,7 @@ use super::MASKED;
 use super::blueprint::Blueprint;
 use super::queries::{SharedQueries, load_balance};
 use super::sparse::SinkLogits;
-use super::work::{Call, Work, share};
+use super::work::{Call, Span, Work};
 use crate::common::bits::{high_bf16, low_bf16};
 use crate::common::codes::Run;
 use crate::common::decoder::{Decoder, fill_tables};
@@ -182,7 +182,8 @@ fn decode<E: Float, K: Size, V: Size>(
     }
 
     // A tile's keys load beside the last one's values, and its values beside its keys.
-    let span = share(begins[0], ends[rows - 1], work.split, work.splits, comptime!(tile as u32));
+    let coded = Span { start: begins[0], stop: ends[rows - 1] };
+    let span = work.span(call, &coded, 0u32, 1u32, comptime!(tile as u32), layout);
     let page_tokens = comptime!(layout.page_tokens());
     let mut block = block_start(
         call.descriptor.page(work.stream, span.start as usize, layout),

@@ -48,6 +48,25 @@ pub struct Attended<E> {
     pub log_sum_exp: Vec<f32>,
 }
 
+impl<E: Element> Attended<E> {
+    /// Adds the same queries' attention over other tokens.
+    pub fn merge(&mut self, output: &[E], log_sum_exp: &[f32]) {
+        let dim = output.len() / log_sum_exp.len();
+        let rows = self.output.chunks_exact_mut(dim).zip(output.chunks_exact(dim));
+        for ((own, other), (sum, &other_sum)) in
+            rows.zip(self.log_sum_exp.iter_mut().zip(log_sum_exp))
+        {
+            let largest = sum.max(other_sum);
+            let [weight, other_weight] = [*sum, other_sum].map(|sum| (sum - largest).exp());
+            let total = weight + other_weight;
+            for (own, other) in own.iter_mut().zip(other) {
+                *own = E::narrow((own.widen() * weight + other.widen() * other_weight) / total);
+            }
+            *sum = largest + total.ln();
+        }
+    }
+}
+
 impl<'a, E> Queries<'a, E> {
     /// Queries that skip nothing.
     pub fn new(data: &'a [E], shape: QueryShape, scale: f32) -> Self {

@@ -9,7 +9,7 @@ use crate::async_copy::Words;
 use crate::attention::blueprint::Blueprint;
 use crate::attention::mma::lanes::{fragment_column, fragment_row};
 use crate::attention::mma::tables::bf16_operand;
-use crate::attention::mma::{Results, blocks};
+use crate::attention::mma::{Results, blocks, key_run};
 use crate::common::Quad;
 use cubecl::prelude::*;
 
@@ -37,8 +37,22 @@ fn first_factor(blueprint: Blueprint) -> usize {
     4 * (first_weight(blueprint) + GROUPS / 2 * weight_stride(blueprint))
 }
 
+/// In quads, of which each fragment row has one.
+fn first_size(blueprint: Blueprint) -> usize {
+    (first_factor(blueprint) + ROWS) / 4
+}
+
+/// The same. They are `[quads, lanes]`.
+fn first_query(blueprint: Blueprint) -> usize {
+    first_size(blueprint) + blueprint.geometry.rows()
+}
+
+fn query_quads(blueprint: Blueprint) -> usize {
+    blocks(blueprint) * key_run(blueprint).pairs / 4
+}
+
 pub(super) fn words(blueprint: Blueprint) -> usize {
-    first_factor(blueprint) + ROWS
+    4 * (first_query(blueprint) + query_quads(blueprint) * blueprint.geometry.lanes())
 }
 
 #[derive(CubeType)]
@@ -50,8 +64,44 @@ pub(super) struct Exchange {
 
 #[cube]
 impl Exchange {
-    pub fn new(words: Shared<[u32]>, #[comptime] blueprint: Blueprint) -> Exchange {
-        Exchange { words, blueprint }
+    /// It keeps what there are no registers for: the RoPE part's `queries`, and the [`sizes`](super::queries::sizes). Barriers
+    /// stand on both sides.
+    pub fn new(
+        words: Shared<[u32]>,
+        queries: &Array<u32>,
+        sizes: Quad,
+        #[comptime] blueprint: Blueprint,
+    ) -> Exchange {
+        let (mut own, geometry) = (Exchange { words, blueprint }, comptime!(blueprint.geometry));
+        sync_cube();
+        if UNIT_POS_Y == 0 {
+            let quads = own.words.as_vectorized_mut().with_vector_size_mut::<Const<4>>();
+            if fragment_column(geometry) == 0 {
+                quads[comptime!(first_size(blueprint)) + fragment_row(geometry)] =
+                    Words::reinterpret(sizes);
+            }
+            #[unroll]
+            for quad in 0..comptime!(query_quads(blueprint)) {
+                let mut vector = Words::empty();
+                #[unroll]
+                for within in 0..4usize {
+                    vector.insert(within, queries[4 * quad + within]);
+                }
+                quads[comptime!(first_query(blueprint) + quad * geometry.lanes())
+                    + UNIT_POS_X as usize] = vector;
+            }
+        }
+        sync_cube();
+        own
+    }
+
+    pub fn rope_queries(&self) -> Array<u32> {
+        let blueprint = comptime!(self.blueprint);
+        self.of_lane(
+            comptime!(first_query(blueprint)),
+            comptime!(query_quads(blueprint)),
+            comptime!(blueprint.geometry.lanes()),
+        )
     }
 
     pub fn write_latent_scores(&mut self, scores: &Array<Results>) {
@@ -62,20 +112,20 @@ impl Exchange {
         }
     }
 
-    /// Those of the plane's own group, times the `sizes` of the lane's rows.
-    pub fn write_rope_scores(&mut self, scores: &Array<Results>, sizes: &Array<f32>) {
-        let last = comptime!(blocks(self.blueprint) - 1);
-        let own = joined(scores[0] * Results::new(sizes[0]), scores[1] * Results::new(sizes[last]));
+    /// Those of the plane's own group.
+    pub fn write_rope_scores(&mut self, scores: &Array<Results>) {
         let part = comptime!(PLANES * part_stride(self.blueprint));
-        self.write_scores(own, part + 4 * UNIT_POS_Y as usize);
+        self.write_scores(joined(scores[0], scores[1]), part + 4 * UNIT_POS_Y as usize);
     }
 
     pub fn latent_scores(&self) -> Quad {
-        (self.scores(0usize) + self.scores(1usize)) + (self.scores(2usize) + self.scores(3usize))
+        let sum = (self.scores(0usize) + self.scores(1usize))
+            + (self.scores(2usize) + self.scores(3usize));
+        sum * self.sizes(0usize)
     }
 
     pub fn rope_scores(&self) -> Quad {
-        self.scores(PLANES)
+        self.scores(PLANES) * self.sizes(2usize)
     }
 
     /// With the `factors` on their rows' earlier sums.
@@ -110,18 +160,11 @@ impl Exchange {
     /// `[groups, 2]`.
     pub fn weights(&self) -> Array<u32> {
         let blueprint = comptime!(self.blueprint);
-        let quads = self.words.as_vectorized().with_vector_size::<Const<4>>();
-        let mut weights = Array::<u32>::new(2 * GROUPS);
-        #[unroll]
-        for index in 0..comptime!(GROUPS / 2) {
-            let first = comptime!(first_weight(blueprint) + index * weight_stride(blueprint));
-            let own = quads[first + UNIT_POS_X as usize];
-            #[unroll]
-            for within in 0..4usize {
-                weights[4 * index + within] = own.extract(within);
-            }
-        }
-        weights
+        self.of_lane(
+            comptime!(first_weight(blueprint)),
+            comptime!(GROUPS / 2),
+            comptime!(weight_stride(blueprint)),
+        )
     }
 
     pub fn factors(&self) -> Array<f32> {
@@ -135,6 +178,35 @@ impl Exchange {
                 f32::reinterpret(self.words[comptime!(first_factor(blueprint) + block) + first]);
         }
         factors
+    }
+
+    /// The words of this lane's quad in each of so many rows.
+    fn of_lane(
+        &self,
+        #[comptime] first: usize,
+        #[comptime] rows: usize,
+        #[comptime] stride: usize,
+    ) -> Array<u32> {
+        let quads = self.words.as_vectorized().with_vector_size::<Const<4>>();
+        let mut words = Array::<u32>::new(comptime!(4 * rows));
+        #[unroll]
+        for row in 0..rows {
+            let own = quads[comptime!(first + row * stride) + UNIT_POS_X as usize];
+            #[unroll]
+            for within in 0..4usize {
+                words[4 * row + within] = own.extract(within);
+            }
+        }
+        words
+    }
+
+    fn sizes(&self, #[comptime] first: usize) -> Quad {
+        let blueprint = comptime!(self.blueprint);
+        let quads = self.words.as_vectorized().with_vector_size::<Const<4>>();
+        let own = Quad::reinterpret(
+            quads[comptime!(first_size(blueprint)) + own_fragment_row(blueprint)],
+        );
+        joined(Results::new(own.extract(first)), Results::new(own.extract(comptime!(first + 1))))
     }
 
     fn write_scores(&mut self, scores: Quad, first: usize) {

@@ -16,14 +16,15 @@ pub(in crate::attention) mod routine;
 mod softmax;
 mod sums;
 
-use super::prefetch::Lookahead;
+use super::prefetch::{Lookahead, stretch_tokens};
 use super::products::{accumulate, operands_of, zeros};
 use super::tables::{self, Tables};
 use super::walk::PageWalk;
-use super::{Results, blocks, key_run, rotation, spans};
+use super::{Results, blocks, rotation, spans};
+use crate::async_copy::Words;
 use crate::attention::blueprint::Blueprint;
 use crate::attention::queries::{SharedQueries, load_balance};
-use crate::attention::work::{Call, Work, share};
+use crate::attention::work::{Call, Work};
 use crate::common::codes::Run;
 use crate::common::spec::Coding;
 use crate::common::tokens::Strided;
@@ -39,8 +40,6 @@ const ROWS: usize = 16;
 const PLANES: usize = 4;
 /// Of a round. Each has a token for every fragment row.
 const GROUPS: usize = 4;
-/// Rounds that are on their way into the second-level cache.
-const ROUNDS_AHEAD: usize = 4;
 
 /// A lane's share of a token's latent.
 fn latent_run(blueprint: Blueprint) -> Run {
@@ -76,8 +75,7 @@ fn shared_bytes(blueprint: Blueprint) -> usize {
 
 /// An estimate: a round's points, the sums, the queries, and what codes, addresses and the softmax take.
 fn registers(blueprint: Blueprint) -> usize {
-    let (latent, rope) = (latent_run(blueprint).pairs, key_run(blueprint).pairs);
-    GROUPS * latent + blocks(blueprint) * (3 * latent + rope) + 64
+    (GROUPS + 3 * blocks(blueprint)) * latent_run(blueprint).pairs + 80
 }
 
 #[cube(launch_unchecked, fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
@@ -104,12 +102,10 @@ fn decode_latent<E: Float, R: Size, L: Size>(
     let channels = queries::load::<E>(queries, call, &work, blueprint);
     let balance = load_balance::<E>(exact, &work, blueprint);
     let coded = spans::coded(call, &work, blueprint);
-    let span = share(coded.start, coded.stop, work.split, work.splits, round);
+    let span = work.span(call, &coded, 0u32, 1u32, round, layout);
     let mut walk = PageWalk::new(&call.descriptor, work.stream, span.start, blueprint);
     let mut lookahead = Lookahead::new(call, &work, &span, blueprint);
-    for _ in 0..ROUNDS_AHEAD {
-        lookahead.ask(pool, call);
-    }
+    lookahead.ask(pool, call);
 
     let mut scratch =
         Shared::<[u32]>::new_aligned_slice(comptime!(scratch_words(blueprint)), 16usize);
@@ -120,45 +116,52 @@ fn decode_latent<E: Float, R: Size, L: Size>(
 
     // An empty span loads a round that it never uses.
     let mut codes = Codes::new(blueprint);
-    let mut softmax = Softmax::new(call, &work, &scratch, blueprint);
+    let mut softmax = Softmax::new(call, &work, blueprint);
     codes.load(rope_codes, latent_codes, walk.block, span.start % page_tokens);
     softmax.load_fields(pool, walk.block, span.start % page_tokens);
     let (rope_operands, rope_sizes) = queries::of_rope(&rope_queries.rotated, blueprint);
     let latent_operands = queries::of_latent(&scratch, blueprint);
-    sync_cube();
-    let mut exchange = Exchange::new(scratch, blueprint);
+    let sizes = queries::sizes(&scratch, &rope_sizes, call.scale, blueprint);
+    let mut exchange = Exchange::new(scratch.clone(), &rope_operands, sizes, blueprint);
     let mut sums = Sums::new(blueprint);
 
     for start in range_stepped(span.start, span.stop, round) {
+        let opens = start == span.start || start % comptime!(stretch_tokens(blueprint) as u32) == 0;
+        let mut page = Words::new(0u32);
+        if opens {
+            softmax.load_page(pool, walk.block, &mut page);
+            lookahead.ask(pool, call);
+        }
         let points = codes.latent_points(&tables);
         exchange.write_latent_scores(&scores(&latent_operands, &points, GROUPS, blueprint));
-        let rope = scores(&rope_operands, &codes.rope_points(&rope_tables), 1usize, blueprint);
-        exchange.write_rope_scores(&rope, &rope_sizes);
-        if start == span.start || start % page_tokens == 0 {
-            softmax.open_page(pool, walk.block, &rope_queries.plain);
+        let rope =
+            scores(&exchange.rope_queries(), &codes.rope_points(&rope_tables), 1usize, blueprint);
+        exchange.write_rope_scores(&rope);
+        if opens {
+            softmax.open_page(page, &rope_queries.plain);
         }
-        lookahead.ask(pool, call);
-        sync_cube();
-
-        let logits =
-            softmax.logits(call, &work, exchange.latent_scores(), exchange.rope_scores(), start);
-        let factors = softmax.admit(logits);
-        exchange.write_weights(softmax.weigh(logits), &factors);
-        // An NVIDIA plane cannot wait for one load without waiting for all, so all start here, after the last are used.
         let ahead = min(start + round, span.stop - round);
         if ahead != start && ahead % page_tokens == 0 {
             walk.advance(&call.descriptor, ahead);
         }
-        codes.load(rope_codes, latent_codes, walk.block, ahead % page_tokens);
-        softmax.load_fields(pool, walk.block, ahead % page_tokens);
         sync_cube();
 
+        let (latent, rope) = (exchange.latent_scores(), exchange.rope_scores());
+        let logits = softmax.logits(call, &work, latent, rope, start);
+        let factors = softmax.admit(logits);
+        exchange.write_weights(softmax.weigh(logits), &factors);
+        sync_cube();
+
+        let weights = exchange.weights();
         sums.rescale(&exchange.factors());
-        sums.add(&exchange.weights(), &points);
+        // An NVIDIA plane cannot wait for one load without waiting for all, so these start after the last are used.
+        codes.load(rope_codes, latent_codes, walk.block, ahead % page_tokens);
+        softmax.load_fields(pool, walk.block, ahead % page_tokens);
+        sums.add(&weights, &points);
     }
     let partials = partials.as_vectorized_mut().with_vector_size_mut::<Const<4>>();
-    sums.write(partials, call, &work);
     softmax.write(partials, call, &work);
+    sums.write(partials, call, &work, &mut scratch);
 }
 
 #[cube]

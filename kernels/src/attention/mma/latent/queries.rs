@@ -35,6 +35,14 @@ pub(super) fn mixed_words(blueprint: Blueprint) -> usize {
     ROWS * row_stride(blueprint)
 }
 
+/// The vector that has a `quad` of a row.
+#[cube]
+pub(super) fn place_of(row: usize, quad: usize, #[comptime] blueprint: Blueprint) -> usize {
+    row * comptime!(row_stride(blueprint) / 4)
+        + quad / SEGMENT_QUADS * comptime!(SEGMENT_STRIDE / 4)
+        + quad % SEGMENT_QUADS
+}
+
 /// Starts loading this unit's channels, `[passes, segments]`.
 #[cube]
 pub(super) fn load<E: Float>(
@@ -103,11 +111,27 @@ pub(super) fn mix<E: Float>(
     }
 }
 
-/// What [`mix`] has divided a row by.
+/// The factors on the scores of the lane's first and last row: the latent's, and then the RoPE part's.
 #[cube]
-pub(super) fn size(mixed: &Shared<[u32]>, row: usize, #[comptime] blueprint: Blueprint) -> f32 {
-    let own = comptime!(segments(blueprint) * SEGMENT_STRIDE);
-    f32::reinterpret(mixed[row * comptime!(row_stride(blueprint)) + own])
+pub(super) fn sizes(
+    mixed: &Shared<[u32]>,
+    of_rope: &Array<f32>,
+    scale: f32,
+    #[comptime] blueprint: Blueprint,
+) -> Quad {
+    let mut sizes = Quad::empty();
+    #[unroll]
+    for half in 0..2usize {
+        let block = comptime!(half % blocks(blueprint));
+        let end = place_of(
+            operand_row(block, blueprint),
+            comptime!(blueprint.spec.values.quads()).runtime(),
+            blueprint,
+        );
+        sizes.insert(half, scale * f32::reinterpret(mixed[4 * end]));
+        sizes.insert(comptime!(2 + half), of_rope[block]);
+    }
+    sizes
 }
 
 /// From what [`mix`] has left.
@@ -120,8 +144,7 @@ pub(super) fn of_latent(mixed: &Shared<[u32]>, #[comptime] blueprint: Blueprint)
     let mut registers = Array::<u32>::new(comptime!(blocks * pairs));
     #[unroll]
     for block in 0..blocks {
-        let first = operand_row(block, blueprint) * comptime!(row_stride(blueprint) / 4)
-            + segment * comptime!(SEGMENT_STRIDE / 4);
+        let first = place_of(operand_row(block, blueprint), segment * SEGMENT_QUADS, blueprint);
         let mut channels = Array::<f32>::new(comptime!(2 * pairs));
         #[unroll]
         for quad in 0..quads {

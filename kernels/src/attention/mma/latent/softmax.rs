@@ -2,7 +2,8 @@
 //!
 //! Sixteen lanes share a fragment row's rows, and divide a round's tokens. A lane's four logits are `[blocks, its tokens]`.
 
-use super::{PLANES, ROWS, queries};
+use super::{PLANES, ROWS};
+use crate::async_copy::Words;
 use crate::attention::blueprint::Blueprint;
 use crate::attention::mma::blocks;
 use crate::attention::mma::exp::exp;
@@ -33,8 +34,6 @@ pub(super) struct Softmax {
     reference: Array<f32>,
     /// Of this lane's tokens only.
     totals: Array<f32>,
-    /// The factor on each row's scores of the latent.
-    sizes: Array<f32>,
     /// Every row reads every position between these two.
     common_begin: u32,
     common_end: u32,
@@ -48,18 +47,11 @@ pub(super) struct Softmax {
 
 #[cube]
 impl Softmax {
-    /// `mixed` has the queries.
-    pub fn new(
-        call: &Call,
-        work: &Work,
-        mixed: &Shared<[u32]>,
-        #[comptime] blueprint: Blueprint,
-    ) -> Softmax {
+    pub fn new(call: &Call, work: &Work, #[comptime] blueprint: Blueprint) -> Softmax {
         let (layout, blocks) = comptime!((blueprint.spec.layout, blocks(blueprint)));
         let mut own = Softmax {
             reference: Array::new(blocks),
             totals: Array::new(blocks),
-            sizes: Array::new(blocks),
             common_begin: work.coded_start(call, comptime!(ROWS - 1), layout),
             common_end: work.coded_end(call, 0usize, layout),
             fields: Array::new(comptime!(own_tokens(blueprint) * 3 / 2)),
@@ -68,10 +60,8 @@ impl Softmax {
         };
         #[unroll]
         for block in 0..blocks {
-            let row = own_row(block, blueprint);
             own.reference[block] = NO_LOGIT;
             own.totals[block] = 0.0f32;
-            own.sizes[block] = call.scale * queries::size(mixed, row, blueprint);
         }
         own
     }
@@ -91,18 +81,28 @@ impl Softmax {
         }
     }
 
-    /// Takes the logits of a block's offset and direction, with the `plain` queries.
-    pub fn open_page(&mut self, pool: &[u32], block: usize, plain: &Shared<[Quad]>) {
+    /// Starts loading the lane's quad of a block's offset and of its direction.
+    pub fn load_page(&self, pool: &[u32], block: usize, words: &mut Words) {
+        let spec = comptime!(self.blueprint.spec);
+        let quad = UNIT_POS_X as usize % comptime!(spec.keys.quads());
+        #[unroll]
+        for word in 0..comptime!(2 * spec.page_vectors()) {
+            let first =
+                comptime!(spec.layout.offset_start() + word / 2 * spec.layout.offset_words());
+            words.insert(word, pool[block + comptime!(first + word % 2) + 2 * quad]);
+        }
+    }
+
+    /// Takes their logits, with the `plain` queries.
+    pub fn open_page(&mut self, words: Words, plain: &Shared<[Quad]>) {
         let blueprint = comptime!(self.blueprint);
-        let (layout, quads, blocks) =
-            comptime!((blueprint.spec.layout, blueprint.spec.keys.quads(), blocks(blueprint)));
-        let quad = UNIT_POS_X as usize % quads;
+        let (quads, blocks) = comptime!((blueprint.spec.keys.quads(), blocks(blueprint)));
         #[unroll]
         for index in 0..comptime!(blueprint.spec.page_vectors() * blocks) {
-            let first =
-                block + comptime!(layout.offset_start() + index / blocks * layout.offset_words());
-            let channels = bf16_quad(pool[first + 2 * quad], pool[first + 2 * quad + 1]);
-            let query = plain[own_row(comptime!(index % blocks), blueprint) * quads + quad];
+            let first = comptime!(index / blocks * 2);
+            let row = own_row(comptime!(index % blocks), blueprint);
+            let query = plain[row * quads + UNIT_POS_X as usize % quads];
+            let channels = bf16_quad(words.extract(first), words.extract(comptime!(first + 1)));
             self.page_logits[index] = sum_of(add_dot(0.0f32, query, channels), quads);
         }
     }
@@ -122,7 +122,7 @@ impl Softmax {
                     if comptime!(token % 2 == 0) { low_bf16(word) } else { high_bf16(word) };
                 logit += self.page_logits[block] + correction * self.page_logits[blocks + block];
             }
-            logit += latent.extract(index) * self.sizes[block] * high_bf16(self.fields[token]);
+            logit += latent.extract(index) * high_bf16(self.fields[token]);
             logits.insert(index, call.capped(logit));
         }
         if start < self.common_begin

@@ -5,8 +5,10 @@
 //! shared memory, which has none.
 
 use super::codes::own_run;
-use super::{GROUPS, add_rows_times, latent_run};
+use super::queries::place_of;
+use super::{GROUPS, ROWS, add_rows_times, latent_run};
 use crate::Geometry;
+use crate::async_copy::Words;
 use crate::attention::blueprint::Blueprint;
 use crate::attention::mma::lanes::{fragment_column, fragment_row, operand_row};
 use crate::attention::mma::products::{accumulate, operands_of, zeros};
@@ -65,26 +67,41 @@ impl Sums {
         }
     }
 
-    pub fn write(&self, partials: &mut [Quad], call: &Call, work: &Work) {
+    /// By way of `scratch`, so that neighbouring lanes write neighbouring quads. It starts with a barrier.
+    pub fn write(
+        &self,
+        partials: &mut [Quad],
+        call: &Call,
+        work: &Work,
+        scratch: &mut Shared<[u32]>,
+    ) {
         let blueprint = comptime!(self.blueprint);
         let (blocks, quads) = comptime!((blocks(blueprint), latent_run(blueprint).pairs / 2));
+        let (spec, units) = comptime!((blueprint.spec, blueprint.units));
+        let staged = scratch.as_vectorized_mut().with_vector_size_mut::<Const<4>>();
+        sync_cube();
         #[unroll]
-        for block in 0..blocks {
+        for index in 0..comptime!(blocks * quads) {
+            let (block, quad) = comptime!((index / quads, index % quads));
+            let mut sums = Quad::empty();
+            #[unroll]
+            for within in 0..4usize {
+                let pair = self.results[comptime!((2 * quad + within / 2) * blocks + block)];
+                sums.insert(within, pair.extract(comptime!(within % 2)));
+            }
             let row = operand_row(block, blueprint);
+            staged[place_of(row, own_run(blueprint) * quads + quad, blueprint)] =
+                Words::reinterpret(sums);
+        }
+        sync_cube();
+        #[unroll]
+        for pass in 0..comptime!(ROWS * spec.values.quads() / units) {
+            let index = comptime!(pass * units) + UNIT_POS as usize % units;
+            let (row, quad) =
+                (index / comptime!(spec.values.quads()), index % comptime!(spec.values.quads()));
             if work.has_row(call, row) {
-                let first = work.partial_start(call, row, comptime!(blueprint.spec)) / 4
-                    + own_run(blueprint) * quads;
-                #[unroll]
-                for quad in 0..quads {
-                    let mut sums = Quad::empty();
-                    #[unroll]
-                    for within in 0..4usize {
-                        let pair =
-                            self.results[comptime!((2 * quad + within / 2) * blocks + block)];
-                        sums.insert(within, pair.extract(comptime!(within % 2)));
-                    }
-                    partials[first + quad] = sums;
-                }
+                partials[work.partial_start(call, row, spec) / 4 + quad] =
+                    Quad::reinterpret(staged[place_of(row, quad, blueprint)]);
             }
         }
     }

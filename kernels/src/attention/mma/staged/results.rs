@@ -95,21 +95,19 @@ pub(super) fn finish<E: Float, N: Size>(
             total = exp(learned.values[query.head] - softmax.reference[row], geometry);
         }
         total += columns_sum(softmax.totals[row], geometry);
+        let ending = destination.ending(softmax.reference[row], total, destination.earlier(&query));
+        if comptime!(destination.goes_on) {
+            sync_plane();
+        }
         if work.has_row(call, index) {
             if fragment_column(geometry) == 0 {
-                destination.write_log_sum_exp(&query, softmax.reference[row], total);
+                destination.write_log_sum_exp(&query, &ending);
             }
-            // A row that sees nothing is zero.
-            let factor = Quad::new(select(total == 0.0f32, 0.0f32, 1.0f32 / total));
             #[unroll]
             for group in 0..comptime!(tiling.tile.groups(Side::Values)) {
                 let quad = comptime!(4 * group) + fragment_column(geometry) % 4;
-                destination.write(
-                    &query,
-                    quad,
-                    sums_of(&*softmax, row, group, tiling) * factor,
-                    layout,
-                );
+                let sums = sums_of(&*softmax, row, group, tiling);
+                destination.write(&query, quad, sums, &ending, layout);
             }
         }
     }
