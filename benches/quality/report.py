@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/quality.md, and those of docs/serving.md, from results/."""
+"""Rewrites the tables of quality and of serving in docs/ from results/."""
 
 import json
 import math
@@ -121,18 +121,15 @@ def update(page, **tables):
 
 if __name__ == "__main__":
     recipes = [by_format(f"recipes-{context}") for context in [1024, 4096]]
+    update("quality.md", small=with_recall("135m", "vllm-as-shipped"), pythia=with_recall("pythia"), ageing=ageing(), families=families())
     update(
-        "quality.md",
-        small=with_recall("135m", "vllm-as-shipped"),
-        pythia=with_recall("pythia"),
+        "reference/comparisons.md",
         **{name: with_recall(name) for name in ["360m", "3b"]},
-        ageing=ageing(),
         experts=experts(),
         faults=faults(),
-        families=families(),
         recipes=quality(recipes, in_order(recipes[0])),
         needles=answers("needles"),
         lambada=answers("lambada"),
         recall=recall(),
     )
-    update("serving.md", replay=replay("replay"), long=replay("replay-long"))
+    update("performance.md", replay=replay("replay"), long=replay("replay-long"))
