@@ -99,6 +99,7 @@ struct Group {
     #[serde(default)]
     peers: Vec<Library>,
     model: Option<ModelSize>,
+    aged: Option<FormatName>,
     generate: Option<ModelSize>,
 }
 
@@ -117,6 +118,8 @@ pub(crate) struct Entry {
     pub routine: Option<Routine>,
     pub peers: Vec<Library>,
     pub model: Option<ModelSize>,
+    /// The format of old pages, with which the model is timed too.
+    pub aged: Option<Format>,
     /// The model that Transformers runs.
     pub generate: Option<ModelSize>,
 }
@@ -140,8 +143,9 @@ impl Group {
         let first = self.batches.first().ok_or("expected at least one batch")?;
         let cell = Cell::new(self.work.unwrap_or(Work::Decode), first.clone());
         let Self { title, on, peers, model, generate, .. } = self;
+        let aged = self.aged.map(|format| format.0);
         let mut entries =
-            vec![Entry { group: title, on, cell, routine: None, peers, model, generate }];
+            vec![Entry { group: title, on, cell, routine: None, peers, model, aged, generate }];
         vary(&mut entries, Some(self.batches), |entry, batch| {
             entry.cell = Cell::new(entry.cell.work, batch)
         })?;
@@ -159,6 +163,14 @@ impl Group {
 }
 
 impl Entry {
+    /// Its cell in the ageing format, if it has one.
+    pub fn aged_cell(&self) -> anyhow::Result<Option<Cell>> {
+        let Some(aged) = self.aged else { return Ok(None) };
+        let mut cell = self.cell.clone();
+        cell.format = format!("{}+aged={aged}", cell.format).parse()?;
+        Ok(Some(cell))
+    }
+
     fn check(&self) -> anyhow::Result<()> {
         let cell = &self.cell;
         cell.layout()?;
@@ -193,6 +205,10 @@ impl Entry {
             self.generate.is_some() == self.peers.contains(&Library::Transformers)
                 && (is_plain_decode || self.generate.is_none()),
             "`generate` and the peer `transformers` go together, on a decode of one query"
+        );
+        anyhow::ensure!(
+            self.aged_cell()?.is_none() || self.model.is_some(),
+            "`aged` needs a `model`"
         );
         self.model
             .iter()

@@ -69,7 +69,17 @@ pub(crate) struct ModelSteps {
     pub quantized: Outcome,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pooled: Option<Outcome>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub aged: Option<AgedSteps>,
     pub dense: Outcome,
+}
+
+/// The same in an ageing format.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct AgedSteps {
+    pub format: String,
+    pub quantized: Outcome,
+    pub pooled: Outcome,
 }
 
 impl Outcome {
@@ -141,10 +151,11 @@ impl Results {
     /// How many of our own measurements gave a wrong result.
     pub fn wrong(&self) -> usize {
         let ours = self.rows.iter().flat_map(|row| {
-            row.model
-                .iter()
-                .flat_map(|model| model.pooled.iter().chain([&model.quantized]))
-                .chain([&row.time])
+            let steps = row.model.iter().flat_map(|model| {
+                let aged = model.aged.iter().flat_map(|aged| [&aged.quantized, &aged.pooled]);
+                model.pooled.iter().chain([&model.quantized]).chain(aged)
+            });
+            steps.chain([&row.time])
         });
         ours.filter(|outcome| matches!(outcome, Outcome::Wrong(_))).count()
     }

@@ -5,11 +5,11 @@ use crate::machine::{Machine, precision_on};
 use crate::matrix::{Entry, Processor};
 use crate::ours::{Order, Ours};
 use crate::python_peers::PythonPeers;
-use crate::results::{ModelSteps, Outcome, Peer};
+use crate::results::{AgedSteps, ModelSteps, Outcome, Peer};
 use crate::{InputError, Library, Matrix, Results, Row, Workers, model};
 use burn::tensor::Device;
 use std::collections::VecDeque;
-use turboquant_autotune::trial::Timing;
+use turboquant_autotune::trial::{Cell, Timing};
 use turboquant_kernels::Gpu;
 
 /// A matrix that is being run.
@@ -105,23 +105,26 @@ impl<'a> Run<'a> {
         }
         let model = entry.model.map(|size| {
             let mut model = None;
-            let mut step = |time: model::Timer| {
+            let mut step = |time: model::Timer, cell: &Cell| {
                 self.measure(|| {
-                    time(
-                        model::get_or_seed(&mut model, self.burn, size, &entry.cell)?,
-                        self.burn,
-                        &entry.cell,
-                    )
+                    time(model::get_or_seed(&mut model, self.burn, size, cell)?, self.burn, cell)
                 })
             };
-            let quantized = step(model::time_quantized);
-            let pooled = Some(step(model::time_pooled));
+            let quantized = step(model::time_quantized, &entry.cell);
+            let pooled = Some(step(model::time_pooled, &entry.cell));
+            let aged = entry.aged_cell().expect("the matrix has checked its cells").map(|cell| {
+                AgedSteps {
+                    format: cell.format.to_string(),
+                    quantized: step(model::time_quantized, &cell),
+                    pooled: step(model::time_pooled, &cell),
+                }
+            });
             let dense = if has_burn {
-                step(model::time_dense)
+                step(model::time_dense, &entry.cell)
             } else {
                 Outcome::Skipped("burn is not among the peers".into())
             };
-            ModelSteps { size, quantized, pooled, dense }
+            ModelSteps { size, quantized, pooled, aged, dense }
         });
 
         let Entry { group, cell, routine, .. } = entry;

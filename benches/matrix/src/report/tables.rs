@@ -199,13 +199,30 @@ fn peers_on(results: &Results) -> String {
         let fp8 = (row.cell.work == Work::Decode)
             .then(|| values as f64 / results.machine.read_bandwidth_gb_s / 1e3);
         let mut cells = vec![markdown(&row.label()), or_nothing(row.speed_up(), times_as_fast)];
+        // Rows that differ only in our own format or routine have one measurement of each peer.
+        let shares_peers = |earlier: &&Row| {
+            let is_same = |peer: &Peer, other: &Peer| {
+                peer.kernel == other.kernel && peer.time.median_us() == other.time.median_us()
+            };
+            row.peers
+                .iter()
+                .filter(|peer| counts(peer))
+                .all(|peer| earlier.peers.iter().any(|other| is_same(peer, other)))
+        };
+        if let Some(first) =
+            rows.clone().find(shares_peers).filter(|&first| !std::ptr::eq(first, row))
+        {
+            cells.push(format!("as for {}", markdown(&first.label())));
+            cells.resize(header.len(), String::new());
+            return cells;
+        }
         cells.extend(kernels.iter().map(time));
         cells.push(or_nothing(fp8, |fp8| {
             format!("{}, {}", microseconds(fp8), microseconds(fp8 * Q8_0_BYTES))
         }));
         cells
     };
-    table(&header, rows.map(line))
+    table(&header, rows.clone().map(line))
 }
 
 pub(super) fn model(devices: &[Results]) -> String {
@@ -226,9 +243,18 @@ pub(super) fn model(devices: &[Results]) -> String {
                 model.pooled.as_ref().and_then(Outcome::median_us),
             ),
         ];
-        let line = |(name, step): (&str, Option<f64>)| {
+        let aged = model.aged.iter().flat_map(|aged| {
+            let format = markdown(&aged.format);
+            [
+                (format!("{format}, measured"), &aged.quantized),
+                (format!("{format} through a pool"), &aged.pooled),
+            ]
+        });
+        let steps = steps.map(|(name, step)| (name.to_owned(), step));
+        let steps = steps.into_iter().chain(aged.map(|(name, step)| (name, step.median_us())));
+        let line = |(name, step): (String, Option<f64>)| {
             vec![
-                name.to_owned(),
+                name,
                 or_nothing(step, |step| format!("{:.2}", step / 1e3)),
                 or_nothing(step, |step| {
                     format!("{:.0}", row.cell.batch.sequences() as f64 * 1e6 / step)

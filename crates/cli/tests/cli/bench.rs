@@ -61,7 +61,7 @@ fn the_cpus_results_are_saved_and_reported() -> Outcome {
     let folder = TempDir::new()?;
     let [saved, page, chart] =
         ["cpu.json", "page.md", "chart.svg"].map(|name| folder.path().join(name));
-    let group = "on = 'cpu'\nbatches = ['2x300']\nformats = ['k4v4', 'k2v2']\npeers = ['burn']\n\
+    let group = "on = 'cpu'\nbatches = ['2x300']\nformats = ['k4v4', 'k3v3']\npeers = ['burn']\naged = 'k2v2'\n\
         model = { layers = 2, hidden_size = 64, intermediate_size = 64, vocab_size = 99 }";
     let mut results = json(bench(&folder, "cpu", &[group]).arg("--out").arg(&saved));
     assert_eq!(results, serde_json::from_slice::<Value>(&fs::read(&saved)?)?);
@@ -69,6 +69,8 @@ fn the_cpus_results_are_saved_and_reported() -> Outcome {
     [&row["time"], &row["peers"][0]["time"], &row["model"]["quantized"], &row["model"]["dense"]]
         .into_iter()
         .for_each(assert_timed);
+    assert_eq!(row["model"]["aged"]["format"], "k3v3+aged=k2v2");
+    assert_timed(&row["model"]["aged"]["pooled"]);
 
     let timing = |time: f64| serde_json::json!({"low_us": time - 1.0, "median_us": time, "high_us": time + 1.0});
     (row["time"]["measured"], row["peers"][0]["time"]["measured"]) = (timing(20.0), timing(50.0));
@@ -82,7 +84,7 @@ fn the_cpus_results_are_saved_and_reported() -> Outcome {
     let printed = String::from_utf8(report().output()?.stdout)?;
     assert!(printed.contains("20.0 ± 1.0") && printed.contains("| AMD GPUs |"), "{printed}");
     let end =
-        "| decode 2x300, heads 2/1x32, k2v2 | 20.0 | 50.0 | 2.50× |\n<!-- /report -->\nAfter\n";
+        "| decode 2x300, heads 2/1x32, k3v3 | 20.0 | 50.0 | 2.50× |\n<!-- /report -->\nAfter\n";
     assert!(fs::read_to_string(&page)?.ends_with(end));
     assert!(fs::read_to_string(&chart)?.contains("2.50×"));
 

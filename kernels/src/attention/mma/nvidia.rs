@@ -32,6 +32,15 @@ pub(super) fn permute(word: u32, choices: u32) -> u32 {
     })
 }
 
+/// The high halves of two words. LLVM would put its own conversion off until the result is used, and hold both words so long.
+#[cube]
+pub(super) fn high_halves(low: u32, high: u32) -> u32 {
+    intrinsic!(|scope| {
+        let operands = vec![low.read_value(scope), high.read_value(scope)];
+        ptx(scope, "prmt.b32 $0, $1, $2, 0x7632;", &["=r", "r", "r"], operands)[0].into()
+    })
+}
+
 /// Asks for the first of `buffer` in the second-level cache, which takes no register and waits for nothing.
 #[cube]
 pub(super) fn prefetch<T: CubePrimitive>(buffer: &[T]) {

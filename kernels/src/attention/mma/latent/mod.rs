@@ -32,7 +32,7 @@ use codes::Codes;
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 use exchange::Exchange;
-use half::f16;
+use half::{bf16, f16};
 use softmax::Softmax;
 use sums::Sums;
 
@@ -129,8 +129,8 @@ fn decode_latent<E: Float, R: Size, L: Size>(
         let opens = start == span.start || start % comptime!(stretch_tokens(blueprint) as u32) == 0;
         let mut page = Words::new(0u32);
         if opens {
-            softmax.load_page(pool, walk.block, &mut page);
             lookahead.ask(pool, call);
+            softmax.load_page(pool, walk.block, &mut page);
         }
         let points = codes.latent_points(&tables);
         exchange.write_latent_scores(&scores(&latent_operands, &points, GROUPS, blueprint));
@@ -147,19 +147,23 @@ fn decode_latent<E: Float, R: Size, L: Size>(
         sync_cube();
 
         let (latent, rope) = (exchange.latent_scores(), exchange.rope_scores());
+        let mut values = Array::<tables::Operand<bf16>>::new(points.len());
+        sums.transpose(&points, &mut values, 0usize);
         let logits = softmax.logits(call, &work, latent, rope, start);
         let factors = softmax.admit(logits);
+        sums.transpose(&points, &mut values, 1usize);
         exchange.write_weights(softmax.weigh(logits), &factors);
+        // An NVIDIA plane cannot wait for one load without waiting for all, so these start after the last are used.
+        codes.load(rope_codes, latent_codes, walk.block, ahead % page_tokens);
+        softmax.load_fields(pool, walk.block, ahead % page_tokens);
         sync_cube();
 
         let weights = exchange.weights();
         sums.rescale(&exchange.factors());
-        // An NVIDIA plane cannot wait for one load without waiting for all, so these start after the last are used.
-        codes.load(rope_codes, latent_codes, walk.block, ahead % page_tokens);
-        softmax.load_fields(pool, walk.block, ahead % page_tokens);
-        sums.add(&weights, &points);
+        sums.add(&weights, &values);
     }
     let partials = partials.as_vectorized_mut().with_vector_size_mut::<Const<4>>();
+    let work = work.anew(call, layout);
     softmax.write(partials, call, &work);
     sums.write(partials, call, &work, &mut scratch);
 }

@@ -1,8 +1,8 @@
 //! A plane's channels of the output.
 //!
 //! A point has two channels of one token, but the two halves of an operand register are summed together. A product with the
-//! identity transposes them, exactly. That is work for the tensor cores, which have time, where a second look-up would be for
-//! shared memory, which has none.
+//! identity transposes them, exactly. Unlike a second look-up, that leaves shared memory alone, and it fills the
+//! softmax's waits.
 
 use super::codes::own_run;
 use super::queries::place_of;
@@ -12,8 +12,8 @@ use crate::async_copy::Words;
 use crate::attention::blueprint::Blueprint;
 use crate::attention::mma::lanes::{fragment_column, fragment_row, operand_row};
 use crate::attention::mma::products::{accumulate, operands_of, zeros};
-use crate::attention::mma::tables::{Operand, operand};
-use crate::attention::mma::{Results, amd, blocks};
+use crate::attention::mma::tables::Operand;
+use crate::attention::mma::{Results, amd, blocks, nvidia};
 use crate::attention::work::{Call, Work};
 use crate::common::{Quad, opaque};
 use cubecl::prelude::*;
@@ -46,20 +46,20 @@ impl Sums {
         }
     }
 
-    /// Adds a round's `points` times their `weights`, `[groups, 2]`.
-    pub fn add(&mut self, weights: &Array<u32>, points: &Array<u32>) {
+    /// Adds a round's [transposed](Self::transpose) `values` times their `weights`, `[groups, 2]`.
+    pub fn add(&mut self, weights: &Array<u32>, values: &Array<Operand<bf16>>) {
         let blueprint = comptime!(self.blueprint);
         let (blocks, depth) = comptime!((blocks(blueprint), blueprint.geometry.depth() / 8));
         #[unroll]
         for quad in 0..comptime!(latent_run(blueprint).pairs / 2) {
-            let values = self.transposed(points, quad);
             #[unroll]
             for product in 0..comptime!(2 * GROUPS / depth) {
                 let (step, part) = comptime!((product / blocks, product % blocks));
                 let mut own = Array::<Operand<bf16>>::new(depth);
                 #[unroll]
                 for register in 0..depth {
-                    own[register] = values[comptime!((step * depth + register) * blocks + part)];
+                    own[register] = values
+                        [comptime!(2 * GROUPS * quad + (step * depth + register) * blocks + part)];
                 }
                 let first = comptime!(2 * (quad * blocks + part));
                 add_rows_times::<bf16>(weights, step, &own, &mut self.results, first, blueprint);
@@ -106,14 +106,22 @@ impl Sums {
         }
     }
 
-    /// A `quad` of every column's run, `[groups, 2]`. Each register has two tokens of the channel of the lane's fragment row.
-    fn transposed(&self, points: &Array<u32>, #[comptime] quad: usize) -> Array<Operand<bf16>> {
+    /// Sets one `half` of `values`, `[quads of a run, groups, 2]`, from the `points`. Each register then has two tokens of the
+    /// channel of the lane's fragment row.
+    pub fn transpose(
+        &self,
+        points: &Array<u32>,
+        values: &mut Array<Operand<bf16>>,
+        #[comptime] half: usize,
+    ) {
         let (geometry, pairs) =
             comptime!((self.blueprint.geometry, latent_run(self.blueprint).pairs));
-        let mut values = Array::<Operand<bf16>>::new(2 * GROUPS);
         #[unroll]
-        for group in 0..GROUPS {
-            let own = operands_of::<f16>(points, comptime!(group * pairs + 2 * quad), 2usize);
+        for index in
+            comptime!(half * GROUPS * pairs / 4)..comptime!((half + 1) * GROUPS * pairs / 4)
+        {
+            let first = comptime!(index % GROUPS * pairs + index / GROUPS * 2);
+            let own = operands_of::<f16>(points, first, 2usize);
             let mut turned = zeros(2usize);
             if comptime!(geometry.is_mfma()) {
                 accumulate::<f16>(&own, &self.identity, &mut turned, 0usize, geometry);
@@ -121,11 +129,10 @@ impl Sums {
                 accumulate::<f16>(&self.identity, &own, &mut turned, 0usize, geometry);
             }
             #[unroll]
-            for half in 0..2usize {
-                values[2 * group + half] = as_bf16(turned[half], geometry);
+            for register in 0..2usize {
+                values[2 * index + register] = as_bf16(turned[register], geometry);
             }
         }
-        values
     }
 }
 
@@ -154,11 +161,11 @@ fn identity(#[comptime] geometry: Geometry) -> Array<Operand<f16>> {
 /// Two points, which need no rounding.
 #[cube]
 fn as_bf16(pair: Results, #[comptime] geometry: Geometry) -> Operand<bf16> {
-    let (low, high) = (pair.extract(0usize), pair.extract(1usize));
-    if comptime!(geometry.is_mfma()) {
-        let halves = amd::permute(u32::reinterpret(high), u32::reinterpret(low), 0x0706_0302u32);
-        Operand::<bf16>::reinterpret(halves)
+    let (low, high) =
+        (u32::reinterpret(pair.extract(0usize)), u32::reinterpret(pair.extract(1usize)));
+    Operand::<bf16>::reinterpret(if comptime!(geometry == Geometry::Mma) {
+        nvidia::high_halves(low, high)
     } else {
-        operand::<bf16>(low, high)
-    }
+        amd::permute(high, low, 0x0706_0302u32)
+    })
 }
