@@ -1,24 +1,24 @@
 //! The operations on a cache: each checks its arguments, and then launches.
 
 use crate::arguments::{Arguments, cache_bytes};
-use crate::attention::launch::NewTokens;
 use crate::attention::{self, routines};
 use crate::common::spec::Spec;
 use crate::device::{BINDINGS, LEAST_BINDINGS};
 use crate::launcher::Launcher;
+use crate::run::{self, Tier};
 use crate::step::{COUNTED_ROWS, Outline, Written};
-use crate::store::{self, Phase};
+use crate::store;
 use crate::{
     Attention, AttentionPlan, CacheBuffers, Capabilities, Chunk, DeviceStep, DeviceTensor,
-    Footprint, Geometry, KernelError, Routine, Rows, StepPlan, StorePlan, dequantize, pack, rows,
+    Footprint, Geometry, KernelError, Routine, Rows, StepPlan, StorePlan, dequantize, rows,
 };
 use cubecl::bytes::Bytes;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use turboquant_core::{Format, Layout, Operation, Precision, Side, StepSequence};
+use turboquant_core::{Layout, Precision, Side, StepSequence};
 
 /// The kernels of one layout on one device. Nothing is read back, so any call can be captured in a graph.
-pub struct Kernels(Launcher);
+pub struct Kernels(pub(crate) Launcher);
 
 impl Kernels {
     /// Uploads the tables of `layout`. Kernels compile when they are first used.
@@ -243,59 +243,7 @@ impl Kernels {
         chunk: Option<&Chunk>,
         attention: Option<&Attention>,
     ) -> Result<(), KernelError> {
-        let (launcher, operation) = (&self.0, step.outline.operation);
-        let (arguments, queries) = (Arguments::new(launcher, step, cache)?, operation.queries(1));
-        if (chunk.is_some(), attention.is_some()) != (operation.has_chunk(), queries.is_some()) {
-            return Err(KernelError::Step { reason: "it was planned for another operation" });
-        }
-        attention
-            .zip(queries)
-            .map(|(attention, queries)| arguments.attention(attention, queries.group))
-            .transpose()?;
-        let chunk = chunk
-            .map(|chunk| arguments.chunk(chunk).and_then(|()| pack::packed(launcher, chunk)))
-            .transpose()?;
-
-        let is_draft = matches!(operation, Operation::Draft { .. });
-        for part in &step.outline.parts {
-            let store = |phase| {
-                // SAFETY: all have just been checked.
-                chunk.iter().for_each(|chunk| unsafe {
-                    store::launch::launch(launcher, step, part, cache, chunk, phase)
-                })
-            };
-            let attend = |tokens| {
-                // SAFETY: the same.
-                attention.into_iter().for_each(|attention| unsafe {
-                    attention::launch::launch(launcher, step, part, cache, attention, tokens)
-                })
-            };
-            let coded = chunk.as_ref().map_or(NewTokens::Stored, NewTokens::Coded);
-            if let Operation::Reread { .. } = operation {
-                attend(coded);
-            } else if part.most_tokens <= Format::SPARE_TOKENS && !is_draft {
-                let in_routine = |attention| {
-                    attention::launch::store_in_routine(launcher, step, part, attention)
-                };
-                match chunk.as_ref().zip(attention.and_then(in_routine)) {
-                    Some((chunk, blueprint)) => attend(NewTokens::Given(chunk, &blueprint)),
-                    None => {
-                        store(Phase::All);
-                        attend(NewTokens::Stored);
-                    }
-                }
-            } else {
-                if self.layout().format().protects_keys() {
-                    store(Phase::Balance);
-                }
-                store(Phase::Encode);
-                attend(coded);
-                if !is_draft {
-                    store(Phase::Commit);
-                }
-            }
-        }
-        Ok(())
+        run::one(Tier { kernels: self, step, cache }, chunk, attention)
     }
 
     /// Gives each sequence's last token the last of its `queries`, as if it had been appended with them.

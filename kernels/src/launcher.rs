@@ -1,7 +1,8 @@
 //! What every launch needs: a device, a layout and its tables.
 
 use crate::common::spec::Spec;
-use crate::{Capabilities, DeviceTensor, KernelError};
+use crate::step::Part;
+use crate::{CacheBuffers, Capabilities, DeviceStep, DeviceTensor, KernelError};
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 use turboquant_core::Precision;
@@ -14,6 +15,15 @@ pub(crate) struct Launcher {
     pub capabilities: Capabilities,
     pub spec: Spec,
     pub constants: Handle,
+}
+
+/// One part of a step, on a cache that has been checked against that step.
+#[derive(Clone, Copy)]
+pub(crate) struct Site<'a> {
+    pub launcher: &'a Launcher,
+    pub step: &'a DeviceStep,
+    pub part: &'a Part,
+    pub cache: &'a CacheBuffers,
 }
 
 impl Launcher {

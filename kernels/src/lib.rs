@@ -29,6 +29,7 @@ mod launcher;
 mod pack;
 mod plan;
 mod rows;
+mod run;
 mod search;
 mod step;
 mod store;
@@ -46,6 +47,7 @@ pub use {
     kernels::Kernels,
     plan::{Footprint, MAX_SPLITS, MAX_VECTOR_WORDS, STAGED_BYTES, STAGED_ROWS, vary},
     rows::Rows,
+    run::{Tier, run_tiers},
     step::{Bucket, COUNTED_ROWS, DeviceStep, MAX_SPLIT_TOKENS, PartPlan, SPLIT_STEP, StepPlan},
     tensor::DeviceTensor,
 };

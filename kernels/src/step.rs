@@ -103,6 +103,16 @@ pub(crate) struct Outline {
     pub parts: Vec<Part>,
 }
 
+impl Outline {
+    /// Whether it has the same sequences in the same parts, as far as their counts show.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let sizes = |part: &Part| (part.sequences.count, part.most_tokens);
+        (self.operation, self.records, self.has_sights)
+            == (other.operation, other.records, other.has_sights)
+            && self.parts.iter().map(sizes).eq(other.parts.iter().map(sizes))
+    }
+}
+
 /// What the buffers must have.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Extent {

@@ -112,8 +112,11 @@ pub(crate) fn time_pooled(model: &Llama, burn: BurnDevice, cell: &Cell) -> anyho
         model.cache_configs(&cell.format.into())?,
         sequences * (mean + SPARE_TOKENS),
     );
-    let mut pool =
-        config.with_dtype(model.dtype()).with_max_sequences(sequences).init(burn.device)?;
+    let mut pool = config
+        .with_dtype(model.dtype())
+        .with_max_sequences(sequences)
+        .with_step_tokens(2 * mean)
+        .init(burn.device)?;
     let mut batch = Vec::new();
     for index in 0..sequences {
         let length =

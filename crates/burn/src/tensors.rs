@@ -99,7 +99,7 @@ impl Guarded {
         )
     }
 
-    /// The same, with the log-sum-exp after the output. An old tier adds to what they hold.
+    /// The same, with the log-sum-exp after the output.
     pub fn partial<const D: usize>(
         &self,
         call: Call,
@@ -112,6 +112,26 @@ impl Guarded {
             let (buffers, output, sums) =
                 Dispatch::kv_partial(buffers, output, sums, queries, keys, values, call);
             (buffers, [output, sums])
+        });
+        outputs.map(Tensor::from_dispatch)
+    }
+
+    /// The same on this, a recent tier, and its `old` one.
+    pub fn with_old<const D: usize>(
+        &self,
+        old: &Self,
+        calls: [Call; 2],
+        inputs: [Tensor<D>; 3],
+        outputs: [Tensor<D>; 2],
+    ) -> [Tensor<D>; 2] {
+        let ([queries, keys, values], [output, sums]) =
+            (inputs.map(Tensor::into_dispatch), outputs.map(Tensor::into_dispatch));
+        let outputs = self.run(|recent| {
+            old.run(|old| {
+                let (recent, old, output, sums) =
+                    Dispatch::kv_tiers(recent, old, output, sums, queries, keys, values, calls);
+                (old, (recent, [output, sums]))
+            })
         });
         outputs.map(Tensor::from_dispatch)
     }

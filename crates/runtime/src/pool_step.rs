@@ -6,7 +6,7 @@ use turboquant_core::pool::{Edits, Ledger};
 use turboquant_core::{Mask, Operation, Precision, SequenceId, StepSequence};
 
 /// Tokens over all sequences and KV heads, up to which a step is light.
-pub(crate) const LIGHT_TOKENS: usize = 1 << 17;
+const LIGHT_TOKENS: usize = 1 << 17;
 
 /// A step that has begun. It must be committed or abandoned.
 #[derive(Debug)]

@@ -5,7 +5,7 @@ use crate::{Cache, Case, Failure, HostTensor, Setup, Subject, Tolerance};
 use cubecl::bytes::Bytes;
 use cubecl::prelude::Client;
 use cubecl::server::ServerError;
-use turboquant_core::{Precision, Side, Workload};
+use turboquant_core::{Layout, Precision, Side, Workload};
 use turboquant_kernels::{
     Attention, AttentionPlan, CacheBuffers, Chunk, DeviceTensor, KernelError, Kernels, Routine,
     STAGED_BYTES,
@@ -63,8 +63,8 @@ impl GpuSubject {
         Self { client, routine, plan: None, has_emulated_mma: false, has_least_bindings: false }
     }
 
-    fn kernels(&self, setup: &Setup) -> Result<Kernels, KernelError> {
-        let kernels = Kernels::new(&self.client, setup.layout)?;
+    pub(crate) fn kernels(&self, layout: Layout) -> Result<Kernels, KernelError> {
+        let kernels = Kernels::new(&self.client, layout)?;
         let kernels = if self.has_least_bindings { kernels.with_least_bindings() } else { kernels };
         Ok(if self.has_emulated_mma { kernels.with_emulated_mma() } else { kernels })
     }
@@ -76,13 +76,13 @@ impl GpuSubject {
             kernels.cache_bytes(1, 1, setup.precision)?;
             kernels.default_plans(self.routine, 1)
         };
-        self.kernels(setup).and_then(check).err().filter(KernelError::is_missing_capability)
+        self.kernels(setup.layout).and_then(check).err().filter(KernelError::is_missing_capability)
     }
 }
 
 impl Subject for GpuSubject {
     fn open(&self, setup: &Setup) -> Result<Box<dyn Cache>, Failure> {
-        let (kernels, precision) = (self.kernels(setup)?, setup.precision);
+        let (kernels, precision) = (self.kernels(setup.layout)?, setup.precision);
         let bytes =
             kernels.cache_bytes(setup.table.pool_pages(), setup.table.sequences(), precision)?;
         let [pages, exact] =

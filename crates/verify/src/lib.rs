@@ -19,6 +19,8 @@ mod steps;
 mod subject;
 mod tensor;
 pub mod tensor_file;
+#[cfg(feature = "gpu")]
+mod tiers;
 
 pub use case::Case;
 pub use compare::{Mismatch, Tolerance, compare_vectors, relative_error};

@@ -217,6 +217,18 @@ impl Work {
         }
     }
 
+    /// The same share of another tier, which has this `call`.
+    pub fn in_tier(&self, call: &Call, #[comptime] layout: Layout) -> Work {
+        Work {
+            stream: self.stream,
+            exact_row: call.descriptor.exact_row(self.stream, layout),
+            split: self.split,
+            splits: self.splits,
+            visibility: call.visibility(self.stream, layout),
+            first_row: self.first_row,
+        }
+    }
+
     /// The same, with a block that starts `rows` later.
     pub fn skip_rows(&self, rows: u32) -> Work {
         Work {

@@ -10,6 +10,7 @@ pub(crate) mod intrinsic;
 pub(crate) mod lowering;
 pub(crate) mod projection;
 pub(crate) mod ptx;
+pub(crate) mod registers;
 pub(crate) mod rotation;
 pub(crate) mod segments;
 pub(crate) mod small_rotation;

@@ -3,9 +3,9 @@
 use super::{Phase, StoreBlueprint, commit, store};
 use crate::common::{element_type, whole};
 use crate::inputs::{CacheBuffers, Chunk};
-use crate::launcher::Launcher;
+use crate::launcher::{Launcher, Site};
 use crate::pack::values_argument;
-use crate::step::{DeviceStep, Part};
+use crate::step::DeviceStep;
 use crate::tensor::DeviceTensor;
 use cubecl::prelude::*;
 
@@ -34,12 +34,9 @@ impl<'a> Source<'a> {
 }
 
 /// # Safety
-/// `cache` and `chunk` have been checked against `step`, whose part this is.
+/// `chunk` has been checked against the site's step.
 pub(crate) unsafe fn launch(
-    launcher: &Launcher,
-    step: &DeviceStep,
-    part: &Part,
-    cache: &CacheBuffers,
+    Site { launcher, step, part, cache }: Site,
     chunk: &Chunk,
     phase: Phase,
 ) {

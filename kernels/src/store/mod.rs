@@ -18,6 +18,7 @@ pub(crate) mod launch;
 mod planes;
 mod quantize;
 mod samples;
+pub(crate) mod tiers;
 
 use crate::common::descriptor::{Descriptor, FIRST_TOKEN, NO_SEQUENCE, TOKENS};
 use crate::common::tokens::Strided;
@@ -77,9 +78,50 @@ fn store<E: Float, N: Size>(
     #[comptime] blueprint: StoreBlueprint,
     #[define(E)] _element: ElemType,
 ) {
+    let (index, cube) = (cube_index() / cubes_per_stream, cube_index() % cubes_per_stream);
+    let values = values_of(keys, values, comptime!(blueprint.spec.layout));
+    store_stream(
+        keys,
+        &values,
+        queries,
+        constants,
+        descriptor,
+        pool,
+        exact,
+        lengths,
+        group,
+        sequences,
+        list,
+        advances,
+        index,
+        cube,
+        cubes_per_stream,
+        blueprint,
+    );
+}
+
+/// For the `index`th stream of a launch, if it has one.
+#[cube]
+fn store_stream<E: Float, N: Size>(
+    keys: &Strided<E, N>,
+    values: &Strided<E, N>,
+    queries: &Strided<E, N>,
+    constants: &[u32],
+    descriptor: &Descriptor,
+    pool: &mut [u32],
+    exact: &mut [Vector<E, N>],
+    lengths: &mut [u32],
+    group: usize,
+    sequences: usize,
+    list: usize,
+    advances: u32,
+    index: usize,
+    cube: usize,
+    cubes_per_stream: usize,
+    #[comptime] blueprint: StoreBlueprint,
+) {
     let layout = comptime!(blueprint.spec.layout);
     let heads = comptime!(layout.kv_heads());
-    let index = cube_index() / cubes_per_stream;
     if index >= sequences * heads {
         terminate!();
     }
@@ -91,15 +133,13 @@ fn store<E: Float, N: Size>(
         }
         stream = sequence as usize * heads + index % heads;
     }
-    let values = values_of(keys, values, layout);
     let stored = lengths[stream];
     let length =
         descriptor.length_after(stream, stored, descriptor.field(stream, TOKENS, layout), layout);
     let growth = Growth::new(descriptor, stream, stored, length, layout);
-    let cube = cube_index() % cubes_per_stream;
     append(
         keys,
-        &values,
+        values,
         queries,
         constants,
         descriptor,

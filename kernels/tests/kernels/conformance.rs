@@ -21,9 +21,18 @@ pub fn register(suite: &mut Suite) {
             Case::named(name)?.run(&subject).map(drop)
         });
     }
+    let old_tier = Case::named("tier/old").unwrap();
     for gpu in suite.gpus() {
         for &routine in Routine::ALL {
             let subject = GpuSubject::new(gpu.device.client(), routine);
+            if old_tier.is_for(routine) {
+                let (name, subject) =
+                    (format!("{}::{routine}::tier/both", gpu.label()), subject.clone());
+                match subject.lacks(&old_tier.setup()) {
+                    Some(reason) => suite.ignore(name, reason),
+                    None => suite.test(name, move || subject.check_tiers()),
+                }
+            }
             for case in Case::all().into_iter().filter(|case| case.is_for(routine)) {
                 let name = format!("{}::{routine}::{}", gpu.label(), case.name());
                 let subject = subject.clone();

@@ -7,7 +7,6 @@ pub(crate) use pin::Mark;
 
 use crate::settings::{Budget, Settings};
 use crate::tensors::moved;
-use crate::tensors::partial_for;
 use crate::tiers::joined;
 use crate::{Error, Memory, Mode, Partial, PlanReport, Routine};
 use burn::tensor::{DType, Device, Int, Tensor};
@@ -348,10 +347,9 @@ impl QuantizedKv {
         }
     }
 
-    fn partial(&self, plans: Vec<Planned>, inputs: [Tensor<4>; 3]) -> Result<Partial, Error> {
-        let outputs = partial_for(&inputs[0], self.packed.layer.layout(), plans[0].has_padding);
-        let add = |outputs, (tier, plan): (&Packed, _)| tier.partial(plan, inputs.clone(), outputs);
-        let [output, log_sum_exp] = self.tiers().zip(plans).try_fold(outputs, add)?;
+    fn partial(&self, mut plans: Vec<Planned>, inputs: [Tensor<4>; 3]) -> Result<Partial, Error> {
+        let [output, log_sum_exp] =
+            self.packed.partial(plans.remove(0), self.old.as_ref().zip(plans.pop()), inputs)?;
         Ok(Partial { output, log_sum_exp })
     }
 }

@@ -5,7 +5,7 @@ use crate::inputs::{Batch, Expected, dtype_of};
 use crate::layer::Layer;
 use crate::ops::{Call, Counted, KvOps};
 use crate::settings::{Budget, Settings};
-use crate::tensors::{Guarded, Tensors, copied, output_for};
+use crate::tensors::{Guarded, Tensors, copied, output_for, partial_for};
 use crate::{Error, Memory};
 use burn::backend::Dispatch;
 use burn::tensor::{Device, Int, StreamId, Tensor};
@@ -36,7 +36,7 @@ pub(super) struct Planned {
     call: Call,
     batch: Batch,
     shape: Option<QueryShape>,
-    pub has_padding: bool,
+    has_padding: bool,
     tokens: usize,
     /// Of each sequence, or none.
     masks: Vec<Mask>,
@@ -174,15 +174,27 @@ impl Packed {
         Ok(self.storage()?.tensors.attend(planned.call, inputs, output))
     }
 
-    /// The same, and the log-sum-exp.
+    /// The same with the log-sum-exp, over any `old` tier too.
     pub fn partial(
         &self,
         planned: Planned,
+        old: Option<(&Self, Planned)>,
         inputs: [Tensor<4>; 3],
-        outputs: [Tensor<4>; 2],
     ) -> Result<[Tensor<4>; 2], Error> {
         planned.shape.into_iter().for_each(|shape| self.remember(planned.batch, shape));
-        Ok(self.storage()?.tensors.partial(planned.call, inputs, outputs))
+        let (tensors, outputs) = (
+            &self.storage()?.tensors,
+            partial_for(&inputs[0], self.layer.layout(), planned.has_padding),
+        );
+        Ok(match old {
+            Some((old, of_old)) => tensors.with_old(
+                &old.storage()?.tensors,
+                [planned.call, of_old.call],
+                inputs,
+                outputs,
+            ),
+            None => tensors.partial(planned.call, inputs, outputs),
+        })
     }
 
     /// One side of some positions, which count any padding, as the last query reads them.

@@ -12,7 +12,9 @@ use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::std::tensor::copy_into;
 use turboquant_core::{Precision, Side};
-use turboquant_kernels::{Attention, CacheBuffers, Chunk, DeviceStep, DeviceTensor, Kernels};
+use turboquant_kernels::{
+    Attention, CacheBuffers, Chunk, DeviceStep, DeviceTensor, Kernels, Tier, run_tiers,
+};
 use turboquant_runtime::{Engine, Step};
 
 const CHECKED: &str = "the arguments were checked before the operation was registered";
@@ -65,6 +67,24 @@ impl KvOps for CubeBackend {
     ) -> (Buffers<Self>, CubeTensor, CubeTensor) {
         attend(&buffers, &call, [queries, keys, values], &output, Some(&sums));
         (buffers, output, sums)
+    }
+
+    fn kv_tiers(
+        recent: Buffers<Self>,
+        old: Buffers<Self>,
+        output: CubeTensor,
+        sums: CubeTensor,
+        queries: CubeTensor,
+        keys: CubeTensor,
+        values: CubeTensor,
+        calls: [Call; 2],
+    ) -> (Buffers<Self>, Buffers<Self>, CubeTensor, CubeTensor) {
+        let (chunk, attention) =
+            tensors_of(&calls[0], [queries, keys, values], &output, Some(&sums));
+        let opened = [open(&recent, &calls[0]), open(&old, &calls[1])];
+        let tiers = opened.each_ref().map(|(kernels, step, cache)| Tier { kernels, step, cache });
+        run_tiers(tiers, chunk.as_ref(), &attention).expect(CHECKED);
+        (recent, old, output, sums)
     }
 
     fn kv_refill(buffers: Buffers<Self>, call: Call, behind: usize) -> Buffers<Self> {
@@ -161,11 +181,10 @@ fn open<'a>(
     buffers: &Buffers<CubeBackend>,
     call: &'a Call,
 ) -> (&'a Kernels, &'a DeviceStep, CacheBuffers) {
-    let Step::Gpu(step) = &call.step else { unreachable!("a step is its engine's") };
     let Buffers { pages, exact } = buffers;
     (
         kernels(&call.layer),
-        step,
+        step_of(call),
         CacheBuffers {
             pages: pages.handle.clone(),
             exact: exact.handle.clone(),
@@ -177,11 +196,22 @@ fn open<'a>(
 fn attend(
     buffers: &Buffers<CubeBackend>,
     call: &Call,
-    [queries, keys, values]: [CubeTensor; 3],
+    inputs: [CubeTensor; 3],
     output: &CubeTensor,
     sums: Option<&CubeTensor>,
 ) {
-    let ((kernels, step, cache), softmax) = (open(buffers, call), &call.layer.softmax);
+    let ((kernels, step, cache), (chunk, attention)) =
+        (open(buffers, call), tensors_of(call, inputs, output, sums));
+    kernels.run(step, &cache, chunk.as_ref(), Some(&attention)).expect(CHECKED);
+}
+
+fn tensors_of(
+    call: &Call,
+    [queries, keys, values]: [CubeTensor; 3],
+    output: &CubeTensor,
+    sums: Option<&CubeTensor>,
+) -> (Option<Chunk>, Attention) {
+    let softmax = &call.layer.softmax;
     let mut attention = Attention::new(view(queries), view(output.clone()), softmax.scale);
     (attention.sparse_values, attention.soft_cap) = (softmax.sparse_values, softmax.soft_cap);
     attention.sink_logits = call.layer.sinks_on_gpu.clone();
@@ -191,9 +221,12 @@ fn attend(
         values: view(values),
         queries: Some(attention.queries.clone()),
     };
-    kernels
-        .run(step, &cache, step.operation().has_chunk().then(chunk).as_ref(), Some(&attention))
-        .expect(CHECKED);
+    (step_of(call).operation().has_chunk().then(chunk), attention)
+}
+
+fn step_of(call: &Call) -> &DeviceStep {
+    let Step::Gpu(step) = &call.step else { unreachable!("a step is its engine's") };
+    step
 }
 
 fn precision(tensor: &CubeTensor) -> Precision {

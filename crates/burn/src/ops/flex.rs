@@ -1,6 +1,6 @@
 //! The extension on burn's CPU backend.
 
-use super::{Buffers, Call, Counted, KvOps, Part, Rows};
+use super::{Buffers, Call, Counted, KvOps, Part, Rows, tiers_in_turn};
 use crate::inputs::batched;
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{Flex, TensorMetadata};
@@ -73,6 +73,19 @@ impl KvOps for Flex {
     ) -> (Buffers<Self>, FlexTensor, FlexTensor) {
         run(&mut buffers, &call, Some(queries), [keys, values], Some(&mut output), Some(&mut sums));
         (buffers, output, sums)
+    }
+
+    fn kv_tiers(
+        recent: Buffers<Self>,
+        old: Buffers<Self>,
+        output: FlexTensor,
+        sums: FlexTensor,
+        queries: FlexTensor,
+        keys: FlexTensor,
+        values: FlexTensor,
+        calls: [Call; 2],
+    ) -> (Buffers<Self>, Buffers<Self>, FlexTensor, FlexTensor) {
+        tiers_in_turn([recent, old], [output, sums, queries, keys, values], calls)
     }
 
     fn kv_refill(mut buffers: Buffers<Self>, call: Call, behind: usize) -> Buffers<Self> {

@@ -111,6 +111,19 @@ pub(crate) trait KvOps: Backend {
         call: Call,
     ) -> (Buffers<Self>, FloatTensor<Self>, FloatTensor<Self>);
 
+    /// The same on the two tiers of a layer.
+    #[fusion(meta = |recent, old, output, sums, _, _, _, _| (recent.clone(), old.clone(), output.clone(), sums.clone()))]
+    fn kv_tiers(
+        #[extension_type] recent: Buffers<Self>,
+        #[extension_type] old: Buffers<Self>,
+        output: FloatTensor<Self>,
+        sums: FloatTensor<Self>,
+        queries: FloatTensor<Self>,
+        keys: FloatTensor<Self>,
+        values: FloatTensor<Self>,
+        calls: [Call; 2],
+    ) -> (Buffers<Self>, Buffers<Self>, FloatTensor<Self>, FloatTensor<Self>);
+
     #[fusion(meta = |buffers, _, _| buffers.clone())]
     fn kv_refill(
         #[extension_type] buffers: Buffers<Self>,
@@ -171,4 +184,16 @@ pub(crate) trait KvOps: Backend {
 
     #[fusion(meta = |source| source.clone())]
     fn duplicate_ints(source: IntTensor<Self>) -> IntTensor<Self>;
+}
+
+/// [`KvOps::kv_tiers`] as one tier after the other. The old one adds to the recent one's results.
+pub(crate) fn tiers_in_turn<B: KvOps>(
+    [recent, old]: [Buffers<B>; 2],
+    [output, sums, queries, keys, values]: [FloatTensor<B>; 5],
+    [first, second]: [Call; 2],
+) -> (Buffers<B>, Buffers<B>, FloatTensor<B>, FloatTensor<B>) {
+    let (recent, output, sums) =
+        B::kv_partial(recent, output, sums, queries.clone(), keys.clone(), values.clone(), first);
+    let (old, output, sums) = B::kv_partial(old, output, sums, queries, keys, values, second);
+    (recent, old, output, sums)
 }

@@ -189,8 +189,8 @@ impl KvPool {
         let Some((old, old_call)) = calls.pop() else {
             return Ok(tensors.attend(call, inputs(), output_for(&queries, layout, false)));
         };
-        let recent = tensors.partial(call, inputs(), partial_for(&queries, layout, false));
-        let [output, _] = old.partial(old_call, inputs(), recent);
+        let [output, _] =
+            tensors.with_old(old, [call, old_call], inputs(), partial_for(&queries, layout, false));
         Ok(output)
     }
 

@@ -202,11 +202,12 @@ impl<'a> Step<'a> {
     ) -> Result<(), Error> {
         self.check_chunk(layer, &keys, &values, None)?;
         if self.pool.layers[layer].source.is_none() {
-            for tier in self.calls(layer, Operation::Append, None)? {
-                self.run(layer, tier, (), |tensors, call, ()| {
-                    tensors.append(call, queries.clone(), keys.clone(), values.clone())
-                });
-            }
+            let passes = self.calls(layer, Operation::Append, None)?;
+            self.run(layer, passes, (), |tiers, ()| {
+                for (tensors, call) in tiers {
+                    tensors.append(call, queries.clone(), keys.clone(), values.clone());
+                }
+            });
         }
         self.end_layer(layer);
         Ok(())
@@ -235,18 +236,19 @@ impl<'a> Step<'a> {
             Some(_) if !self.plan.is_draft() => Operation::Reread { group },
             _ => self.plan.forward(group),
         };
-        let (layout, mut tiers) = (own.tiers[0].1.layout(), self.calls(layer, operation, width)?);
-        if tiers.len() == 1 {
+        let (layout, ages) = (own.tiers[0].1.layout(), own.tiers.len() > 1);
+        let passes = self.calls(layer, operation, width)?;
+        if !ages {
             let output = output_for(queries, layout, has_padding);
-            return Ok(self.run(layer, tiers.remove(0), output, |tensors, call, output| {
+            return Ok(self.run(layer, passes, output, |mut tiers, output| {
+                let (tensors, call) = tiers.remove(0);
                 tensors.attend(call, inputs.clone(), output)
             }));
         }
         let outputs = partial_for(queries, layout, has_padding);
-        let [output, _] = tiers.into_iter().fold(outputs, |outputs, tier| {
-            self.run(layer, tier, outputs, |tensors, call, outputs| {
-                tensors.partial(call, inputs.clone(), outputs)
-            })
+        let [output, _] = self.run(layer, passes, outputs, |mut tiers, outputs| {
+            let [(recent, first), (old, second)] = [tiers.remove(0), tiers.remove(0)];
+            recent.with_old(old, [first, second], inputs.clone(), outputs)
         });
         Ok(output)
     }
@@ -268,17 +270,18 @@ impl<'a> Step<'a> {
         self.pool.expected(own, sequences).chunk(keys, values, tokens).map(|()| (sequences, tokens))
     }
 
-    /// For each tier of a layer, its cache and a call for each pass.
+    /// For each pass over a layer, a call for each of its tiers.
     fn calls(
         &mut self,
         layer: usize,
         operation: Operation,
         width: Option<usize>,
-    ) -> Result<Vec<(usize, Vec<Call>)>, Error> {
+    ) -> Result<Vec<Vec<Call>>, Error> {
         let size = self.rehearsal.as_ref().and_then(|_| self.bucket());
-        let (pool, plan, mut tiers) = (&*self.pool, &self.plan, Vec::new());
-        for (cache, own) in &pool.layers[layer].tiers {
-            let call = |&pass: &Pass| {
+        let (pool, plan, mut passes) = (&*self.pool, &self.plan, Vec::new());
+        for &pass in plan.passes(operation) {
+            let mut calls = Vec::new();
+            for (cache, own) in &pool.layers[layer].tiers {
                 let used = Use { kind: pool.caches[*cache].kind, operation, width, pass };
                 let step = match (self.rehearsal.as_mut().zip(size), self.descriptors.entry(used)) {
                     (Some((steps, size)), _) => match steps.entry(used) {
@@ -292,35 +295,37 @@ impl<'a> Step<'a> {
                         entry.insert(own.engine.plan(request(pool, plan, used)?)?).clone()
                     }
                 };
-                Ok(Call { layer: own.clone(), step })
-            };
-            tiers.push((
-                *cache,
-                plan.passes(operation).iter().map(call).collect::<Result<_, Error>>()?,
-            ));
+                calls.push(Call { layer: own.clone(), step });
+            }
+            passes.push(calls);
         }
-        Ok(tiers)
+        Ok(passes)
     }
 
-    /// Runs the passes of one of a layer's tiers, each of which hands `state` on.
+    /// Runs the passes over a layer's tiers, each of which hands `state` on.
     fn run<T>(
         &mut self,
         layer: usize,
-        (cache, calls): (usize, Vec<Call>),
+        passes: Vec<Vec<Call>>,
         mut state: T,
-        pass: impl Fn(&Guarded, Call, T) -> T,
+        pass: impl Fn(Vec<(&Guarded, Call)>, T) -> T,
     ) -> T {
-        let stores = self.pool.layers[layer].source.is_none();
+        let own = &self.pool.layers[layer];
+        let (stores, caches) =
+            (own.source.is_none(), own.tiers.iter().map(|tier| tier.0).collect::<Vec<_>>());
         let is_last = self.has_run.iter().filter(|has_run| !**has_run).count() == 1;
         if stores && !is_last && self.rehearsal.is_none() {
-            self.back_up(cache);
+            caches.iter().for_each(|&cache| self.back_up(cache));
         }
         self.has_written = true;
-        for (index, call) in calls.into_iter().enumerate() {
-            state = pass(&self.pool.caches[cache].tensors, call, state);
+        for (index, calls) in passes.into_iter().enumerate() {
+            let tensors = caches.iter().map(|&cache| &self.pool.caches[cache].tensors);
+            state = pass(tensors.zip(calls).collect(), state);
             for sequence in self.plan.checkpoints().filter(|_| stores && index == 0) {
-                let words = self.pool.save_slot(cache, sequence);
-                self.checkpoints.push(Saved { sequence, cache, words });
+                for &cache in &caches {
+                    let words = self.pool.save_slot(cache, sequence);
+                    self.checkpoints.push(Saved { sequence, cache, words });
+                }
             }
         }
         state

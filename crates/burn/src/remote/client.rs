@@ -3,7 +3,7 @@
 use super::message::{ANSWER_WORDS, Message, OPERATION, SentLimits};
 use crate::Error;
 use crate::inputs::describe;
-use crate::ops::{Buffers, Call, Counted, KvOps, Rows};
+use crate::ops::{Buffers, Call, Counted, KvOps, Rows, tiers_in_turn};
 use burn::backend::ir::{CustomOpIr, TensorIr};
 use burn::backend::ops::IntTensorOps;
 use burn::backend::tensor::FloatTensor;
@@ -135,6 +135,19 @@ impl KvOps for Remote {
         let (buffers, [output, sums]) =
             send(Message::Partial(call.into()), buffers, inputs, outputs);
         (buffers, output, sums)
+    }
+
+    fn kv_tiers(
+        recent: Buffers<Self>,
+        old: Buffers<Self>,
+        output: RemoteTensor,
+        sums: RemoteTensor,
+        queries: RemoteTensor,
+        keys: RemoteTensor,
+        values: RemoteTensor,
+        calls: [Call; 2],
+    ) -> (Buffers<Self>, Buffers<Self>, RemoteTensor, RemoteTensor) {
+        tiers_in_turn([recent, old], [output, sums, queries, keys, values], calls)
     }
 
     fn kv_refill(buffers: Buffers<Self>, call: Call, behind: usize) -> Buffers<Self> {

@@ -49,11 +49,13 @@ const FEW: [&str; 28] = [
     "nvidia::staged-mma::protection/uneven_channels",
 ];
 
+const TIERS: &str = "nvidia::register-mma::tier/both";
+
 fn main() -> io::Result<ExitCode> {
     let mut suite = Suite::without_gpus();
     if !cfg!(feature = "hip") || env::var_os("TURBOQUANT_TEST_COMPILERS").is_none() {
         FEW.into_iter()
-            .chain([foreign::NAME])
+            .chain([foreign::NAME, TIERS])
             .for_each(|name| suite.ignore(name, "`cargo xtask compile` sets up its compilers"));
         return Ok(suite.run());
     }
@@ -92,6 +94,11 @@ fn main() -> io::Result<ExitCode> {
             );
         }
     }
+    let mut nvidia = GpuSubject::new(clients[1].clone(), Routine::RegisterMma);
+    nvidia.has_emulated_mma = true;
+    suite.test(TIERS, move || {
+        nvidia.client.memory_dedicated_allocation((), |()| nvidia.check_tiers())
+    });
     faults::register(&mut suite);
     foreign::register(&mut suite);
     Ok(suite.run())

@@ -4,7 +4,6 @@ use crate::plans::{
     Plan, Planner, default_plan_of, default_unstaged_plan, for_contexts, split_tokens,
     splits_by_tokens, splits_of, with_default_splits,
 };
-use crate::pool_step::LIGHT_TOKENS;
 use crate::{BucketSize, Request};
 use turboquant_core::{Format, MAX_TOKENS, QueryShape, Workload};
 use turboquant_kernels::{
@@ -249,11 +248,6 @@ impl BucketPlan {
         };
         let spare = with_default_splits(kernels, tiling, alone)?.splits * rows.min(2);
         let one_wave = one_wave(kernels);
-        let layout = kernels.layout();
-        let is_light = is_light
-            || layout
-                .lookback()
-                .is_some_and(|most| rows * layout.kv_heads() * most <= LIGHT_TOKENS);
         let splits = if is_light && rows <= one_wave { one_wave } else { rows - 1 + spare };
         let tiles = splits * queries.group.div_ceil(tiling.rows);
         Ok(Self { tiling, bucket: Bucket { tokens: rows, most_tokens, tiles, pages: MOST_PAGES } })

@@ -2,12 +2,11 @@
 
 use super::{MergeBlueprint, merge_row};
 use crate::attention::destination::Destination;
-use crate::attention::mma::registers;
 use crate::attention::routine::Launch;
 use crate::attention::work::Call;
 use crate::common::descriptor::NO_SEQUENCE;
 use crate::common::tokens::Strided;
-use crate::common::{Quad, cube_index, element_type, whole};
+use crate::common::{Quad, cube_index, element_type, registers, whole};
 use crate::pack::{values_argument, values_of};
 use cubecl::prelude::*;
 

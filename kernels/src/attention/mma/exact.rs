@@ -23,7 +23,9 @@ const TILE_TOKENS: usize = 16;
 /// The most that the rows of a cube have.
 pub(super) fn tiles(blueprint: Blueprint) -> usize {
     let format = blueprint.spec.format();
-    (format.sink_tokens() + format.window_tokens() + blueprint.rows - 1).div_ceil(TILE_TOKENS)
+    let has_window = blueprint.spec.layout.old_age().is_none();
+    let window = if has_window { format.window_tokens() + blueprint.rows - 1 } else { 1 };
+    (format.sink_tokens() + window).div_ceil(TILE_TOKENS)
 }
 
 /// The softmax of the cube's `tile`th.

@@ -37,6 +37,14 @@ pub(super) fn shared_bytes(blueprint: Blueprint) -> usize {
     16 * exact::tiles(blueprint) * parts::quads(blueprint)
 }
 
+/// A [part](parts) for each tile of exact tokens.
+#[derive(CubeType)]
+pub(super) struct ExactParts {
+    words: Shared<[Words]>,
+    #[cube(comptime)]
+    tiles: usize,
+}
+
 #[derive(CubeLaunch, CubeType)]
 pub(super) struct Lengths {
     pub values: Box<[u32]>,
@@ -54,24 +62,27 @@ pub(super) struct Finish<E: Float, N: Size> {
 
 #[cube]
 impl<E: Float, N: Size> Finish<E, N> {
-    /// Writes the parts of the exact tokens, if they are this plane's.
+    /// Writes the parts of the exact tokens, if they are this plane's. An old tier's go to the last planes, to leave the first
+    /// for the recent one's.
     pub fn start(
         &self,
         exact: &[Vector<E, N>],
         call: &Call,
         work: &Work,
         tables: &Tables,
-        exact_parts: &mut Shared<[Words]>,
         #[comptime] blueprint: Blueprint,
-    ) {
-        let plane = own_plane(comptime!(blueprint.geometry)) as usize;
-        if work.split == 0 && plane < comptime!(exact::tiles(blueprint)) {
-            parts::write(
-                exact_parts,
-                &exact::attend(&self.queries, exact, call, work, tables, plane, blueprint),
-                blueprint,
-            );
+    ) -> ExactParts {
+        let tiles = comptime!(exact::tiles(blueprint));
+        let mut words = Shared::<[Words]>::new_slice(comptime!(shared_bytes(blueprint) / 16));
+        let mut tile = own_plane(comptime!(blueprint.geometry)) as usize;
+        if comptime!(blueprint.spec.layout.old_age().is_some()) {
+            tile = comptime!(planes(blueprint) - 1) - tile;
         }
+        if work.split == 0 && tile < tiles {
+            let softmax = exact::attend(&self.queries, exact, call, work, tables, tile, blueprint);
+            parts::write(&mut words, tile, &softmax, blueprint);
+        }
+        ExactParts { words, tiles }
     }
 
     /// It starts with a barrier, after which `scratch` is its own.
@@ -82,7 +93,7 @@ impl<E: Float, N: Size> Finish<E, N> {
         call: &Call,
         work: &Work,
         softmax: &Softmax,
-        exact_parts: &Shared<[Words]>,
+        exact_parts: &Sequence<ExactParts>,
         scratch: &mut Shared<[u32]>,
         #[comptime] blueprint: Blueprint,
     ) {
@@ -91,12 +102,12 @@ impl<E: Float, N: Size> Finish<E, N> {
         // Only the plane that advances the length uses it here.
         let anew = work.anew(call, comptime!(spec.layout));
         let work = &anew;
-        let (stride, tiles) = comptime!((parts::quads(blueprint), exact::tiles(blueprint)));
+        let stride = comptime!(parts::quads(blueprint));
         let column = UNIT_POS_X as usize % comptime!(spec.values.quads());
         let rotator = Rotator::new(constants, column / SEGMENT_QUADS, comptime!(spec.values));
         let coded_parts = scratch.as_vectorized_mut().with_vector_size_mut::<Const<4>>();
         sync_cube();
-        parts::write(coded_parts, softmax, blueprint);
+        parts::write(coded_parts, UNIT_POS_Y as usize, softmax, blueprint);
         sync_cube();
 
         #[unroll]
@@ -116,13 +127,18 @@ impl<E: Float, N: Size> Finish<E, N> {
                     sum.values = rotate_back(&rotator, sum.values, geometry);
                 }
                 if work.split == 0 {
-                    sum.add::<u32>(
-                        exact_parts,
-                        first,
-                        tiles,
-                        stride,
-                        comptime!(tiles.next_power_of_two()),
-                    );
+                    #[unroll]
+                    for tier in 0..exact_parts.len() {
+                        let own = exact_parts.index(tier);
+                        let tiles = comptime!(own.tiles);
+                        sum.add::<u32>(
+                            &own.words,
+                            first,
+                            tiles,
+                            stride,
+                            comptime!(tiles.next_power_of_two()),
+                        );
+                    }
                 }
                 let mut is_whole = true.runtime();
                 if work.splits > 1 {

@@ -31,37 +31,31 @@ mod offsets;
 mod parts;
 mod prefetch;
 mod products;
-pub(super) mod registers;
 mod rotation;
 pub(super) mod routine;
+mod scan;
 mod scores;
 mod softmax;
 mod spans;
 pub(super) mod staged;
 mod storing;
 mod tables;
+pub(super) mod tiers;
 mod tile;
 mod values;
 mod walk;
 
 use super::blueprint::Blueprint;
-use super::queries::{SharedQueries, load_balance};
-use super::sparse::SinkLogits;
 use super::work::{Call, Work};
 use crate::Geometry;
-use crate::async_copy::Words;
 use crate::common::codes::Run;
+use crate::common::registers;
 use crate::common::tokens::Strided;
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
-use finish::Finish;
-use lanes::own_row;
-use offsets::Offsets;
-use scores::QueryOperands;
+use finish::{ExactParts, Finish};
+use scan::{Operands, Scan};
 use softmax::Softmax;
-use tables::Tables;
-use tile::Tile;
-use walk::PageWalk;
 
 /// Two neighbouring results of a product.
 type Results = Vector<f32, Const<2>>;
@@ -149,6 +143,10 @@ fn registers(blueprint: Blueprint) -> usize {
     row_registers(blueprint) + tiles * tile::registers(blueprint) + 40
 }
 
+fn shares_compute_unit(blueprint: Blueprint) -> bool {
+    blueprint.geometry == Geometry::Mma && registers(blueprint) <= SHARING_REGISTERS
+}
+
 /// The pair tables' memory is reused to merge the planes.
 fn scratch_words(blueprint: Blueprint) -> usize {
     let of_planes = if blueprint.finishes {
@@ -185,7 +183,7 @@ fn decode_mma<E: Float, N: Size, K: Size, V: Size>(
     #[comptime] blueprint: Blueprint,
     #[define(E)] _element: ElemType,
 ) {
-    if comptime!(blueprint.geometry == Geometry::Mma && registers(blueprint) <= SHARING_REGISTERS) {
+    if comptime!(shares_compute_unit(blueprint)) {
         registers::limit(SHARING_REGISTERS);
     }
     let work = Work::of_cube(call, comptime!(blueprint.rows), comptime!(blueprint.spec.layout));
@@ -223,138 +221,32 @@ fn attend<E: Float, N: Size, K: Size, V: Size>(
     #[comptime] with_store: bool,
     #[comptime] blueprint: Blueprint,
 ) {
-    let exact = exact_vectors.with_vector_size::<Const<1>>().downcast::<E>();
-    let layout = comptime!(blueprint.spec.layout);
-    let page_tokens = comptime!(layout.page_tokens() as u32);
-    let tokens = comptime!(blueprint.tile_tokens as u32);
-
     // The start is a chain of loads: the length, then page ids, then codes. The tables load beside the first and the
     // queries beside the second. Both are put in place while the first tile is on its way.
+    let exact = exact_vectors.with_vector_size::<Const<1>>().downcast::<E>();
     let mut scratch =
         Shared::<[u32]>::new_aligned_slice(comptime!(scratch_words(blueprint)), 16usize);
-    let mut tables = Tables::load(constants, scratch.clone(), blueprint);
-    let mut queries = SharedQueries::load(queries, constants, call, work, blueprint);
-    let coded = spans::coded(call, work, blueprint);
-    let span = if with_store {
-        spans::beside_store(work, &coded, blueprint)
-    } else {
-        spans::own(call, work, &coded, blueprint)
-    };
-    let balance = load_balance::<E>(exact, work, blueprint);
-    let mut walk = PageWalk::new(&call.descriptor, work.stream, span.start, blueprint);
-
-    // An empty span loads a tile that it never uses.
-    let mut next = Tile::new(blueprint);
-    let mut offsets = Offsets::new(blueprint);
-    next.load_keys(key_codes, pool, walk.block, span.start % page_tokens);
-    if comptime!(!blueprint.sparse && blueprint.geometry != Geometry::Fma) {
-        next.load_values(value_codes, walk.block, span.start % page_tokens);
-    }
-    offsets.load(pool, walk.block);
-
-    tables.fill(constants);
-    rotation::rotate_queries::<E>(&mut queries, &balance, blueprint);
-    if comptime!(blueprint.geometry == Geometry::Fma) {
-        queries.interleave(4usize);
-    }
-    let mut exact_parts = Sequence::<Shared<[Words]>>::new();
+    let mut operands =
+        Operands::<E>::load(queries, constants, exact, call, work, scratch.clone(), blueprint);
+    let mut scan = Scan::start(key_codes, value_codes, pool, call, work, with_store, blueprint);
+    operands.prepare(constants);
+    let mut exact_parts = Sequence::<ExactParts>::new();
     #[comptime]
     if let ComptimeOption::Some(finish) = &*finish {
-        let mut parts =
-            Shared::<[Words]>::new_slice(comptime!(finish::shared_bytes(blueprint) / 16));
-        finish.start(exact_vectors, call, work, &tables, &mut parts, blueprint);
-        exact_parts.push(parts);
+        exact_parts.push(finish.start(exact_vectors, call, work, &operands.tables, blueprint));
     }
-    let query_operands = QueryOperands::new(&queries.rotated, blueprint);
     let mut softmax = Softmax::new(call, work, blueprint);
-
-    // With sparse values, a tile's are loaded once its logits call for them, and added in the next step.
-    let mut negligible = f32::new(0.0f32);
-    let mut owes_values = false.runtime();
-    let mut weights = softmax.no_weights();
-    #[comptime]
-    if let ComptimeOption::Some(threshold) = sparse {
-        let sinks = SinkLogits::new::<E>(exact, &queries.plain, work, blueprint);
-        #[unroll]
-        for row in 0..comptime!(own_rows(blueprint)) {
-            softmax.reference[row] = sinks.largest(call, own_row(row, blueprint));
-        }
-        negligible = threshold;
-    }
-
-    // An NVIDIA plane cannot wait for one of its loads without waiting for all. So it takes a whole
-    // tile, and at once starts every load of the next.
-    for first in range_stepped(span.start, span.stop, comptime!(pass_tokens(blueprint) as u32)) {
-        #[unroll]
-        for turn in 0..comptime!(pass_tokens(blueprint) as u32 / tokens) {
-            let start = first + comptime!(turn * tokens);
-            let mut tile = next.take();
-            let block = walk.block;
-            // The last tile is loaded again, since a branch here would cost a second copy of the tile.
-            let ahead = min(start + tokens, span.stop - tokens);
-            let ends_page = comptime!((turn + 1) * tokens == pass_tokens(blueprint) as u32)
-                && ahead % page_tokens == 0
-                && ahead != start;
-            if ends_page {
-                walk.advance(&call.descriptor, ahead);
-            }
-            if comptime!(blueprint.geometry == Geometry::Fma) {
-                if comptime!(!blueprint.sparse) {
-                    tile.load_values(value_codes, block, start % page_tokens);
-                }
-            } else {
-                next.load_keys(key_codes, pool, walk.block, ahead % page_tokens);
-                if comptime!(!blueprint.sparse) {
-                    next.load_values(value_codes, walk.block, ahead % page_tokens);
-                }
-            }
-            if comptime!(blueprint.geometry.is_mfma()) {
-                // AMD's scheduler would put the loads off, to save registers.
-                sync_plane();
-            }
-            // These branches keep NVIDIA's from doing the same.
-            if comptime!(turn == 0) && (start == span.start || start % page_tokens == 0) {
-                offsets.update_logits(&queries.plain);
-            }
-            if ends_page {
-                offsets.load(pool, walk.block);
-            }
-
-            let mut scores = if comptime!(blueprint.geometry == Geometry::Fma) {
-                fma::scores(&tile, &queries.rotated, &tables, blueprint)
-            } else {
-                scores::scores(&tile, &query_operands, &tables, blueprint)
-            };
-            let scales = tile.scales_by_score(start, coded.start, coded.stop);
-            // Its arithmetic is long enough to load each side beside the other, which saves the registers of a tile.
-            if comptime!(blueprint.geometry == Geometry::Fma) {
-                next.load_keys(key_codes, pool, walk.block, ahead % page_tokens);
-            }
-            softmax.add_page_terms(&mut scores, &scales, &offsets.logits);
-            softmax.cap_and_mask(call, &mut scores, start);
-            if comptime!(blueprint.sparse) {
-                let is_needed = !softmax.is_all_under(&scores, negligible);
-                if is_needed {
-                    next.load_values(value_codes, block, start % page_tokens);
-                }
-                if owes_values {
-                    values::add_values(&tile, &weights, &tables, &mut softmax.sums, blueprint);
-                }
-                owes_values = is_needed;
-                softmax.admit(&scores);
-                softmax.weigh(&scores, &scales, &mut weights);
-            } else {
-                softmax.admit(&scores);
-                softmax.weigh(&scores, &scales, &mut weights);
-                values::add_values(&tile, &weights, &tables, &mut softmax.sums, blueprint);
-            }
-        }
-    }
-    if comptime!(blueprint.sparse) {
-        if owes_values {
-            values::add_values(&next, &weights, &tables, &mut softmax.sums, blueprint);
-        }
-    }
+    scan.run::<E, K, V>(
+        key_codes,
+        value_codes,
+        pool,
+        exact,
+        call,
+        work,
+        &operands,
+        sparse,
+        &mut softmax,
+    );
 
     if comptime!(blueprint.geometry == Geometry::Fma) {
         fma::gather(&mut softmax.sums, blueprint);
@@ -367,7 +259,7 @@ fn attend<E: Float, N: Size, K: Size, V: Size>(
             call,
             work,
             &softmax,
-            exact_parts.index(0usize),
+            &exact_parts,
             &mut scratch,
             blueprint,
         ),

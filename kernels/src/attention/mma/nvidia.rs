@@ -41,6 +41,27 @@ pub(super) fn high_halves(low: u32, high: u32) -> u32 {
     })
 }
 
+/// The words of the first of `buffer`. The assembler moves an ordinary load of constant memory past a barrier, but not this.
+#[cube]
+pub(super) fn load_now<N: Size>(
+    buffer: &[Vector<u32, N>],
+    #[comptime] words: usize,
+) -> Sequence<u32> {
+    intrinsic!(|scope| {
+        let results: Vec<_> = (0..words).map(|word| format!("${word}")).collect();
+        let text = match words {
+            1 => "ld.global.u32 $0, [$1];".into(),
+            _ => format!("ld.global.v{words}.u32 {{{}}}, [${words}];", results.join(", ")),
+        };
+        let constraints = [vec!["=r"; words], vec!["l", MEMORY]].concat();
+        let mut loaded = Sequence::<u32>::__expand_new(scope);
+        for word in ptx(scope, &text, &constraints, vec![pointer_to(scope, buffer)]) {
+            loaded.__expand_push_method(scope, word.into());
+        }
+        loaded
+    })
+}
+
 /// Asks for the first of `buffer` in the second-level cache, which takes no register and waits for nothing.
 #[cube]
 pub(super) fn prefetch<T: CubePrimitive>(buffer: &[T]) {

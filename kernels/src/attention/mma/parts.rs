@@ -19,13 +19,18 @@ pub(super) fn quads(blueprint: Blueprint) -> usize {
     blueprint.rows * partial_quads(blueprint.spec)
 }
 
-/// Writes this plane's.
+/// Writes this plane's, as the `index`th.
 #[cube]
-pub(super) fn write(parts: &mut [Words], softmax: &Softmax, #[comptime] blueprint: Blueprint) {
+pub(super) fn write(
+    parts: &mut [Words],
+    index: usize,
+    softmax: &Softmax,
+    #[comptime] blueprint: Blueprint,
+) {
     let (spec, run) = comptime!((blueprint.spec, value_run(blueprint).pairs / 2));
     #[unroll]
     for row in 0..comptime!(own_rows(blueprint)) {
-        let first = UNIT_POS_Y as usize * comptime!(quads(blueprint))
+        let first = index * comptime!(quads(blueprint))
             + own_row(row, blueprint) * comptime!(partial_quads(spec));
         let mut stats = Quad::new(row_sum(softmax.totals[row], blueprint));
         stats.insert(0usize, softmax.reference[row]);

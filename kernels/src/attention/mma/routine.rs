@@ -170,16 +170,20 @@ impl Implementation for Register {
 }
 
 fn finish_of<E: Float, N: Size>(launch: Launch, width: usize) -> ComptimeOptionArgs<Finish<E, N>> {
+    launch.blueprint.finishes.then(|| finish_argument(launch, width)).into()
+}
+
+pub(super) fn finish_argument<E: Float, N: Size>(
+    launch: Launch,
+    width: usize,
+) -> FinishLaunch<E, N> {
     let Launch { step, attention, .. } = launch;
-    let finish = || {
-        let advanced = (launch.store.is_some() && step.advances)
-            .then(|| LengthsLaunch::new(whole(&step.lengths, 4)));
-        FinishLaunch::new(
-            attention.queries.argument(width),
-            launch.destination(width),
-            whole(&step.counters, 4),
-            advanced.into(),
-        )
-    };
-    launch.blueprint.finishes.then(finish).into()
+    let advanced = (launch.store.is_some() && step.advances)
+        .then(|| LengthsLaunch::new(whole(&step.lengths, 4)));
+    FinishLaunch::new(
+        attention.queries.argument(width),
+        launch.destination(width),
+        whole(&step.counters, 4),
+        advanced.into(),
+    )
 }

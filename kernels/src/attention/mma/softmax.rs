@@ -70,6 +70,20 @@ impl Softmax {
         }
     }
 
+    /// Takes over from that of another tier, whose values are in the same basis.
+    pub fn go_on_from(&mut self, earlier: &Softmax) {
+        #[unroll]
+        for row in 0..comptime!(own_rows(self.blueprint)) {
+            self.reference[row] = earlier.reference[row];
+            self.totals[row] = earlier.totals[row];
+            self.centres[row] = earlier.centres[row];
+        }
+        #[unroll]
+        for index in 0..self.sums.len() {
+            self.sums[index] = earlier.sums[index];
+        }
+    }
+
     /// A place for the weights of a tile, `[blocks, tile_tokens / 8]`.
     pub fn no_weights(&self) -> Array<u32> {
         Array::<u32>::new(comptime!(blocks(self.blueprint) * self.blueprint.tile_tokens / 8))

@@ -1,10 +1,11 @@
 //! A plane's codes of a round: its channels of every token's latent, and the RoPE part of one group.
 
 use super::{GROUPS, latent_run};
+use crate::Geometry;
 use crate::attention::blueprint::Blueprint;
-use crate::attention::mma::key_run;
 use crate::attention::mma::lanes::{fragment_column, fragment_row};
 use crate::attention::mma::tables::Tables;
+use crate::attention::mma::{key_run, nvidia};
 use crate::common::codes::{Run, load_run, run_start, take_run};
 use cubecl::prelude::*;
 use half::f16;
@@ -34,27 +35,31 @@ impl Codes {
         }
     }
 
-    /// Starts loading those of the round at `first_row` of a block.
-    pub fn load<R: Size, L: Size>(
+    /// Starts loading the latents of the round at `first_row` of a block.
+    pub fn load_latents<L: Size>(
         &mut self,
-        rope_codes: &[Vector<u32, R>],
-        latent_codes: &[Vector<u32, L>],
+        codes: &[Vector<u32, L>],
         block: usize,
         first_row: u32,
     ) {
         let blueprint = comptime!(self.blueprint);
-        let (geometry, latent, rope) =
-            comptime!((blueprint.geometry, latent_run(blueprint), key_run(blueprint)));
-        let row = first_row as usize + fragment_row(geometry);
-        let first = run_start(block, row, own_run(blueprint), latent);
+        let (geometry, run) = comptime!((blueprint.geometry, latent_run(blueprint)));
+        let first =
+            run_start(block, first_row as usize + fragment_row(geometry), own_run(blueprint), run);
+        // The bound lets a compiler fold each load's offset into its instruction, with an index of 32 bits.
+        let first = min(first, comptime!(u32::MAX as usize - geometry.lanes() * run.row_vectors()));
         #[unroll]
         for group in 0..GROUPS {
-            let apart = comptime!(group * geometry.rows() * latent.row_vectors());
-            load_run(latent_codes, first + apart, &mut self.latent, group, latent);
+            let apart = comptime!(group * geometry.rows() * run.row_vectors());
+            load_early(codes, first + apart, &mut self.latent, group, run, geometry);
         }
-        let row = row + UNIT_POS_Y as usize * comptime!(geometry.rows());
-        let first = run_start(block, row, fragment_column(geometry), rope);
-        load_run(rope_codes, first, &mut self.rope, 0usize, rope);
+    }
+
+    pub fn load_rope<R: Size>(&mut self, codes: &[Vector<u32, R>], block: usize, first_row: u32) {
+        let (geometry, run) = comptime!((self.blueprint.geometry, key_run(self.blueprint)));
+        let own = UNIT_POS_Y as usize * comptime!(geometry.rows()) + fragment_row(geometry);
+        let first = run_start(block, first_row as usize + own, fragment_column(geometry), run);
+        load_run(codes, first, &mut self.rope, 0usize, run);
     }
 
     /// In f16, `[groups, pairs]`.
@@ -66,6 +71,31 @@ impl Codes {
     pub fn rope_points(&self, tables: &Tables) -> Array<u32> {
         let column = fragment_column(comptime!(self.blueprint.geometry));
         points(&self.rope, column, tables, comptime!(key_run(self.blueprint)))
+    }
+}
+
+/// [`load_run`], where a compiler short of registers cannot put it off.
+#[cube]
+fn load_early<N: Size>(
+    codes: &[Vector<u32, N>],
+    first: usize,
+    words: &mut Array<u32>,
+    #[comptime] at: usize,
+    #[comptime] run: Run,
+    #[comptime] geometry: Geometry,
+) {
+    if comptime!(geometry == Geometry::Mma) {
+        let width = comptime!(run.vector_words());
+        #[unroll]
+        for load in 0..comptime!(run.words() / width) {
+            let loaded = nvidia::load_now::<N>(&codes[first + load..first + load + 1], width);
+            #[unroll]
+            for word in 0..width {
+                words[comptime!(at * run.words() + load * width + word)] = *loaded.index(word);
+            }
+        }
+    } else {
+        load_run(codes, first, words, at, run);
     }
 }
 

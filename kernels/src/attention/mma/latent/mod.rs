@@ -117,8 +117,7 @@ fn decode_latent<E: Float, R: Size, L: Size>(
     // An empty span loads a round that it never uses.
     let mut codes = Codes::new(blueprint);
     let mut softmax = Softmax::new(call, &work, blueprint);
-    codes.load(rope_codes, latent_codes, walk.block, span.start % page_tokens);
-    softmax.load_fields(pool, walk.block, span.start % page_tokens);
+    codes.load_latents(latent_codes, walk.block, span.start % page_tokens);
     let (rope_operands, rope_sizes) = queries::of_rope(&rope_queries.rotated, blueprint);
     let latent_operands = queries::of_latent(&scratch, blueprint);
     let sizes = queries::sizes(&scratch, &rope_sizes, call.scale, blueprint);
@@ -127,6 +126,9 @@ fn decode_latent<E: Float, R: Size, L: Size>(
 
     for start in range_stepped(span.start, span.stop, round) {
         let opens = start == span.start || start % comptime!(stretch_tokens(blueprint) as u32) == 0;
+        // There are registers to load only the latents a round ahead. The rest is needed later, and in the second-level cache.
+        codes.load_rope(rope_codes, walk.block, start % page_tokens);
+        softmax.load_fields(pool, walk.block, start % page_tokens);
         let mut page = Words::new(0u32);
         if opens {
             lookahead.ask(pool, call);
@@ -144,21 +146,19 @@ fn decode_latent<E: Float, R: Size, L: Size>(
         if ahead != start && ahead % page_tokens == 0 {
             walk.advance(&call.descriptor, ahead);
         }
+        codes.load_latents(latent_codes, walk.block, ahead % page_tokens);
         sync_cube();
 
         let (latent, rope) = (exchange.latent_scores(), exchange.rope_scores());
         let mut values = Array::<tables::Operand<bf16>>::new(points.len());
-        sums.transpose(&points, &mut values, 0usize);
         let logits = softmax.logits(call, &work, latent, rope, start);
         let factors = softmax.admit(logits);
-        sums.transpose(&points, &mut values, 1usize);
+        sums.transpose(&points, &mut values, 0usize);
         exchange.write_weights(softmax.weigh(logits), &factors);
-        // An NVIDIA plane cannot wait for one load without waiting for all, so these start after the last are used.
-        codes.load(rope_codes, latent_codes, walk.block, ahead % page_tokens);
-        softmax.load_fields(pool, walk.block, ahead % page_tokens);
         sync_cube();
 
         let weights = exchange.weights();
+        sums.transpose(&points, &mut values, 1usize);
         sums.rescale(&exchange.factors());
         sums.add(&weights, &values);
     }

@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 
 #[cube]
 #[allow(unused_variables)]
-pub(in crate::attention) fn limit(#[comptime] registers: usize) {
+pub(crate) fn limit(#[comptime] registers: usize) {
     intrinsic!(|scope| {
         scope.register(&operation::LimitOp::new(scope.ctx_mut(), registers));
     })
