@@ -190,20 +190,11 @@ pub(crate) fn output_for<const D: usize>(
     if has_padding { Tensor::zeros(dims, options) } else { Tensor::empty(dims, options) }
 }
 
-/// The same, and one for their log-sum-exp.
-pub(crate) fn partial_for<const D: usize>(
-    queries: &Tensor<D>,
-    layout: Layout,
-    has_padding: bool,
-) -> [Tensor<D>; 2] {
+/// The same for their log-sum-exp.
+pub(crate) fn sums_for<const D: usize>(queries: &Tensor<D>, has_padding: bool) -> Tensor<D> {
     let (mut dims, options) = (queries.dims(), (&queries.device(), DType::F32));
     dims[D - 1] = 1;
-    let sums = if has_padding {
-        Tensor::full(dims, NO_LOGIT, options)
-    } else {
-        Tensor::empty(dims, options)
-    };
-    [output_for(queries, layout, has_padding), sums]
+    if has_padding { Tensor::full(dims, NO_LOGIT, options) } else { Tensor::empty(dims, options) }
 }
 
 fn zeros(count: usize, dtype: DType, device: &Device) -> Tensor<1> {

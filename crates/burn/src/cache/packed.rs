@@ -5,7 +5,7 @@ use crate::inputs::{Batch, Expected, dtype_of};
 use crate::layer::Layer;
 use crate::ops::{Call, Counted, KvOps};
 use crate::settings::{Budget, Settings};
-use crate::tensors::{Guarded, Tensors, copied, output_for, partial_for};
+use crate::tensors::{Guarded, Tensors, copied, output_for, sums_for};
 use crate::{Error, Memory};
 use burn::backend::Dispatch;
 use burn::tensor::{Device, Int, StreamId, Tensor};
@@ -182,10 +182,11 @@ impl Packed {
         inputs: [Tensor<4>; 3],
     ) -> Result<[Tensor<4>; 2], Error> {
         planned.shape.into_iter().for_each(|shape| self.remember(planned.batch, shape));
-        let (tensors, outputs) = (
-            &self.storage()?.tensors,
-            partial_for(&inputs[0], self.layer.layout(), planned.has_padding),
-        );
+        let (tensors, queries) = (&self.storage()?.tensors, &inputs[0]);
+        let outputs = [
+            output_for(queries, self.layer.layout(), planned.has_padding),
+            sums_for(queries, planned.has_padding),
+        ];
         Ok(match old {
             Some((old, of_old)) => tensors.with_old(
                 &old.storage()?.tensors,

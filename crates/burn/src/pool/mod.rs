@@ -13,7 +13,7 @@ pub use step::Step;
 use crate::inputs::{Batch, Expected, batched};
 use crate::layer::Layer;
 use crate::ops::Call;
-use crate::tensors::{Guarded, output_for, partial_for};
+use crate::tensors::{Guarded, output_for, sums_for};
 use crate::tiers::joined;
 use crate::{Error, Memory, Resumed, Routine, SequenceId};
 use burn::tensor::{Device, Tensor};
@@ -185,12 +185,12 @@ impl KvPool {
         }
         let inputs = || [(); 3].map(|()| queries.clone());
         let (tensors, call) = calls.remove(0);
-        let layout = call.layer.layout();
+        let output = output_for(&queries, call.layer.layout(), false);
         let Some((old, old_call)) = calls.pop() else {
-            return Ok(tensors.attend(call, inputs(), output_for(&queries, layout, false)));
+            return Ok(tensors.attend(call, inputs(), output));
         };
         let [output, _] =
-            tensors.with_old(old, [call, old_call], inputs(), partial_for(&queries, layout, false));
+            tensors.with_old(old, [call, old_call], inputs(), [output, sums_for(&queries, false)]);
         Ok(output)
     }
 

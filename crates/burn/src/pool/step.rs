@@ -4,7 +4,7 @@ use super::KvPool;
 use super::drafts::{Drafted, Drafts};
 use crate::engine::check_not_capturing;
 use crate::ops::Call;
-use crate::tensors::{Guarded, output_for, partial_for};
+use crate::tensors::{Guarded, output_for, sums_for};
 use crate::{Error, PoolError, SequenceId};
 use burn::tensor::{Int, Tensor};
 use std::collections::HashMap;
@@ -238,14 +238,15 @@ impl<'a> Step<'a> {
         };
         let (layout, ages) = (own.tiers[0].1.layout(), own.tiers.len() > 1);
         let passes = self.calls(layer, operation, width)?;
+        let output = output_for(queries, layout, has_padding);
         if !ages {
-            let output = output_for(queries, layout, has_padding);
             return Ok(self.run(layer, passes, output, |mut tiers, output| {
                 let (tensors, call) = tiers.remove(0);
                 tensors.attend(call, inputs.clone(), output)
             }));
         }
-        let outputs = partial_for(queries, layout, has_padding);
+        // Nothing reads the sums of the padding.
+        let outputs = [output, sums_for(queries, false)];
         let [output, _] = self.run(layer, passes, outputs, |mut tiers, outputs| {
             let [(recent, first), (old, second)] = [tiers.remove(0), tiers.remove(0)];
             recent.with_old(old, [first, second], inputs.clone(), outputs)

@@ -1,10 +1,9 @@
 //! Asking for memory early, into the second-level cache. AMD's cards have no such hint.
 
 use super::nvidia;
-use super::walk::PageWalk;
 use crate::Geometry;
 use crate::attention::blueprint::Blueprint;
-use crate::attention::work::{Call, Span, Work};
+use crate::attention::work::{Call, Work};
 use crate::common::tokens::{block_start, coded_end};
 use cubecl::prelude::*;
 
@@ -39,57 +38,21 @@ pub(super) fn stretch_tokens(blueprint: Blueprint) -> usize {
     blueprint.spec.layout.page_tokens().min(128)
 }
 
-/// A cube's way through its span, ahead of its loads.
-#[derive(CubeType)]
-pub(super) struct Lookahead {
-    walk: PageWalk,
-    next: u32,
-    stop: u32,
-    #[cube(comptime)]
-    blueprint: Blueprint,
-}
-
+/// The codes of the stretch that has `position` in a block, and all that follows the codes there.
 #[cube]
-impl Lookahead {
-    pub fn new(
-        call: &Call,
-        work: &Work,
-        span: &Span,
-        #[comptime] blueprint: Blueprint,
-    ) -> Lookahead {
-        let walk = PageWalk::new(&call.descriptor, work.stream, span.start, blueprint);
-        let next = span.start - span.start % comptime!(stretch_tokens(blueprint) as u32);
-        Lookahead { walk, next, stop: span.stop, blueprint }
-    }
-
-    /// For the next stretch's codes, and all that follows the codes in its block.
-    pub fn ask(&mut self, pool: &[u32], call: &Call) {
-        let own = comptime!(self.blueprint);
-        let (spec, tokens, geometry, units) =
-            comptime!((own.spec, stretch_tokens(own), own.geometry, own.units));
-        let page_tokens = comptime!(spec.layout.page_tokens() as u32);
-        if comptime!(geometry == Geometry::Mma) {
-            if self.next < self.stop {
-                #[unroll]
-                for side in 0..2usize {
-                    let part = comptime!([spec.keys, spec.values][side].part);
-                    let row = (self.next % page_tokens) as usize * comptime!(part.row_words());
-                    let first = self.walk.block + comptime!(part.codes_start) + row;
-                    ask_for(pool, first, comptime!(tokens * part.row_words()), units);
-                }
-                let first = comptime!(spec.layout.scales_start());
-                ask_for(
-                    pool,
-                    self.walk.block + first,
-                    comptime!(spec.layout.block_words() - first),
-                    units,
-                );
-                self.next += comptime!(tokens as u32);
-                if self.next % page_tokens == 0 {
-                    self.walk.advance(&call.descriptor, self.next);
-                }
-            }
+pub(super) fn stretch(pool: &[u32], block: usize, position: u32, #[comptime] blueprint: Blueprint) {
+    let (spec, tokens, units) =
+        comptime!((blueprint.spec, stretch_tokens(blueprint), blueprint.units));
+    if comptime!(blueprint.geometry == Geometry::Mma) {
+        let row = position as usize % comptime!(spec.layout.page_tokens()) / tokens * tokens;
+        #[unroll]
+        for side in 0..2usize {
+            let part = comptime!([spec.keys, spec.values][side].part);
+            let first = block + comptime!(part.codes_start) + row * comptime!(part.row_words());
+            ask_for(pool, first, comptime!(tokens * part.row_words()), units);
         }
+        let first = comptime!(spec.layout.scales_start());
+        ask_for(pool, block + first, comptime!(spec.layout.block_words() - first), units);
     }
 }
 

@@ -7,6 +7,7 @@ use crate::attention::mma::lanes::{fragment_column, fragment_row};
 use crate::attention::mma::tables::Tables;
 use crate::attention::mma::{key_run, nvidia};
 use crate::common::codes::{Run, load_run, run_start, take_run};
+use crate::common::opaque;
 use cubecl::prelude::*;
 use half::f16;
 use turboquant_core::Side;
@@ -35,31 +36,29 @@ impl Codes {
         }
     }
 
-    /// Starts loading the latents of the round at `first_row` of a block.
-    pub fn load_latents<L: Size>(
+    /// Starts loading those of the round at `first_row` of a block.
+    pub fn load<R: Size, L: Size>(
         &mut self,
-        codes: &[Vector<u32, L>],
+        rope_codes: &[Vector<u32, R>],
+        latent_codes: &[Vector<u32, L>],
         block: usize,
         first_row: u32,
     ) {
         let blueprint = comptime!(self.blueprint);
-        let (geometry, run) = comptime!((blueprint.geometry, latent_run(blueprint)));
-        let first =
-            run_start(block, first_row as usize + fragment_row(geometry), own_run(blueprint), run);
-        // The bound lets a compiler fold each load's offset into its instruction, with an index of 32 bits.
-        let first = min(first, comptime!(u32::MAX as usize - geometry.lanes() * run.row_vectors()));
+        let (geometry, latent, rope) =
+            comptime!((blueprint.geometry, latent_run(blueprint), key_run(blueprint)));
+        let row = first_row as usize + fragment_row(geometry);
+        // With these a compiler keeps the index in 32 bits, and folds each load's offset into its instruction.
+        let bound = comptime!(u32::MAX as usize - geometry.lanes() * latent.row_vectors());
+        let first = min(opaque(run_start(block, row, own_run(blueprint), latent)), bound);
         #[unroll]
         for group in 0..GROUPS {
-            let apart = comptime!(group * geometry.rows() * run.row_vectors());
-            load_early(codes, first + apart, &mut self.latent, group, run, geometry);
+            let apart = comptime!(group * geometry.rows() * latent.row_vectors());
+            load_early(latent_codes, first + apart, &mut self.latent, group, latent, geometry);
         }
-    }
-
-    pub fn load_rope<R: Size>(&mut self, codes: &[Vector<u32, R>], block: usize, first_row: u32) {
-        let (geometry, run) = comptime!((self.blueprint.geometry, key_run(self.blueprint)));
-        let own = UNIT_POS_Y as usize * comptime!(geometry.rows()) + fragment_row(geometry);
-        let first = run_start(block, first_row as usize + own, fragment_column(geometry), run);
-        load_run(codes, first, &mut self.rope, 0usize, run);
+        let row = row + UNIT_POS_Y as usize * comptime!(geometry.rows());
+        let first = run_start(block, row, fragment_column(geometry), rope);
+        load_early(rope_codes, first, &mut self.rope, 0usize, rope, geometry);
     }
 
     /// In f16, `[groups, pairs]`.

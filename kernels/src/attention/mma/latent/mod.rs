@@ -11,12 +11,13 @@
 
 mod codes;
 mod exchange;
+mod partials;
 mod queries;
 pub(in crate::attention) mod routine;
 mod softmax;
 mod sums;
 
-use super::prefetch::{Lookahead, stretch_tokens};
+use super::prefetch::{self, stretch_tokens};
 use super::products::{accumulate, operands_of, zeros};
 use super::tables::{self, Tables};
 use super::walk::PageWalk;
@@ -33,6 +34,7 @@ use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 use exchange::Exchange;
 use half::{bf16, f16};
+use partials::Places;
 use softmax::Softmax;
 use sums::Sums;
 
@@ -70,7 +72,8 @@ fn scratch_words(blueprint: Blueprint) -> usize {
 
 fn shared_bytes(blueprint: Blueprint) -> usize {
     let tables = table_words(of_latent_table(blueprint)) + table_words(of_rope_table(blueprint));
-    crate::attention::queries::shared_bytes(blueprint) + 4 * (scratch_words(blueprint) + tables)
+    crate::attention::queries::shared_bytes(blueprint)
+        + 4 * (scratch_words(blueprint) + tables + partials::WORDS)
 }
 
 /// An estimate: a round's points, the sums, the queries, and what codes, addresses and the softmax take.
@@ -94,6 +97,7 @@ fn decode_latent<E: Float, R: Size, L: Size>(
     let layout = comptime!(blueprint.spec.layout);
     let (page_tokens, round) =
         comptime!((layout.page_tokens() as u32, blueprint.tile_tokens as u32));
+    let stretch = comptime!(stretch_tokens(blueprint) as u32);
     let work = Work::of_cube(call, ROWS, layout);
 
     let mut tables = tables_of(constants, comptime!(of_latent_table(blueprint)));
@@ -104,11 +108,11 @@ fn decode_latent<E: Float, R: Size, L: Size>(
     let coded = spans::coded(call, &work, blueprint);
     let span = work.span(call, &coded, 0u32, 1u32, round, layout);
     let mut walk = PageWalk::new(&call.descriptor, work.stream, span.start, blueprint);
-    let mut lookahead = Lookahead::new(call, &work, &span, blueprint);
-    lookahead.ask(pool, call);
+    prefetch::stretch(pool, walk.block, span.start, blueprint);
 
     let mut scratch =
         Shared::<[u32]>::new_aligned_slice(comptime!(scratch_words(blueprint)), 16usize);
+    let places = Places::new(call, &work, comptime!(blueprint.spec));
     tables.fill(constants);
     rope_tables.fill(constants);
     queries::mix::<E>(&channels, &mut scratch, blueprint);
@@ -117,7 +121,7 @@ fn decode_latent<E: Float, R: Size, L: Size>(
     // An empty span loads a round that it never uses.
     let mut codes = Codes::new(blueprint);
     let mut softmax = Softmax::new(call, &work, blueprint);
-    codes.load_latents(latent_codes, walk.block, span.start % page_tokens);
+    codes.load(rope_codes, latent_codes, walk.block, span.start % page_tokens);
     let (rope_operands, rope_sizes) = queries::of_rope(&rope_queries.rotated, blueprint);
     let latent_operands = queries::of_latent(&scratch, blueprint);
     let sizes = queries::sizes(&scratch, &rope_sizes, call.scale, blueprint);
@@ -125,15 +129,17 @@ fn decode_latent<E: Float, R: Size, L: Size>(
     let mut sums = Sums::new(blueprint);
 
     for start in range_stepped(span.start, span.stop, round) {
-        let opens = start == span.start || start % comptime!(stretch_tokens(blueprint) as u32) == 0;
-        // There are registers to load only the latents a round ahead. The rest is needed later, and in the second-level cache.
-        codes.load_rope(rope_codes, walk.block, start % page_tokens);
-        softmax.load_fields(pool, walk.block, start % page_tokens);
+        let opens = start == span.start || start % stretch == 0;
         let mut page = Words::new(0u32);
         if opens {
-            lookahead.ask(pool, call);
+            let next = start / stretch * stretch + stretch;
+            if next < span.stop {
+                let block = select(next % page_tokens == 0, walk.likely_next(), walk.block);
+                prefetch::stretch(pool, block, next, blueprint);
+            }
             softmax.load_page(pool, walk.block, &mut page);
         }
+        softmax.load_fields(pool, walk.block, start % page_tokens);
         let points = codes.latent_points(&tables);
         exchange.write_latent_scores(&scores(&latent_operands, &points, GROUPS, blueprint));
         let rope =
@@ -146,7 +152,7 @@ fn decode_latent<E: Float, R: Size, L: Size>(
         if ahead != start && ahead % page_tokens == 0 {
             walk.advance(&call.descriptor, ahead);
         }
-        codes.load_latents(latent_codes, walk.block, ahead % page_tokens);
+        codes.load(rope_codes, latent_codes, walk.block, ahead % page_tokens);
         sync_cube();
 
         let (latent, rope) = (exchange.latent_scores(), exchange.rope_scores());
@@ -163,9 +169,8 @@ fn decode_latent<E: Float, R: Size, L: Size>(
         sums.add(&weights, &values);
     }
     let partials = partials.as_vectorized_mut().with_vector_size_mut::<Const<4>>();
-    let work = work.anew(call, layout);
-    softmax.write(partials, call, &work);
-    sums.write(partials, call, &work, &mut scratch);
+    softmax.write(partials, &places);
+    sums.write(partials, &places, &mut scratch);
 }
 
 #[cube]

@@ -2,6 +2,7 @@
 //!
 //! Sixteen lanes share a fragment row's rows, and divide a round's tokens. A lane's four logits are `[blocks, its tokens]`.
 
+use super::partials::Places;
 use super::{PLANES, ROWS};
 use crate::async_copy::Words;
 use crate::attention::blueprint::Blueprint;
@@ -192,17 +193,15 @@ impl Softmax {
     }
 
     /// Ends its rows' partial results.
-    pub fn write(&self, partials: &mut [Quad], call: &Call, work: &Work) {
+    pub fn write(&self, partials: &mut [Quad], places: &Places) {
         let spec = comptime!(self.blueprint.spec);
         #[unroll]
         for block in 0..comptime!(blocks(self.blueprint)) {
             let row = own_row(block, comptime!(self.blueprint));
             let mut stats = Quad::new(sum_of(self.totals[block], 16usize));
             stats.insert(0usize, self.reference[block]);
-            if UNIT_POS_X % 16 == 0 && work.has_row(call, row) {
-                partials
-                    [work.partial_start(call, row, spec) / 4 + comptime!(spec.values.quads())] =
-                    stats;
+            if UNIT_POS_X % 16 == 0 {
+                places.write(partials, row, comptime!(spec.values.quads()).runtime(), stats);
             }
         }
     }

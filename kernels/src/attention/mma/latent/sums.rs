@@ -5,6 +5,7 @@
 //! softmax's waits.
 
 use super::codes::own_run;
+use super::partials::Places;
 use super::queries::place_of;
 use super::{GROUPS, ROWS, add_rows_times, latent_run};
 use crate::Geometry;
@@ -14,7 +15,6 @@ use crate::attention::mma::lanes::{fragment_column, fragment_row, operand_row};
 use crate::attention::mma::products::{accumulate, operands_of, zeros};
 use crate::attention::mma::tables::Operand;
 use crate::attention::mma::{Results, amd, blocks, nvidia};
-use crate::attention::work::{Call, Work};
 use crate::common::{Quad, opaque};
 use cubecl::prelude::*;
 use half::{bf16, f16};
@@ -68,13 +68,7 @@ impl Sums {
     }
 
     /// By way of `scratch`, so that neighbouring lanes write neighbouring quads. It starts with a barrier.
-    pub fn write(
-        &self,
-        partials: &mut [Quad],
-        call: &Call,
-        work: &Work,
-        scratch: &mut Shared<[u32]>,
-    ) {
+    pub fn write(&self, partials: &mut [Quad], places: &Places, scratch: &mut Shared<[u32]>) {
         let blueprint = comptime!(self.blueprint);
         let (blocks, quads) = comptime!((blocks(blueprint), latent_run(blueprint).pairs / 2));
         let (spec, units) = comptime!((blueprint.spec, blueprint.units));
@@ -99,10 +93,12 @@ impl Sums {
             let index = comptime!(pass * units) + UNIT_POS as usize % units;
             let (row, quad) =
                 (index / comptime!(spec.values.quads()), index % comptime!(spec.values.quads()));
-            if work.has_row(call, row) {
-                partials[work.partial_start(call, row, spec) / 4 + quad] =
-                    Quad::reinterpret(staged[place_of(row, quad, blueprint)]);
-            }
+            places.write(
+                partials,
+                row,
+                quad,
+                Quad::reinterpret(staged[place_of(row, quad, blueprint)]),
+            );
         }
     }
 
