@@ -105,11 +105,12 @@ fn is_short(Site { step, part, .. }: Site) -> bool {
 /// # Safety
 /// The tensors have been checked against the site's step.
 unsafe fn run_part(site: Site, chunk: Option<&Chunk>, attention: Option<&Attention>) {
-    // SAFETY: the caller's.
-    let store =
-        |phase| chunk.iter().for_each(|chunk| unsafe { store::launch::launch(site, chunk, phase) });
-    // SAFETY: the same.
-    let attend = |tokens| {
+    let store = |phase| {
+        // SAFETY: the caller's.
+        chunk.iter().for_each(|chunk| unsafe { store::launch::launch(site, chunk, phase) })
+    };
+    let attend = |tokens: NewTokens| {
+        // SAFETY: the same.
         attention.iter().for_each(|attention| unsafe { attend::launch(site, attention, tokens) })
     };
     let (operation, coded) =
@@ -118,7 +119,7 @@ unsafe fn run_part(site: Site, chunk: Option<&Chunk>, attention: Option<&Attenti
         attend(coded);
     } else if is_short(site) {
         match chunk.zip(attention.and_then(|attention| attend::store_in_routine(site, attention))) {
-            Some((chunk, blueprint)) => attend(NewTokens::Given(chunk, blueprint)),
+            Some((chunk, blueprint)) => attend(NewTokens::Given(chunk, &blueprint)),
             None => {
                 store(Phase::All);
                 attend(NewTokens::Stored);

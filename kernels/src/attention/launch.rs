@@ -40,7 +40,7 @@ pub(crate) enum NewTokens<'a> {
     /// They are coded, and those that are read exactly come from this chunk.
     Coded(&'a Chunk),
     /// Nothing yet: the routine does this store.
-    Given(&'a Chunk, StoreBlueprint),
+    Given(&'a Chunk, &'a StoreBlueprint),
 }
 
 fn blueprint_of(Site { launcher, step, part, .. }: Site, attention: &Attention) -> Blueprint {
@@ -95,7 +95,7 @@ fn launch_of<'a>(
     let (pending, store) = match tokens {
         NewTokens::Stored => (None, None),
         NewTokens::Coded(chunk) => (Some(chunk), None),
-        NewTokens::Given(chunk, blueprint) => (None, Some(Store { blueprint, chunk })),
+        NewTokens::Given(chunk, &blueprint) => (None, Some(Store { blueprint, chunk })),
     };
     Launch {
         launcher,

@@ -11,9 +11,10 @@
 
 mod codes;
 mod exchange;
-mod partials;
+mod fields;
 mod queries;
 pub(in crate::attention) mod routine;
+mod rows;
 mod softmax;
 mod sums;
 
@@ -22,7 +23,6 @@ use super::products::{accumulate, operands_of, zeros};
 use super::tables::{self, Tables};
 use super::walk::PageWalk;
 use super::{Results, blocks, rotation, spans};
-use crate::async_copy::Words;
 use crate::attention::blueprint::Blueprint;
 use crate::attention::queries::{SharedQueries, load_balance};
 use crate::attention::work::{Call, Work};
@@ -33,8 +33,9 @@ use codes::Codes;
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 use exchange::Exchange;
+use fields::Fields;
 use half::{bf16, f16};
-use partials::Places;
+use rows::Rows;
 use softmax::Softmax;
 use sums::Sums;
 
@@ -73,7 +74,7 @@ fn scratch_words(blueprint: Blueprint) -> usize {
 fn shared_bytes(blueprint: Blueprint) -> usize {
     let tables = table_words(of_latent_table(blueprint)) + table_words(of_rope_table(blueprint));
     crate::attention::queries::shared_bytes(blueprint)
-        + 4 * (scratch_words(blueprint) + tables + partials::WORDS)
+        + 4 * (scratch_words(blueprint) + tables + fields::words(blueprint) + rows::WORDS)
 }
 
 /// An estimate: a round's points, the sums, the queries, and what codes, addresses and the softmax take.
@@ -112,7 +113,7 @@ fn decode_latent<E: Float, R: Size, L: Size>(
 
     let mut scratch =
         Shared::<[u32]>::new_aligned_slice(comptime!(scratch_words(blueprint)), 16usize);
-    let places = Places::new(call, &work, comptime!(blueprint.spec));
+    let rows = Rows::new(call, &work, comptime!(blueprint.spec));
     tables.fill(constants);
     rope_tables.fill(constants);
     queries::mix::<E>(&channels, &mut scratch, blueprint);
@@ -120,33 +121,31 @@ fn decode_latent<E: Float, R: Size, L: Size>(
 
     // An empty span loads a round that it never uses.
     let mut codes = Codes::new(blueprint);
-    let mut softmax = Softmax::new(call, &work, blueprint);
+    let mut softmax = Softmax::new(blueprint);
     codes.load(rope_codes, latent_codes, walk.block, span.start % page_tokens);
     let (rope_operands, rope_sizes) = queries::of_rope(&rope_queries.rotated, blueprint);
     let latent_operands = queries::of_latent(&scratch, blueprint);
     let sizes = queries::sizes(&scratch, &rope_sizes, call.scale, blueprint);
     let mut exchange = Exchange::new(scratch.clone(), &rope_operands, sizes, blueprint);
+    let mut field_words =
+        Shared::<[u32]>::new_aligned_slice(comptime!(fields::words(blueprint)), 16usize);
     let mut sums = Sums::new(blueprint);
 
     for start in range_stepped(span.start, span.stop, round) {
-        let opens = start == span.start || start % stretch == 0;
-        let mut page = Words::new(0u32);
-        if opens {
+        let loaded = fields::load(pool, walk.block, start % page_tokens, blueprint);
+        let rope = codes.rope_points(&rope_tables);
+        exchange.write_rope_scores(&scores(&exchange.rope_queries(), &rope, 1usize, blueprint));
+        let points = codes.latent_points(&tables);
+        exchange.write_latent_scores(&scores(&latent_operands, &points, GROUPS, blueprint));
+        fields::share(&loaded, &mut field_words, blueprint);
+        if start == span.start || start % stretch == 0 {
             let next = start / stretch * stretch + stretch;
             if next < span.stop {
                 let block = select(next % page_tokens == 0, walk.likely_next(), walk.block);
                 prefetch::stretch(pool, block, next, blueprint);
             }
-            softmax.load_page(pool, walk.block, &mut page);
-        }
-        softmax.load_fields(pool, walk.block, start % page_tokens);
-        let points = codes.latent_points(&tables);
-        exchange.write_latent_scores(&scores(&latent_operands, &points, GROUPS, blueprint));
-        let rope =
-            scores(&exchange.rope_queries(), &codes.rope_points(&rope_tables), 1usize, blueprint);
-        exchange.write_rope_scores(&rope);
-        if opens {
-            softmax.open_page(page, &rope_queries.plain);
+            sync_plane();
+            softmax.open_page(&field_words, &rope_queries.plain);
         }
         let ahead = min(start + round, span.stop - round);
         if ahead != start && ahead % page_tokens == 0 {
@@ -157,10 +156,11 @@ fn decode_latent<E: Float, R: Size, L: Size>(
 
         let (latent, rope) = (exchange.latent_scores(), exchange.rope_scores());
         let mut values = Array::<tables::Operand<bf16>>::new(points.len());
-        let logits = softmax.logits(call, &work, latent, rope, start);
+        let fields = Fields::read(&field_words, blueprint);
+        let logits = softmax.logits(call, &rows, latent, rope, &fields, start);
         let factors = softmax.admit(logits);
         sums.transpose(&points, &mut values, 0usize);
-        exchange.write_weights(softmax.weigh(logits), &factors);
+        exchange.write_weights(softmax.weigh(logits, &fields), &factors);
         sync_cube();
 
         let weights = exchange.weights();
@@ -169,8 +169,8 @@ fn decode_latent<E: Float, R: Size, L: Size>(
         sums.add(&weights, &values);
     }
     let partials = partials.as_vectorized_mut().with_vector_size_mut::<Const<4>>();
-    softmax.write(partials, &places);
-    sums.write(partials, &places, &mut scratch);
+    softmax.write(partials, &rows);
+    sums.write(partials, &rows, &mut scratch);
 }
 
 #[cube]

@@ -5,8 +5,8 @@
 //! softmax's waits.
 
 use super::codes::own_run;
-use super::partials::Places;
 use super::queries::place_of;
+use super::rows::Rows;
 use super::{GROUPS, ROWS, add_rows_times, latent_run};
 use crate::Geometry;
 use crate::async_copy::Words;
@@ -68,7 +68,7 @@ impl Sums {
     }
 
     /// By way of `scratch`, so that neighbouring lanes write neighbouring quads. It starts with a barrier.
-    pub fn write(&self, partials: &mut [Quad], places: &Places, scratch: &mut Shared<[u32]>) {
+    pub fn write(&self, partials: &mut [Quad], rows: &Rows, scratch: &mut Shared<[u32]>) {
         let blueprint = comptime!(self.blueprint);
         let (blocks, quads) = comptime!((blocks(blueprint), latent_run(blueprint).pairs / 2));
         let (spec, units) = comptime!((blueprint.spec, blueprint.units));
@@ -93,7 +93,7 @@ impl Sums {
             let index = comptime!(pass * units) + UNIT_POS as usize % units;
             let (row, quad) =
                 (index / comptime!(spec.values.quads()), index % comptime!(spec.values.quads()));
-            places.write(
+            rows.write(
                 partials,
                 row,
                 quad,
