@@ -2,6 +2,8 @@
 //!
 //! Tensors are `[batch, heads, tokens, dim]`, or packed as `[tokens, heads, dim]`. An output is written in place.
 
+#![allow(clippy::too_many_arguments, reason = "the extension takes each tensor by itself")]
+
 #[cfg(feature = "cube")]
 mod cube;
 mod flex;

@@ -218,6 +218,11 @@ fn merge_row<E: Float, N: Size>(
         reference = max(reference, learned.values[query.head]);
         total = select(slice == 0, (learned.values[query.head] - reference).exp(), 0.0f32);
     }
+    let mut weights = Shared::<[f32]>::new_slice(comptime!(exact_parts + MAX_SPLITS));
+    for part in range_stepped(unit, exact_parts + splits, units) {
+        weights[part] = (logits[part] - reference).exp();
+    }
+    sync_cube();
     let mut exact_sum = Quad::new(0.0f32);
     let mut coded_sum = Quad::new(0.0f32);
     for first in range_stepped(slice, count, comptime!(batch * slices)) {
@@ -227,8 +232,8 @@ fn merge_row<E: Float, N: Size>(
         #[unroll]
         for index in 0..batch {
             let kept = first + index * slices;
-            let weight =
-                select(kept < count, (logits[min(kept, count - 1)] - reference).exp(), 0.0f32);
+            // Past the count it is a split's, or anything.
+            let weight = select(kept < count, weights[kept], 0.0f32);
             total += weight;
             exact_sum += Quad::new(weight) * widen_quad(&values, index);
         }
@@ -241,7 +246,7 @@ fn merge_row<E: Float, N: Size>(
         for index in 0..comptime!(blueprint.split_batch) {
             let split = first + index * slices;
             if split < splits {
-                let weight = (logits[exact_parts + split] - reference).exp();
+                let weight = weights[exact_parts + split];
                 total += weight * totals[split];
                 coded_sum += Quad::new(weight) * split_sums[index];
             }

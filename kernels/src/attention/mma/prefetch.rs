@@ -32,38 +32,3 @@ pub(super) fn open_block(pool: &[u32], call: &Call, work: &Work, #[comptime] blu
         nvidia::prefetch::<u32>(&pool[at..at + 1]);
     }
 }
-
-/// Those that a cube asks for at a time.
-pub(super) fn stretch_tokens(blueprint: Blueprint) -> usize {
-    blueprint.spec.layout.page_tokens().min(128)
-}
-
-/// The codes of the stretch that has `position` in a block, and all that follows the codes there.
-#[cube]
-pub(super) fn stretch(pool: &[u32], block: usize, position: u32, #[comptime] blueprint: Blueprint) {
-    let (spec, tokens, units) =
-        comptime!((blueprint.spec, stretch_tokens(blueprint), blueprint.units));
-    if comptime!(blueprint.geometry == Geometry::Mma) {
-        let row = position as usize % comptime!(spec.layout.page_tokens()) / tokens * tokens;
-        #[unroll]
-        for side in 0..2usize {
-            let part = comptime!([spec.keys, spec.values][side].part);
-            let first = block + comptime!(part.codes_start) + row * comptime!(part.row_words());
-            ask_for(pool, first, comptime!(tokens * part.row_words()), units);
-        }
-        let first = comptime!(spec.layout.scales_start());
-        ask_for(pool, block + first, comptime!(spec.layout.block_words() - first), units);
-    }
-}
-
-/// So many `words` from `first`, which a cube's `units` share out.
-#[cube]
-fn ask_for(pool: &[u32], first: usize, #[comptime] words: usize, #[comptime] units: usize) {
-    #[unroll]
-    for pass in 0..comptime!(words.div_ceil(units * HINT_BYTES / 4)) {
-        let word = (comptime!(pass * units) + UNIT_POS as usize) * comptime!(HINT_BYTES / 4);
-        if word < words {
-            nvidia::prefetch::<u32>(&pool[first + word..first + word + 1]);
-        }
-    }
-}

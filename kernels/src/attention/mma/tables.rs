@@ -11,7 +11,7 @@
 //! a code from its word, multiplies it by that, and adds the rest of the address.
 
 use super::lanes::{fragment_row, shuffle};
-use super::{Results, amd, lds, value_run};
+use super::{Results, amd, lds, nvidia, value_run};
 use crate::Geometry;
 use crate::async_copy::Words;
 use crate::attention::blueprint::Blueprint;
@@ -196,6 +196,16 @@ impl Tables {
             Operand::<F>::reinterpret(taken[pair])
         } else if comptime!(coding == Coding::Float16) {
             operand_of::<F>(low_f16(taken[pair]), low_f16(taken[pair] >> 16), side, geometry)
+        } else if comptime!(
+            coding == Coding::Int8 && side == Side::Keys && geometry == Geometry::Mma
+        ) {
+            // From 1,024 the halves are the integers, so a byte in their low bits needs only a subtraction.
+            let bytes = nvidia::permute(
+                taken[pair / 2],
+                comptime!(0x4140 + 0x0202 * (pair as u32 % 2)).runtime(),
+            );
+            Operand::<F>::reinterpret(bytes ^ 0x6480_6480u32)
+                - Operand::<F>::reinterpret(0x6480_6480u32.runtime())
         } else if comptime!(coding == Coding::Int8) {
             let code = code_of(taken, pair, bits);
             operand_of::<F>(low_i8(code), low_i8(code >> 8), side, geometry)

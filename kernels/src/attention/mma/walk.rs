@@ -32,12 +32,6 @@ impl PageWalk {
         PageWalk { block, stream, id_ahead, lane: 0u32, blueprint }
     }
 
-    /// The next page's block, if the lanes have its id, and otherwise some other of the stream's. That will do for a hint.
-    pub fn likely_next(&self) -> usize {
-        let lane = (self.lane + 1) % comptime!(self.blueprint.geometry.lanes() as u32);
-        block_of(self.id_ahead, lane, self.stream, self.blueprint)
-    }
-
     /// Moves on to the next page, which starts at `position`.
     pub fn advance(&mut self, descriptor: &Descriptor, position: u32) {
         self.lane = (self.lane + 1) % comptime!(self.blueprint.geometry.lanes() as u32);

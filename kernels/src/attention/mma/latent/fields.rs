@@ -1,7 +1,7 @@
 //! The scales and corrections of a round's tokens, and their page's offset and direction.
 //!
-//! An NVIDIA plane cannot wait for one load without waiting for all, and the softmax needs these while the next codes are on
-//! their way. So they reach it through shared memory.
+//! They load with the round's codes. The softmax needs them while the next round's are on their way, so they wait for it in shared
+//! memory.
 
 use super::softmax::own_tokens;
 use crate::attention::blueprint::Blueprint;
@@ -23,7 +23,7 @@ fn page_words(blueprint: Blueprint) -> usize {
     blueprint.spec.page_vectors() * blueprint.spec.layout.offset_words()
 }
 
-fn loads(blueprint: Blueprint) -> usize {
+pub(super) fn loads(blueprint: Blueprint) -> usize {
     kinds(blueprint) + page_words(blueprint).div_ceil(blueprint.geometry.lanes())
 }
 
@@ -39,10 +39,10 @@ pub(super) fn load(
     pool: &[u32],
     block: usize,
     first_row: u32,
+    own: &mut Array<u32>,
     #[comptime] blueprint: Blueprint,
-) -> Array<u32> {
+) {
     let (spec, row) = (comptime!(blueprint.spec), (first_row + UNIT_POS_X) as usize);
-    let mut own = Array::<u32>::new(comptime!(loads(blueprint)));
     own[0] = pool[block + comptime!(spec.layout.scales_start()) + row];
     if comptime!(spec.corrections().is_some()) {
         own[1] = pool[block + comptime!(spec.corrections().unwrap()) + row / 2];
@@ -54,7 +54,6 @@ pub(super) fn load(
         own[comptime!(kinds(blueprint) + pass)] =
             pool[first + word % comptime!(page_words(blueprint))];
     }
-    own
 }
 
 /// A `quad` of the page's offset, or of its direction if `vector` is 1.
@@ -70,7 +69,7 @@ pub(super) fn of_page(
     bf16_quad(shared[first + 2 * quad], shared[first + 2 * quad + 1])
 }
 
-/// A barrier must follow.
+/// A barrier must follow, at least of the plane.
 #[cube]
 pub(super) fn share(
     own: &Array<u32>,

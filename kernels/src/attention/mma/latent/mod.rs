@@ -18,7 +18,6 @@ mod rows;
 mod softmax;
 mod sums;
 
-use super::prefetch::{self, stretch_tokens};
 use super::products::{accumulate, operands_of, zeros};
 use super::tables::{self, Tables};
 use super::walk::PageWalk;
@@ -34,7 +33,7 @@ use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 use exchange::Exchange;
 use fields::Fields;
-use half::{bf16, f16};
+use half::f16;
 use rows::Rows;
 use softmax::Softmax;
 use sums::Sums;
@@ -98,7 +97,6 @@ fn decode_latent<E: Float, R: Size, L: Size>(
     let layout = comptime!(blueprint.spec.layout);
     let (page_tokens, round) =
         comptime!((layout.page_tokens() as u32, blueprint.tile_tokens as u32));
-    let stretch = comptime!(stretch_tokens(blueprint) as u32);
     let work = Work::of_cube(call, ROWS, layout);
 
     let mut tables = tables_of(constants, comptime!(of_latent_table(blueprint)));
@@ -109,7 +107,6 @@ fn decode_latent<E: Float, R: Size, L: Size>(
     let coded = spans::coded(call, &work, blueprint);
     let span = work.span(call, &coded, 0u32, 1u32, round, layout);
     let mut walk = PageWalk::new(&call.descriptor, work.stream, span.start, blueprint);
-    prefetch::stretch(pool, walk.block, span.start, blueprint);
 
     let mut scratch =
         Shared::<[u32]>::new_aligned_slice(comptime!(scratch_words(blueprint)), 16usize);
@@ -123,6 +120,8 @@ fn decode_latent<E: Float, R: Size, L: Size>(
     let mut codes = Codes::new(blueprint);
     let mut softmax = Softmax::new(blueprint);
     codes.load(rope_codes, latent_codes, walk.block, span.start % page_tokens);
+    let mut loaded = Array::<u32>::new(comptime!(fields::loads(blueprint)));
+    fields::load(pool, walk.block, span.start % page_tokens, &mut loaded, blueprint);
     let (rope_operands, rope_sizes) = queries::of_rope(&rope_queries.rotated, blueprint);
     let latent_operands = queries::of_latent(&scratch, blueprint);
     let sizes = queries::sizes(&scratch, &rope_sizes, call.scale, blueprint);
@@ -132,39 +131,33 @@ fn decode_latent<E: Float, R: Size, L: Size>(
     let mut sums = Sums::new(blueprint);
 
     for start in range_stepped(span.start, span.stop, round) {
-        let loaded = fields::load(pool, walk.block, start % page_tokens, blueprint);
-        let rope = codes.rope_points(&rope_tables);
-        exchange.write_rope_scores(&scores(&exchange.rope_queries(), &rope, 1usize, blueprint));
+        fields::share(&loaded, &mut field_words, blueprint);
         let points = codes.latent_points(&tables);
         exchange.write_latent_scores(&scores(&latent_operands, &points, GROUPS, blueprint));
-        fields::share(&loaded, &mut field_words, blueprint);
-        if start == span.start || start % stretch == 0 {
-            let next = start / stretch * stretch + stretch;
-            if next < span.stop {
-                let block = select(next % page_tokens == 0, walk.likely_next(), walk.block);
-                prefetch::stretch(pool, block, next, blueprint);
-            }
+        let rope = codes.rope_points(&rope_tables);
+        exchange.write_rope_scores(&scores(&exchange.rope_queries(), &rope, 1usize, blueprint));
+        if start == span.start || start % page_tokens == 0 {
             sync_plane();
             softmax.open_page(&field_words, &rope_queries.plain);
         }
+        // An NVIDIA plane cannot wait for one load without waiting for all, so all start here, after the last are used.
         let ahead = min(start + round, span.stop - round);
         if ahead != start && ahead % page_tokens == 0 {
             walk.advance(&call.descriptor, ahead);
         }
         codes.load(rope_codes, latent_codes, walk.block, ahead % page_tokens);
+        fields::load(pool, walk.block, ahead % page_tokens, &mut loaded, blueprint);
         sync_cube();
 
-        let (latent, rope) = (exchange.latent_scores(), exchange.rope_scores());
-        let mut values = Array::<tables::Operand<bf16>>::new(points.len());
         let fields = Fields::read(&field_words, blueprint);
-        let logits = softmax.logits(call, &rows, latent, rope, &fields, start);
-        let factors = softmax.admit(logits);
-        sums.transpose(&points, &mut values, 0usize);
+        let mut logits =
+            softmax.logits(call, exchange.latent_scores(), exchange.rope_scores(), &fields);
+        let factors = softmax.admit(&mut logits, &rows, start);
+        let values = sums.transposed(&points);
         exchange.write_weights(softmax.weigh(logits, &fields), &factors);
         sync_cube();
 
         let weights = exchange.weights();
-        sums.transpose(&points, &mut values, 1usize);
         sums.rescale(&exchange.factors());
         sums.add(&weights, &values);
     }

@@ -44,11 +44,16 @@ impl Rows {
         position >= begin && position < end
     }
 
-    /// Sets a `quad` of a row's partial result.
-    pub fn write(&self, partials: &mut [Quad], row: usize, quad: usize, value: Quad) {
-        let place = self.words[PLACES + row];
-        if place != NOWHERE {
-            partials[place as usize + quad] = value;
-        }
+    /// That of a row's partial result.
+    pub fn place(&self, row: usize) -> u32 {
+        self.words[PLACES + row]
+    }
+}
+
+/// Sets a `quad` of the partial result at a `place`, if the block has that row.
+#[cube]
+pub(super) fn write_quad(partials: &mut [Quad], place: u32, quad: usize, value: Quad) {
+    if place != NOWHERE {
+        partials[place as usize + quad] = value;
     }
 }

@@ -4,7 +4,7 @@
 
 use super::PLANES;
 use super::fields::{Fields, of_page};
-use super::rows::Rows;
+use super::rows::{Rows, write_quad};
 use crate::attention::blueprint::Blueprint;
 use crate::attention::mma::blocks;
 use crate::attention::mma::exp::exp;
@@ -72,16 +72,8 @@ impl Softmax {
         }
     }
 
-    /// From the scores of the round at `start`.
-    pub fn logits(
-        &self,
-        call: &Call,
-        rows: &Rows,
-        latent: Quad,
-        rope: Quad,
-        fields: &Fields,
-        start: u32,
-    ) -> Quad {
+    /// From a round's scores, before any mask.
+    pub fn logits(&self, call: &Call, latent: Quad, rope: Quad, fields: &Fields) -> Quad {
         let blueprint = comptime!(self.blueprint);
         let (tokens, blocks) = comptime!((own_tokens(blueprint), blocks(blueprint)));
         let mut logits = Quad::empty();
@@ -96,41 +88,36 @@ impl Softmax {
             logit += latent.extract(index) * fields.latent_scales[token];
             logits.insert(index, call.capped(logit));
         }
-        if !rows.all_read(start, start + comptime!(blueprint.tile_tokens as u32)) {
-            #[unroll]
-            for index in 0..4usize {
-                let row = own_row(comptime!(index / tokens), blueprint);
-                let position =
-                    start + (UNIT_POS_X as usize % 16 * tokens + comptime!(index % tokens)) as u32;
-                logits.insert(
-                    index,
-                    select(rows.reads(row, position), logits.extract(index), MASKED),
-                );
-            }
-        }
         logits
     }
 
-    /// Raises the references if some logits are too far above them, and returns the factors on their rows' sums.
-    pub fn admit(&mut self, logits: Quad) -> Array<f32> {
+    /// Masks the logits of the round at `start`, and raises the references if some are too far above them. Both are rare, and
+    /// so share a branch. Returns the factors on the rows' sums.
+    pub fn admit(&mut self, logits: &mut Quad, rows: &Rows, start: u32) -> Array<f32> {
         let blueprint = comptime!(self.blueprint);
         let (geometry, tokens, blocks) =
             comptime!((blueprint.geometry, own_tokens(blueprint), blocks(blueprint)));
         let mut factors = Array::<f32>::new(blocks);
-        let mut is_over = false.runtime();
+        let mut is_rare = !rows.all_read(start, start + comptime!(blueprint.tile_tokens as u32));
         #[unroll]
         for index in 0..4usize {
             factors[comptime!(index / tokens)] = 1.0f32;
-            is_over |=
+            is_rare |=
                 logits.extract(index) - self.reference[comptime!(index / tokens)] >= HEADROOM;
         }
-        if !in_every_lane(!is_over, geometry) {
+        if !in_every_lane(!is_rare, geometry) {
             #[unroll]
             for block in 0..blocks {
                 let mut raised = self.reference[block];
                 #[unroll]
                 for token in 0..tokens {
-                    raised = max(raised, logits.extract(comptime!(block * tokens + token)));
+                    let position = start + (UNIT_POS_X as usize % 16 * tokens + token) as u32;
+                    let (index, is_read) = (
+                        comptime!(block * tokens + token),
+                        rows.reads(own_row(block, blueprint), position),
+                    );
+                    logits.insert(index, select(is_read, logits.extract(index), MASKED));
+                    raised = max(raised, logits.extract(index));
                 }
                 #[unroll]
                 for bit in 0..4u32 {
@@ -169,7 +156,12 @@ impl Softmax {
             let mut stats = Quad::new(sum_of(self.totals[block], 16usize));
             stats.insert(0usize, self.reference[block]);
             if UNIT_POS_X % 16 == 0 {
-                rows.write(partials, row, comptime!(spec.values.quads()).runtime(), stats);
+                write_quad(
+                    partials,
+                    rows.place(row),
+                    comptime!(spec.values.quads()).runtime(),
+                    stats,
+                );
             }
         }
     }

@@ -6,7 +6,7 @@
 
 use super::codes::own_run;
 use super::queries::place_of;
-use super::rows::Rows;
+use super::rows::{Rows, write_quad};
 use super::{GROUPS, ROWS, add_rows_times, latent_run};
 use crate::Geometry;
 use crate::async_copy::Words;
@@ -46,7 +46,7 @@ impl Sums {
         }
     }
 
-    /// Adds a round's [transposed](Self::transpose) `values` times their `weights`, `[groups, 2]`.
+    /// Adds a round's [`transposed`](Self::transposed) `values` times their `weights`, `[groups, 2]`.
     pub fn add(&mut self, weights: &Array<u32>, values: &Array<Operand<bf16>>) {
         let blueprint = comptime!(self.blueprint);
         let (blocks, depth) = comptime!((blocks(blueprint), blueprint.geometry.depth() / 8));
@@ -88,34 +88,31 @@ impl Sums {
                 Words::reinterpret(sums);
         }
         sync_cube();
+        // A store waits for the loads before it, so those all come first.
+        let (columns, passes) =
+            comptime!((spec.values.quads(), ROWS * spec.values.quads() / units));
+        let (first_row, column) = (UNIT_POS as usize / columns, UNIT_POS as usize % columns);
+        let mut own = Array::<Quad>::new(passes);
+        let mut places = Array::<u32>::new(passes);
         #[unroll]
-        for pass in 0..comptime!(ROWS * spec.values.quads() / units) {
-            let index = comptime!(pass * units) + UNIT_POS as usize % units;
-            let (row, quad) =
-                (index / comptime!(spec.values.quads()), index % comptime!(spec.values.quads()));
-            rows.write(
-                partials,
-                row,
-                quad,
-                Quad::reinterpret(staged[place_of(row, quad, blueprint)]),
-            );
+        for pass in 0..passes {
+            let row = first_row + comptime!(pass * units / columns);
+            own[pass] = Quad::reinterpret(staged[place_of(row, column, blueprint)]);
+            places[pass] = rows.place(row);
+        }
+        #[unroll]
+        for pass in 0..passes {
+            write_quad(partials, places[pass], column, own[pass]);
         }
     }
 
-    /// Sets one `half` of `values`, `[quads of a run, groups, 2]`, from the `points`. Each register then has two tokens of the
-    /// channel of the lane's fragment row.
-    pub fn transpose(
-        &self,
-        points: &Array<u32>,
-        values: &mut Array<Operand<bf16>>,
-        #[comptime] half: usize,
-    ) {
+    /// The `points` as `[quads of a run, groups, 2]`. Each register has two tokens of the channel of the lane's fragment row.
+    pub fn transposed(&self, points: &Array<u32>) -> Array<Operand<bf16>> {
         let (geometry, pairs) =
             comptime!((self.blueprint.geometry, latent_run(self.blueprint).pairs));
+        let mut values = Array::<Operand<bf16>>::new(points.len());
         #[unroll]
-        for index in
-            comptime!(half * GROUPS * pairs / 4)..comptime!((half + 1) * GROUPS * pairs / 4)
-        {
+        for index in 0..comptime!(GROUPS * pairs / 2) {
             let first = comptime!(index % GROUPS * pairs + index / GROUPS * 2);
             let own = operands_of::<f16>(points, first, 2usize);
             let mut turned = zeros(2usize);
@@ -129,6 +126,7 @@ impl Sums {
                 values[2 * index + register] = as_bf16(turned[register], geometry);
             }
         }
+        values
     }
 }
 
