@@ -20,7 +20,7 @@ def test_kl_agrees_with_eval(device, name, tmp_path):
     # own errors, and the KL of one window then varies by a tenth.
     files, windows = [ROOT / "LICENSE-APACHE"], 1
     if device != "cpu":
-        files, windows = sorted(ROOT.glob("docs/*.md")), 32
+        files, windows = sorted(ROOT.glob("docs/**/*.md")), 32
     text = tmp_path / "text.txt"
     text.write_bytes(b"".join(file.read_bytes() for file in files))
     flags = f"--json --device {device} --dtype f32 --format k4v4 --context {CONTEXT}"

@@ -18,13 +18,15 @@ const DEVICES: [(&str, usize, bool); 4] =
     [("gfx942", 0, false), ("gfx950", 1, false), ("gfx90a", 2, false), ("nvidia", 1, true)];
 
 /// Compiling takes the time, so most of these share their kernels.
-const FEW: [&str; 28] = [
+const FEW: [&str; 30] = [
     "gfx942::latent-mma::latent/512_and_64_in_bf16",
     "gfx950::latent-mma::latent/rising_logits",
     "nvidia::latent-mma::latent/rising_logits",
     "gfx942::register-mma::mask/trees",
     "gfx942::subgroup::width/k4v4_dim64",
     "gfx942::subgroup::number/rising_logits",
+    "gfx942::subgroup::setting/small_pages_and_another_seed",
+    "nvidia::register-mma::sparse/nothing_to_skip",
     "gfx950::staged-mma::slabs/three_splits",
     "nvidia::register-mma::same_bits/in_32_splits",
     "gfx942::portable::width/k4v4_dim64",

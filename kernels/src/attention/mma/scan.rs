@@ -140,7 +140,9 @@ impl Scan {
             for turn in 0..comptime!(pass_tokens(blueprint) as u32 / tokens) {
                 let start = first + comptime!(turn * tokens);
                 let mut tile = self.next.take();
-                let block = self.walk.block;
+                // Without `mut`, CubeCL makes this another name for the field, which `advance` changes.
+                #[allow(unused_mut)]
+                let mut block = self.walk.block;
                 // The last tile is loaded again, since a branch here would cost a second copy of the tile.
                 let ahead = min(start + tokens, self.span.stop - tokens);
                 let ends_page = comptime!((turn + 1) * tokens == pass_tokens(blueprint) as u32)
