@@ -3,7 +3,7 @@ use crate::{Error, QuantizedKv};
 use burn::tensor::Device;
 use std::path::Path;
 use std::sync::Arc;
-use turboquant_core::{Codec, Format, HeadShape, Layout, SparseValues, Variant};
+use turboquant_core::{Format, HeadShape, Layout, SparseValues, Variant};
 use turboquant_runtime::Softmax;
 
 /// The settings of a [`QuantizedKv`].
@@ -61,7 +61,7 @@ impl QuantizedKvConfig {
     /// channels that meet the first, and then `rope_dim` that meet the second. The format's two widths are theirs. Give
     /// [`with_scale`](Self::with_scale) the model's own, which is that of its expanded heads.
     pub fn latent(latent_dim: usize, rope_dim: usize) -> Self {
-        let format = Format::new(Codec::Int8, Format::default().values()).expect("it is k8v4");
+        let format = Format::for_latent();
         let variant = Variant { is_latent: true, ..Variant::default() };
         Self { format, variant, ..Self::new(1, rope_dim).with_value_dim(latent_dim) }
     }

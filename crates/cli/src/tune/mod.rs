@@ -106,7 +106,7 @@ impl Arguments {
                 None => self.heads.clone(),
             };
         let has_latent = heads.iter().any(|heads| heads.latent > 0);
-        let usual = [if has_latent { "k8v4".parse()? } else { Format::default() }];
+        let usual = [if has_latent { Format::for_latent() } else { Format::default() }];
         let formats = if self.format.is_empty() { &usual } else { &self.format[..] };
         let (tuning, mut keys) = (self.tuning(), Vec::new());
         for &format in formats {

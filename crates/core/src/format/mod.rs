@@ -84,6 +84,12 @@ impl Format {
         Self::of(keys, values).to_builder().build()
     }
 
+    /// `k8v4`, the default of a latent: its short RoPE part at 8 bits, and the rest at 4.
+    #[doc(hidden)]
+    pub const fn for_latent() -> Self {
+        Self::of(Codec::Int8, Codec::Pairs(PairWidth::Four))
+    }
+
     const fn of(keys: Codec, values: Codec) -> Self {
         Self {
             keys,
