@@ -35,7 +35,7 @@ for run; do
     case $run in
     135m) score $small 2 --format={k4v4,k3.5v2.5,k2.5v2,vllm-4bit{,$exact},q4_0-rotated,fp8,kivi4} ;;
     pythia) score $pythia 2 --format={k4v4,k2.5v2,vllm-4bit,fp8} ;;
-    ageing) context=4096 score $small 2 --format={k4v4{,+aged=k2.5v2{,+age=1024},+aged=k2v2},k2.5v2,k2v2} ;;
+    ageing) device=cpu context=4096 score $small 2 --format={k4v4{,+aged=k2.5v2{,+age=1024},+aged=k2v2},k2.5v2,k2v2} ;;
     faults) ${KEY_FAULTS:-$build --example key_faults --} $small "$text" 1 "$device" >faults.json ;;
     recipes) recipes 1024 4 && recipes 4096 1 ;;
     vllm-as-shipped) score $small 2 --exact-prompt --format=vllm-4bit-boundary ;;
