@@ -78,3 +78,18 @@ pub fn compare_vectors<G: Copy + Into<f64>, X: Copy + Into<f64>>(
         expected[worst].into()
     )))
 }
+
+/// For vectors that are alike only roughly, as a token and its code are. Zeros have no direction, so anything finite passes for them.
+///
+/// # Errors
+/// If the cosine between them is under `least`.
+pub fn compare_directions(given: &[f64], expected: &[f32], least: f64) -> Result<(), Mismatch> {
+    let expected: Vec<f64> = expected.iter().copied().map(f64::from).collect();
+    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+    let (product, size) = (dot(given, &expected), dot(&expected, &expected));
+    let cosine = product / (dot(given, given) * size).sqrt().max(f64::MIN_POSITIVE);
+    if cosine >= least || (size == 0.0 && product == 0.0) {
+        return Ok(());
+    }
+    Err(Mismatch(format!("the cosine to what was given is {cosine:.2}, not {least} or more")))
+}

@@ -23,7 +23,7 @@ pub mod tensor_file;
 mod tiers;
 
 pub use case::Case;
-pub use compare::{Mismatch, Tolerance, compare_vectors, relative_error};
+pub use compare::{Mismatch, Tolerance, compare_directions, compare_vectors, relative_error};
 pub use cpu::CpuSubject;
 pub use exact::{Scoring, exact_attention};
 pub use fuzz::mutations;
