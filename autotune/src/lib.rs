@@ -1,4 +1,4 @@
-//! Searches for the fastest launch plans of the TurboQuant kernels on a device. `docs/tuning.md` has the method.
+//! Searches for the fastest launch plans of the TurboQuant kernels on a device. `docs/reference/tuner.md` has the method.
 //!
 //! Programs tune through `burn-turboquant`, whose `tune` module has the types that are listed here. The tuner
 //! itself is hidden from these docs, and may change in any release.

@@ -3,7 +3,7 @@
 //! Model code wants the `burn-turboquant` crate. This one is for searching a vector index on a [`Gpu`],
 //! with a [`DeviceIndex`].
 //!
-//! The cache's kernels, which `docs/kernels.md` explains, are hidden from these docs: they serve the
+//! The cache's kernels, which `docs/reference/kernels.md` explains, are hidden from these docs: they serve the
 //! other turboquant crates, and may change in any release.
 
 // Kernel code is traced, not run: it has no iterators, and none of the integer helpers.

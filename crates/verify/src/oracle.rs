@@ -1,4 +1,4 @@
-//! The format once more, in f64 and as plainly as `docs/format.md` states it.
+//! The format once more, in f64 and as plainly as `docs/reference/specification.md` states it.
 //!
 //! It shares only the tables, the generator and its matrices, and the rule for the balance with the
 //! implementations. It has its own offsets, reads codes a bit at a time, and rotates by a dense matrix.

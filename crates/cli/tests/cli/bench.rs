@@ -153,7 +153,7 @@ fn the_docs_show_the_saved_results() -> Outcome {
         ("benches/results", "--update", "README.md"),
         ("benches/results", "--update", "docs/performance.md"),
         ("benches/results", "--chart", "docs/speed.svg"),
-        ("benches/results", "--update", "docs/models.md"),
+        ("benches/results", "--update", "docs/reference/matrix.md"),
         ("benches/results/pytorch", "--update", "docs/pytorch.md"),
     ];
     for (results, flag, file) in files {

@@ -61,7 +61,7 @@ impl ScalarWidth {
     }
 }
 
-/// The coding of keys, or of values. `docs/format.md` has the bytes of each.
+/// The coding of keys, or of values. `docs/reference/specification.md` has the bytes of each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 #[non_exhaustive]

@@ -1,5 +1,5 @@
 //! Vectors as text: GloVe's and word2vec's files, NumPy's, and the CSV of pandas and spreadsheets.
-//! `docs/cli.md` has the rules.
+//! `docs/reference/commands.md` has the rules.
 
 use super::Vectors;
 use super::files::{TOO_LARGE, checked_dim, reserve};

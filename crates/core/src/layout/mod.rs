@@ -1,4 +1,4 @@
-//! Where each byte of a cache lives. `docs/format.md` draws it.
+//! Where each byte of a cache lives. `docs/reference/specification.md` draws it.
 
 mod reach;
 mod variant;

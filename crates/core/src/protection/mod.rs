@@ -2,7 +2,7 @@
 //!
 //! A key is coded less its page's offset, and divided by its sequence's balance. Its error along the
 //! page's direction is then stored beside it. All three are taken from 16 tokens, one channel at a
-//! time. `docs/format.md` has the reasons, and the store kernel has the same rules.
+//! time. `docs/reference/specification.md` has the reasons, and the store kernel has the same rules.
 
 mod balance;
 

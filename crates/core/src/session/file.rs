@@ -1,4 +1,4 @@
-//! The session file, which `docs/format.md` describes.
+//! The session file, which `docs/reference/specification.md` describes.
 
 use super::{Layer, Session, SessionError, version_1};
 use crate::file::{read_bytes, write_private};
