@@ -1,5 +1,6 @@
 //! Comparisons that NaN cannot pass.
 
+use super::oracle_codec::dot;
 use std::fmt;
 
 /// The relative error that a result may have against the oracle.
@@ -85,7 +86,6 @@ pub fn compare_vectors<G: Copy + Into<f64>, X: Copy + Into<f64>>(
 /// If the cosine between them is under `least`.
 pub fn compare_directions(given: &[f64], expected: &[f32], least: f64) -> Result<(), Mismatch> {
     let expected: Vec<f64> = expected.iter().copied().map(f64::from).collect();
-    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
     let (product, size) = (dot(given, &expected), dot(&expected, &expected));
     let cosine = product / (dot(given, given) * size).sqrt().max(f64::MIN_POSITIVE);
     if cosine >= least || (size == 0.0 && product == 0.0) {
