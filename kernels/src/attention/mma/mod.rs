@@ -56,6 +56,7 @@ use cubecl::prelude::*;
 use finish::{ExactParts, Finish};
 use scan::{Operands, Scan};
 use softmax::Softmax;
+use spans::Division;
 
 /// Two neighbouring results of a product.
 type Results = Vector<f32, Const<2>>;
@@ -199,12 +200,12 @@ fn decode_mma<E: Float, N: Size, K: Size, V: Size>(
         sparse,
         finish,
         &work,
-        false,
+        Division::Even,
         blueprint,
     );
 }
 
-/// A cube's share of attention. `with_store` says that each stream's first split has stored.
+/// A cube's share of attention.
 #[cube(fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
 fn attend<E: Float, N: Size, K: Size, V: Size>(
     queries: &Strided<E, Const<1>>,
@@ -218,7 +219,7 @@ fn attend<E: Float, N: Size, K: Size, V: Size>(
     sparse: ComptimeOption<f32>,
     finish: &mut ComptimeOption<Finish<E, N>>,
     work: &Work,
-    #[comptime] with_store: bool,
+    #[comptime] division: Division,
     #[comptime] blueprint: Blueprint,
 ) {
     // The start is a chain of loads: the length, then page ids, then codes. The tables load beside the first and the
@@ -228,7 +229,7 @@ fn attend<E: Float, N: Size, K: Size, V: Size>(
         Shared::<[u32]>::new_aligned_slice(comptime!(scratch_words(blueprint)), 16usize);
     let mut operands =
         Operands::<E>::load(queries, constants, exact, call, work, scratch.clone(), blueprint);
-    let mut scan = Scan::start(key_codes, value_codes, pool, call, work, with_store, blueprint);
+    let mut scan = Scan::start(key_codes, value_codes, pool, call, work, division, blueprint);
     operands.prepare(constants);
     let mut exact_parts = Sequence::<ExactParts>::new();
     #[comptime]

@@ -4,21 +4,23 @@ use super::nvidia;
 use crate::Geometry;
 use crate::attention::blueprint::Blueprint;
 use crate::attention::work::{Call, Work};
-use crate::common::tokens::{block_start, coded_end};
+use crate::common::tokens::block_start;
 use cubecl::prelude::*;
 
 /// Bytes that one hint is sure to bring.
 const HINT_BYTES: usize = 64;
 
-/// The block that a stream's next codes go to. One plane asks for it.
+/// The stream's block that holds `position`. One plane asks for it.
 #[cube]
-pub(super) fn open_block(pool: &[u32], call: &Call, work: &Work, #[comptime] blueprint: Blueprint) {
+pub(super) fn block(
+    pool: &[u32],
+    call: &Call,
+    work: &Work,
+    position: usize,
+    #[comptime] blueprint: Blueprint,
+) {
     let (layout, stride) = comptime!((blueprint.spec.layout, HINT_BYTES / 4));
-    let page = call.descriptor.page(
-        work.stream,
-        coded_end(work.visibility.stored as usize, layout),
-        layout,
-    );
+    let page = call.descriptor.page(work.stream, position, layout);
     let passes = comptime!(if blueprint.geometry != Geometry::Mma {
         0
     } else {

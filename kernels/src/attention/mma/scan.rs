@@ -4,6 +4,7 @@ use super::lanes::own_row;
 use super::offsets::Offsets;
 use super::scores::{self, QueryOperands};
 use super::softmax::Softmax;
+use super::spans::Division;
 use super::tables::Tables;
 use super::tile::Tile;
 use super::walk::PageWalk;
@@ -71,22 +72,18 @@ pub(super) struct Scan {
 
 #[cube]
 impl Scan {
-    /// Starts loading the first tile, which an empty span never uses. `with_store` says that each stream's first split has stored.
+    /// Starts loading the first tile, which an empty span never uses.
     pub fn start<K: Size, V: Size>(
         key_codes: &[Vector<u32, K>],
         value_codes: &[Vector<u32, V>],
         pool: &[u32],
         call: &Call,
         work: &Work,
-        #[comptime] with_store: bool,
+        #[comptime] division: Division,
         #[comptime] blueprint: Blueprint,
     ) -> Scan {
         let coded = spans::coded(call, work, blueprint);
-        let span = if with_store {
-            spans::beside_store(work, &coded, blueprint)
-        } else {
-            spans::own(call, work, &coded, blueprint)
-        };
+        let span = spans::own(call, work, &coded, division, blueprint);
         let walk = PageWalk::new(&call.descriptor, work.stream, span.start, blueprint);
         let first_row = span.start % comptime!(blueprint.spec.layout.page_tokens() as u32);
         let mut next = Tile::new(blueprint);

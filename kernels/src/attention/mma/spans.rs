@@ -11,6 +11,15 @@ use cubecl::prelude::*;
 /// Tokens that a cube reads in the time of a step's store.
 const STORE_TOKENS: usize = 1024;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Division {
+    Even,
+    /// Each stream's first split has stored.
+    BesideStore,
+    /// The planes go on to an old tier, whose plan gave the splits.
+    BeforeOld,
+}
+
 /// The positions whose codes some row of the cube reads.
 #[cube]
 pub(super) fn coded(call: &Call, work: &Work, #[comptime] blueprint: Blueprint) -> Span {
@@ -27,16 +36,35 @@ pub(super) fn own(
     call: &Call,
     work: &Work,
     coded: &Span,
+    #[comptime] division: Division,
     #[comptime] blueprint: Blueprint,
 ) -> Span {
+    match division {
+        Division::Even => even(call, work, coded, blueprint),
+        Division::BesideStore => beside_store(work, coded, blueprint),
+        Division::BeforeOld => before_old(work, coded, blueprint),
+    }
+}
+
+#[cube]
+fn even(call: &Call, work: &Work, coded: &Span, #[comptime] blueprint: Blueprint) -> Span {
     let (planes, tile) = comptime!((planes(blueprint) as u32, pass_tokens(blueprint) as u32));
     let plane = own_plane(comptime!(blueprint.geometry));
     work.span(call, coded, plane, planes, tile, comptime!(blueprint.spec.layout))
 }
 
-/// The same where the first split stores. It takes every tile that it writes, and otherwise so few that all end together.
+/// Spare tiles go to each cube's last planes, since the first ones get the old tier's and the exact tokens.
 #[cube]
-pub(super) fn beside_store(work: &Work, coded: &Span, #[comptime] blueprint: Blueprint) -> Span {
+fn before_old(work: &Work, coded: &Span, #[comptime] blueprint: Blueprint) -> Span {
+    let (planes, tile) = comptime!((planes(blueprint) as u32, pass_tokens(blueprint) as u32));
+    let parts = planes * work.splits;
+    let part = own_plane(comptime!(blueprint.geometry)) * work.splits + work.split;
+    share(coded.start, coded.stop, parts - 1 - part, parts, tile)
+}
+
+/// The first split takes every tile that it writes, and otherwise so few that all end together.
+#[cube]
+fn beside_store(work: &Work, coded: &Span, #[comptime] blueprint: Blueprint) -> Span {
     let tile = comptime!(pass_tokens(blueprint));
     let end = (coded.stop as usize + tile - 1) / tile;
     let tiles = excess(end, coded.start as usize / tile);

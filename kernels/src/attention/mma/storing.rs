@@ -7,10 +7,11 @@
 //! They do read the balance while it may be being taken. Until then every coded key is zero, so either value will do.
 
 use super::finish::Finish;
+use super::spans::Division;
 use super::{attend, prefetch};
 use crate::attention::blueprint::Blueprint;
 use crate::attention::work::{Call, Work};
-use crate::common::tokens::Strided;
+use crate::common::tokens::{Strided, coded_end};
 use crate::store::{Growth, StoreBlueprint, append};
 use cubecl::prelude::*;
 
@@ -40,7 +41,7 @@ pub(super) fn store_and_decode_mma<E: Float, N: Size, M: Size, K: Size, V: Size>
         let growth = Growth::new(&call.descriptor, work.stream, stored, length, layout);
         // The page that it will read. The plane that asks has nothing else to wait for.
         if UNIT_POS_Y == 1 {
-            prefetch::open_block(&*pool, call, &work, blueprint);
+            prefetch::block(&*pool, call, &work, coded_end(stored as usize, layout), blueprint);
         }
         append(
             keys,
@@ -73,7 +74,7 @@ pub(super) fn store_and_decode_mma<E: Float, N: Size, M: Size, K: Size, V: Size>
         ComptimeOption::new_None(),
         finish,
         &work,
-        true,
+        Division::BesideStore,
         blueprint,
     );
 }

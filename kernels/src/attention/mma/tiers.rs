@@ -7,8 +7,10 @@ use super::finish::{self, ExactParts, Finish};
 use super::routine::{cube_dim, finish_argument};
 use super::scan::{Operands, Scan};
 use super::softmax::Softmax;
+use super::spans::{self, Division};
 use super::{
-    SHARING_REGISTERS, key_run, scratch_words, shared_bytes, shares_compute_unit, tables, value_run,
+    SHARING_REGISTERS, key_run, prefetch, scratch_words, shared_bytes, shares_compute_unit, tables,
+    value_run,
 };
 use crate::Capabilities;
 use crate::attention::blueprint::Blueprint;
@@ -66,16 +68,28 @@ impl<E: Float, N: Size, K: Size, V: Size> Tier<E, N, K, V> {
         Operands::<E>::load(queries, &self.constants, exact, &self.call, work, words, blueprint)
     }
 
-    fn start(&self, work: &Work, #[comptime] blueprint: Blueprint) -> Scan {
+    fn start(
+        &self,
+        work: &Work,
+        #[comptime] division: Division,
+        #[comptime] blueprint: Blueprint,
+    ) -> Scan {
         Scan::start(
             &self.key_codes,
             &self.value_codes,
             &self.pool,
             &self.call,
             work,
-            false,
+            division,
             blueprint,
         )
+    }
+
+    /// Asks for the page that this plane will start on.
+    fn prefetch(&self, work: &Work, #[comptime] blueprint: Blueprint) {
+        let coded = spans::coded(&self.call, work, blueprint);
+        let span = spans::own(&self.call, work, &coded, Division::Even, blueprint);
+        prefetch::block(&self.pool, &self.call, work, span.start as usize, blueprint);
     }
 
     fn run(&self, scan: &mut Scan, work: &Work, operands: &Operands<E>, softmax: &mut Softmax) {
@@ -117,7 +131,7 @@ fn decode_tiers<E: Float, N: Size, K: Size, V: Size, L: Size, W: Size>(
     // After these barriers no plane waits for another until the end.
     let mut recent_operands = recent.operands(queries, &recent_work, scratch.clone(), of_recent);
     let mut old_operands = old.operands(queries, &work, old_words, of_old);
-    let mut recent_scan = recent.start(&recent_work, of_recent);
+    let mut recent_scan = recent.start(&recent_work, Division::BeforeOld, of_recent);
     recent_operands.prepare(&recent.constants);
     old_operands.prepare(&old.constants);
 
@@ -130,11 +144,13 @@ fn decode_tiers<E: Float, N: Size, K: Size, V: Size, L: Size, W: Size>(
         of_recent,
     ));
     exact_parts.push(finish.start(&old.exact, &old.call, &work, &old_operands.tables, of_old));
+    // All planes change tiers at about the same time, so none would hide the others' wait for memory.
+    old.prefetch(&work, of_old);
     let mut earlier = Softmax::new(&recent.call, &recent_work, of_recent);
     recent.run(&mut recent_scan, &recent_work, &recent_operands, &mut earlier);
 
     let work = work.anew(&old.call, comptime!(of_old.spec.layout));
-    let mut old_scan = old.start(&work, of_old);
+    let mut old_scan = old.start(&work, Division::Even, of_old);
     let mut softmax = Softmax::new(&old.call, &work, of_old);
     softmax.go_on_from(&earlier);
     old.run(&mut old_scan, &work, &old_operands, &mut softmax);
