@@ -5,6 +5,8 @@
 
 mod case;
 mod cases;
+#[cfg(feature = "gpu")]
+mod check;
 mod compare;
 mod cpu;
 mod exact;
@@ -23,6 +25,8 @@ pub mod tensor_file;
 mod tiers;
 
 pub use case::Case;
+#[cfg(feature = "gpu")]
+pub use check::Check;
 pub use compare::{Mismatch, Tolerance, compare_directions, compare_vectors, relative_error};
 pub use cpu::CpuSubject;
 pub use exact::{Scoring, exact_attention};

@@ -66,14 +66,14 @@ impl<'a> Memory<'a> {
 }
 
 impl GpuSubject {
-    /// Runs prompts and steps on an ageing layer, and checks the last query of each.
-    pub fn check_tiers(&self) -> Result<(), Failure> {
+    /// Runs prompts and steps on an ageing layer, and checks the last query of each. Returns the largest relative error.
+    pub fn check_tiers(&self) -> Result<f64, Failure> {
         let format = "k4v4+aged=k2.5v2+age=64".parse()?;
         let layouts = Layout::tiers(format, HeadShape::new(1, DIM), None, Variant::default())?;
         let tiers = [Memory::new(self, layouts[0])?, Memory::new(self, layouts[1])?];
         let on_device = |tensor: &HostTensor| upload(&self.client, tensor, PRECISION);
         let scoring = Scoring { sink_logit: Some(SINK_LOGIT), ..Scoring::from(0.125) };
-        let mut length = 0;
+        let (mut length, mut largest) = (0, 0.0f64);
         for tokens in STEPS {
             let random = |heads, seed| {
                 HostTensor::normal([SEQUENCES, heads, tokens, DIM], 3 * length as u64 + seed)
@@ -124,9 +124,14 @@ impl GpuSubject {
                 scoring,
             );
             let output = last(&download(&self.client, &attention.output)?);
-            compare_vectors(output.data(), expected.data(), Tolerance::of(self.routine).bound())
-                .map_err(|mismatch| mismatch.at(format_args!("at {length} tokens")))?;
+            let error = compare_vectors(
+                output.data(),
+                expected.data(),
+                Tolerance::of(self.routine).bound(),
+            )
+            .map_err(|mismatch| mismatch.at(format_args!("at {length} tokens")))?;
+            largest = largest.max(error);
         }
-        Ok(())
+        Ok(largest)
     }
 }

@@ -21,25 +21,14 @@ pub fn register(suite: &mut Suite) {
             Case::named(name)?.run(&subject).map(drop)
         });
     }
-    let old_tier = Case::named("tier/old").unwrap();
     for gpu in suite.gpus() {
         for &routine in Routine::ALL {
-            let subject = GpuSubject::new(gpu.device.client(), routine);
-            if old_tier.is_for(routine) {
-                let (name, subject) =
-                    (format!("{}::{routine}::tier/both", gpu.label()), subject.clone());
-                match subject.lacks(&old_tier.setup()) {
-                    Some(reason) => suite.ignore(name, reason),
-                    None => suite.test(name, move || subject.check_tiers()),
-                }
-            }
-            for case in Case::all().into_iter().filter(|case| case.is_for(routine)) {
-                let name = format!("{}::{routine}::{}", gpu.label(), case.name());
-                let subject = subject.clone();
-                match subject.lacks(&case.setup()) {
+            for check in GpuSubject::new(gpu.device.client(), routine).checks() {
+                let name = format!("{}::{routine}::{}", gpu.label(), check.name());
+                match check.lacks() {
                     Some(reason) => suite.ignore(name, reason),
                     None => suite.test(name.clone(), move || {
-                        let error = case.run(&subject)?;
+                        let error = check.run()?;
                         if std::env::var_os("TURBOQUANT_TEST_ERRORS").is_some() {
                             eprintln!("{name}: largest relative error {error:.1e}");
                         }

@@ -17,7 +17,7 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use turboquant_kernels::{Gpu, Routine};
-use turboquant_verify::{Case, GpuSubject};
+use turboquant_verify::{Check, GpuSubject};
 
 /// Each worker holds a context of the driver's, which takes the device's memory.
 const MOST_JOBS: usize = 16;
@@ -45,18 +45,13 @@ pub struct Arguments {
 
 struct Test {
     name: String,
-    subject: GpuSubject,
-    case: Case,
+    check: Check,
 }
 
 fn tests(gpu: &Gpu) -> impl Iterator<Item = Test> {
     Routine::ALL.iter().flat_map(|&routine| {
-        let subject = GpuSubject::new(gpu.device.client(), routine);
-        Case::all().into_iter().filter(move |case| case.is_for(routine)).map(move |case| Test {
-            name: format!("{routine}/{}", case.name()),
-            subject: subject.clone(),
-            case,
-        })
+        let checks = GpuSubject::new(gpu.device.client(), routine).checks();
+        checks.map(move |check| Test { name: format!("{routine}/{}", check.name()), check })
     })
 }
 
@@ -77,16 +72,13 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         )
     })?;
     if let Some(name) = &arguments.worker {
-        return worker::serve(
-            &tests(gpu).find(|test| test.name == *name).context("there is no such case")?,
-        );
+        let test = tests(gpu).find(|test| test.name == *name).context("there is no such case")?;
+        return worker::serve(gpu, &test.check);
     }
 
     let (start, mut rows, mut queue) = (Instant::now(), Vec::new(), Vec::new());
-    for Test { name, subject, case } in
-        tests(gpu).filter(|test| test.name.contains(&arguments.only))
-    {
-        match subject.lacks(&case.setup()) {
+    for Test { name, check } in tests(gpu).filter(|test| test.name.contains(&arguments.only)) {
+        match check.lacks() {
             None => queue.push(name),
             Some(reason) => rows
                 .push(Row { case: name, verdict: Verdict::Skipped { reason: reason.to_string() } }),

@@ -1,16 +1,16 @@
 //! One case, in a process of its own.
 
-use super::Test;
 use super::report::Verdict;
 use std::io::{self, Read};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
+use turboquant_kernels::Gpu;
+use turboquant_verify::Check;
 
 /// The worker's side.
-pub fn serve(test: &Test) -> anyhow::Result<()> {
+pub fn serve(gpu: &Gpu, check: &Check) -> anyhow::Result<()> {
     // In CubeCL's pooled pages, a sanitizer would not see a kernel leave its buffer.
-    let run = |()| test.case.run(&test.subject);
-    let verdict = match test.subject.client.memory_dedicated_allocation((), run) {
+    let verdict = match gpu.device.client().memory_dedicated_allocation((), |()| check.run()) {
         Ok(relative_error) => Verdict::Passed { relative_error },
         Err(failure) => Verdict::Failed { reason: failure.to_string() },
     };

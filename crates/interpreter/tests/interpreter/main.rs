@@ -99,7 +99,7 @@ fn main() -> io::Result<ExitCode> {
     let mut nvidia = GpuSubject::new(clients[1].clone(), Routine::RegisterMma);
     nvidia.has_emulated_mma = true;
     suite.test(TIERS, move || {
-        nvidia.client.memory_dedicated_allocation((), |()| nvidia.check_tiers())
+        nvidia.client.memory_dedicated_allocation((), |()| nvidia.check_tiers().map(drop))
     });
     faults::register(&mut suite);
     foreign::register(&mut suite);
