@@ -11,7 +11,7 @@ use crate::async_copy::Words;
 use crate::attention::blueprint::Blueprint;
 use crate::attention::work::partial_quads;
 use crate::attention::{MASKED, NO_LOGIT};
-use crate::common::Quad;
+use crate::common::{Quad, opaque};
 use cubecl::prelude::*;
 
 /// Those of one plane's rows.
@@ -98,7 +98,12 @@ impl Sum {
         #[comptime] batch: usize,
     ) {
         let (spec, geometry) = comptime!((self.blueprint.spec, self.blueprint.geometry));
-        let (own, columns) = (UNIT_POS_X as usize % batch, comptime!(spec.values.quads()));
+        let mut lane = UNIT_POS_X as usize;
+        if comptime!(spec.layout.old_age().is_some()) {
+            // Two tiers leave no register to keep a bit of it from the queries' rotation until here.
+            lane = opaque(lane);
+        }
+        let (own, columns) = (lane % batch, comptime!(spec.values.quads()));
         let stats = Quad::reinterpret(parts[first + min(own, count - 1) * stride + columns]);
         let mut loaded = Array::<Quad>::new(batch);
         #[unroll]

@@ -132,6 +132,8 @@ fn decode_tiers<E: Float, N: Size, K: Size, V: Size, L: Size, W: Size>(
     let mut recent_operands = recent.operands(queries, &recent_work, scratch.clone(), of_recent);
     let mut old_operands = old.operands(queries, &work, old_words, of_old);
     let mut recent_scan = recent.start(&recent_work, Division::BeforeOld, of_recent);
+    // All planes change tiers at about the same time, so none would hide the others' wait for memory.
+    old.prefetch(&work, of_old);
     recent_operands.prepare(&recent.constants);
     old_operands.prepare(&old.constants);
 
@@ -144,8 +146,6 @@ fn decode_tiers<E: Float, N: Size, K: Size, V: Size, L: Size, W: Size>(
         of_recent,
     ));
     exact_parts.push(finish.start(&old.exact, &old.call, &work, &old_operands.tables, of_old));
-    // All planes change tiers at about the same time, so none would hide the others' wait for memory.
-    old.prefetch(&work, of_old);
     let mut earlier = Softmax::new(&recent.call, &recent_work, of_recent);
     recent.run(&mut recent_scan, &recent_work, &recent_operands, &mut earlier);
 
