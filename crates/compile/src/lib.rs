@@ -10,9 +10,11 @@
 
 mod binary;
 mod kernel;
+mod launches;
 mod target;
 
-pub use kernel::{HotLoop, Kernel, Output, Resources, kernels};
+pub use kernel::{HotLoop, Kernel, Output, Resources};
+pub use launches::kernels;
 pub use target::Target;
 
 use turboquant_kernels::KernelError;

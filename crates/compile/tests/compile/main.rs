@@ -30,6 +30,7 @@ fn main() -> ExitCode {
             binaries_fit(name, "k4v4", 128)
         });
     }
+    with_tools(&mut suite, "both_tiers_fit_one_launch".into(), both_tiers_fit_one_launch);
     with_tools(&mut suite, "hips_own_compiler_takes_the_source".into(), hiprtc::takes_the_source);
     for (name, depth) in [("gfx942", 16), ("gfx950", 32)] {
         with_tools(&mut suite, format!("large_groups_do_not_spill::{name}"), move || {
@@ -114,6 +115,27 @@ fn a_latent_fits(name: &str) -> Outcome {
         decode.unwrap().write_binary(folder.path())?.unwrap();
     assert!(shared_bytes <= target.shared_bytes());
     assert_eq!(resources.unwrap().spill_bytes, 0);
+    Ok(())
+}
+
+fn both_tiers_fit_one_launch() -> Outcome {
+    let (format, folder) = ("k4v4+aged=k2.5v2".parse()?, TempDir::new()?);
+    let of_both = |target: Target| {
+        let mut kernels = kernels(target, format, Heads::new(32, 8, 128), None)?;
+        for name in ["recent-decode-register-mma", "old-decode-register-mma"] {
+            assert!(kernels.iter().any(|kernel| kernel.name() == name), "{name}");
+        }
+        kernels.retain(|kernel| kernel.name().starts_with("both-"));
+        Ok::<_, CompileError>(kernels)
+    };
+    assert!(of_both("gfx942".parse()?)?.is_empty());
+    let kernels = of_both("sm_90".parse()?)?;
+    assert_eq!(kernels.len(), 2);
+    for kernel in kernels {
+        let resources = kernel.write_binary(folder.path())?.unwrap().resources.unwrap();
+        assert!(resources.registers <= 128, "{}: {resources:?}", kernel.name());
+        assert_eq!(resources.spill_bytes, 0, "{}", kernel.name());
+    }
     Ok(())
 }
 
