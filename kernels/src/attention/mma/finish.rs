@@ -124,7 +124,7 @@ impl<E: Float, N: Size> Finish<E, N> {
                     comptime!(planes.next_power_of_two()),
                 );
                 if comptime!(spec.values.part.codec.is_rotated()) {
-                    sum.values = rotate_back(&rotator, sum.values, geometry);
+                    sum.values = rotate_back(&rotator, sum.values, blueprint);
                 }
                 if work.split == 0 {
                     #[unroll]

@@ -3,6 +3,7 @@
 use super::{amd, block_rows, is_doubled, nvidia};
 use crate::Geometry;
 use crate::attention::blueprint::Blueprint;
+use crate::common::opaque;
 use cubecl::prelude::*;
 
 /// Lanes of a fragment column that have the same query, and take its tokens in turn. Under MFMA the softmax is most of
@@ -71,6 +72,16 @@ pub(super) fn own_plane(#[comptime] geometry: Geometry) -> u32 {
         plane_broadcast(UNIT_POS_Y, 0u32)
     } else {
         uniform(UNIT_POS_Y, geometry)
+    }
+}
+
+/// This unit's. Two tiers leave no register for what the queries' rotation made of it, so there it is read anew.
+#[cube]
+pub(super) fn lane_at_end(#[comptime] blueprint: Blueprint) -> u32 {
+    if comptime!(blueprint.spec.layout.old_age().is_some()) {
+        opaque(UNIT_POS_X as usize) as u32
+    } else {
+        UNIT_POS_X
     }
 }
 

@@ -3,7 +3,7 @@
 //! In shared memory they are laid out as [partial results](crate::attention::work::partial_quads) are, `[planes, rows]`.
 
 use super::exp::exp;
-use super::lanes::{fragment_row, is_first_of_row, own_row, row_sum, shuffle};
+use super::lanes::{fragment_row, is_first_of_row, lane_at_end, own_row, row_sum, shuffle};
 use super::softmax::Softmax;
 use super::{is_doubled, own_rows, sums_per_block, value_run};
 use crate::Geometry;
@@ -11,7 +11,7 @@ use crate::async_copy::Words;
 use crate::attention::blueprint::Blueprint;
 use crate::attention::work::partial_quads;
 use crate::attention::{MASKED, NO_LOGIT};
-use crate::common::{Quad, opaque};
+use crate::common::Quad;
 use cubecl::prelude::*;
 
 /// Those of one plane's rows.
@@ -98,11 +98,7 @@ impl Sum {
         #[comptime] batch: usize,
     ) {
         let (spec, geometry) = comptime!((self.blueprint.spec, self.blueprint.geometry));
-        let mut lane = UNIT_POS_X as usize;
-        if comptime!(spec.layout.old_age().is_some()) {
-            // Two tiers leave no register to keep a bit of it from the queries' rotation until here.
-            lane = opaque(lane);
-        }
+        let lane = lane_at_end(comptime!(self.blueprint)) as usize;
         let (own, columns) = (lane % batch, comptime!(spec.values.quads()));
         let stats = Quad::reinterpret(parts[first + min(own, count - 1) * stride + columns]);
         let mut loaded = Array::<Quad>::new(batch);

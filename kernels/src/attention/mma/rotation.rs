@@ -1,6 +1,6 @@
 //! The rotation of vectors that each lie in one plane, with a lane for each quad. It needs no barrier.
 
-use super::lanes::shuffle;
+use super::lanes::{lane_at_end, shuffle};
 use crate::Geometry;
 use crate::attention::blueprint::Blueprint;
 use crate::attention::queries::SharedQueries;
@@ -22,7 +22,7 @@ pub(super) fn rotate_queries<E: Float>(
     ) {
         #[unroll]
         for pass in 0..queries.rotators.len() {
-            let quad = within_segment(queries.balanced::<E>(balance, pass), geometry);
+            let quad = within_segment(queries.balanced::<E>(balance, pass), UNIT_POS_X, geometry);
             let quad = across_segments(queries.rotators.index(pass), quad, 1.0f32, geometry);
             queries.write(quad, pass);
         }
@@ -34,19 +34,20 @@ pub(super) fn rotate_queries<E: Float>(
 
 /// From the basis of the codes to the model's.
 #[cube]
-pub(super) fn rotate_back(rotator: &Rotator, quad: Quad, #[comptime] geometry: Geometry) -> Quad {
+pub(super) fn rotate_back(rotator: &Rotator, quad: Quad, #[comptime] blueprint: Blueprint) -> Quad {
+    let (lane, geometry) = (lane_at_end(blueprint), comptime!(blueprint.geometry));
     let mixed = across_segments(rotator, quad, -1.0f32, geometry);
-    flip_signs(rotator, within_segment(mixed, geometry), UNIT_POS_X as usize)
+    flip_signs(rotator, within_segment(mixed, lane, geometry), lane as usize)
 }
 
 #[cube]
-fn within_segment(own: Quad, #[comptime] geometry: Geometry) -> Quad {
+fn within_segment(own: Quad, lane: u32, #[comptime] geometry: Geometry) -> Quad {
     let mut quad = own;
     #[unroll]
     for round in 0..3u32 {
         let apart = comptime!(4u32 >> round);
-        let sign = Quad::new(select(UNIT_POS_X & apart == 0, 1.0f32, -1.0f32));
-        quad = fma(quad, sign, quad_of_lane(quad, UNIT_POS_X ^ apart, geometry));
+        let sign = Quad::new(select(lane & apart == 0, 1.0f32, -1.0f32));
+        quad = fma(quad, sign, quad_of_lane(quad, lane ^ apart, geometry));
     }
     within_quad(quad)
 }

@@ -148,14 +148,19 @@ impl Scan {
                 if ends_page {
                     self.walk.advance(&call.descriptor, ahead);
                 }
+                let mut next_block = self.walk.block;
+                if comptime!(blueprint.geometry == Geometry::Mma && turn == 1) {
+                    // Within a pass, `ptxas` would start some loads before the wait for this tile, which then waits for those too.
+                    next_block = tile.once_arrived(next_block);
+                }
                 if comptime!(blueprint.geometry == Geometry::Fma) {
                     if comptime!(!blueprint.sparse) {
                         tile.load_values(value_codes, block, start % page_tokens);
                     }
                 } else {
-                    self.next.load_keys(key_codes, pool, self.walk.block, ahead % page_tokens);
+                    self.next.load_keys(key_codes, pool, next_block, ahead % page_tokens);
                     if comptime!(!blueprint.sparse) {
-                        self.next.load_values(value_codes, self.walk.block, ahead % page_tokens);
+                        self.next.load_values(value_codes, next_block, ahead % page_tokens);
                     }
                 }
                 if comptime!(blueprint.geometry.is_mfma()) {
@@ -167,7 +172,7 @@ impl Scan {
                     self.offsets.update_logits(&operands.queries.plain);
                 }
                 if ends_page {
-                    self.offsets.load(pool, self.walk.block);
+                    self.offsets.load(pool, next_block);
                 }
 
                 let mut scores = if comptime!(blueprint.geometry == Geometry::Fma) {

@@ -115,6 +115,11 @@ impl Tile {
         }
     }
 
+    /// `block`, but not before this tile has arrived. A cube's z is always zero.
+    pub fn once_arrived(&self, block: usize) -> usize {
+        block | (self.scales[0] & CUBE_POS_Z) as usize
+    }
+
     /// Starts loading the keys and scales of the tile at `first_row` of a block.
     pub fn load_keys<K: Size>(
         &mut self,
