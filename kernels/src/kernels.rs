@@ -49,6 +49,13 @@ impl Kernels {
         self
     }
 
+    /// The same kernels with [cooperative matrices](Geometry::Cooperative), for a stand-in that cannot run their probe.
+    #[must_use]
+    pub fn with_cooperative_mma(mut self) -> Self {
+        self.0.capabilities.geometry = Some(Geometry::Cooperative);
+        self
+    }
+
     /// The same kernels as on a device with WebGPU's least limit on buffers.
     #[must_use]
     pub fn with_least_bindings(mut self) -> Self {

@@ -25,7 +25,8 @@
 //! # Features
 //!
 //! The CPU (burn's Flex) is always there. `wgpu` (a default), `cuda` and `hip` each add a runtime,
-//! and `fusion` (a default) turns on burn's own. `remote` lets a cache be on another machine.
+//! and `fusion` (a default) turns on burn's own. `vulkan` gives wgpu an NVIDIA card's tensor
+//! cores, and `remote` lets a cache be on another machine.
 
 mod cache;
 mod capture;

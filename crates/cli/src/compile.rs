@@ -12,7 +12,7 @@ use turboquant_runtime::plans::Heads;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// sm_80, sm_90, gfx90a, gfx942, gfx950, gfx1100 or wgsl
+    /// sm_80, sm_90, gfx90a, gfx942, gfx950, gfx1100, spirv or wgsl
     #[arg(long)]
     target: Target,
     /// The folder to write into

@@ -87,7 +87,7 @@ impl Kernel {
         self.is_default
     }
 
-    /// Writes its CUDA C++, HIP C++ or WGSL into `folder`.
+    /// Writes its CUDA C++, HIP C++, SPIR-V or WGSL into `folder`.
     pub fn write_source(&self, folder: &Path) -> Result<Output, CompileError> {
         let options = self.target.cpp_options();
         let (extension, compiled) = match self.target.family {
@@ -101,9 +101,39 @@ impl Kernel {
                 });
             }
             Family::Amd(_) => ("hip", self.compile(CppCompiler::<Hip>::default(), &options)?),
+            Family::Spirv => return self.write_spirv(folder),
             Family::Wgsl => return self.write_wgsl(folder),
         };
         self.write(folder, extension, compiled.to_string().as_bytes(), compiled.shared_memory_size)
+    }
+
+    #[cfg(feature = "vulkan")]
+    fn write_spirv(&self, folder: &Path) -> Result<Output, CompileError> {
+        let vulkan = cubecl::VulkanCompilationOptions {
+            supports_fp_fast_math: true,
+            supports_explicit_smem: true,
+            supports_uniform_standard_layout: true,
+            max_spirv_version: (1, 6),
+            max_vector_size: 4,
+            push_constant_size: 256,
+            ..Default::default()
+        };
+        let options = cubecl::WgpuCompilationOptions { vulkan, ..Default::default() };
+        let module = self.compile(cubecl_spirv::SpirvCompiler, &options)?;
+        self.write(
+            folder,
+            "spv",
+            bytemuck::cast_slice(&module.assembled_module),
+            module.shared_size,
+        )
+    }
+
+    #[cfg(not(feature = "vulkan"))]
+    fn write_spirv(&self, _: &Path) -> Result<Output, CompileError> {
+        Err(CompileError::Unavailable {
+            what: "SPIR-V".into(),
+            needs: "a build with `--features vulkan`".into(),
+        })
     }
 
     #[cfg(feature = "wgpu")]

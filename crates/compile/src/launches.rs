@@ -1,5 +1,6 @@
 //! The kernels that a target is given, found by running calls on a stand-in for it.
 
+use crate::target::Family;
 use crate::{CompileError, Kernel, Target};
 use cubecl::CubeKernel;
 use turboquant_core::{
@@ -35,7 +36,10 @@ pub fn kernels(
     let layouts = Layout::tiers(format, whole.shape(), None, whole.variant())
         .map_err(InvalidInput::because)?;
     let layer = |prefix, layout| {
-        let kernels = Kernels::new(&device.client, layout)?;
+        let mut kernels = Kernels::new(&device.client, layout)?;
+        if target.family == Family::Spirv {
+            kernels = kernels.with_cooperative_mma();
+        }
         let precision = precision.unwrap_or(kernels.capabilities().usual_precision());
         let planner = Planner::shipped(&kernels);
         Ok::<_, KernelError>(Layer { prefix, kernels, planner, heads, precision })
@@ -260,10 +264,10 @@ impl Search<'_> {
         let mut launched = self.device.launched();
         launched.retain(|code| code.name().contains("::tiers::"));
         if let Ok([store, decode]) = <[_; 2]>::try_from(launched) {
-            let decode = self.routine(old, "decode", decode, default.plan, &default);
-            for kernel in [self.kernel(old, "decode-store", store), decode] {
-                self.add(Kernel { name: kernel.name.replacen(old.prefix, "both-", 1), ..kernel });
-            }
+            let store = self.kernel(old, "", store);
+            self.add(Kernel { name: "both-decode-store".into(), ..store });
+            let decode = self.routine(old, "", decode, default.plan, &default);
+            self.add(Kernel { name: format!("both-decode-{}", default.plan.routine), ..decode });
         }
         Ok(())
     }

@@ -19,6 +19,7 @@ use turboquant_foreign::Recorder;
 pub(crate) enum Family {
     Nvidia { version: u32 },
     Amd(AMDArchitecture),
+    Spirv,
     Wgsl,
 }
 
@@ -34,7 +35,7 @@ pub struct Target {
 }
 
 impl Target {
-    /// Every target. `wgsl` is any adapter, with the least that WebGPU promises.
+    /// Every target. `spirv` is an NVIDIA card under Vulkan, and `wgsl` is any adapter, with the least that WebGPU promises.
     pub const ALL: &[Self] = &[
         Self::new("sm_80", Family::Nvidia { version: 80 }, "NVIDIA A100-SXM4-80GB", Some(108), 163),
         Self::new("sm_90", Family::Nvidia { version: 90 }, "NVIDIA H100 80GB HBM3", Some(132), 227),
@@ -66,6 +67,7 @@ impl Target {
             Some(48),
             64,
         ),
+        Self::new("spirv", Family::Spirv, "NVIDIA H200", None, 48),
         Self::new("wgsl", Family::Wgsl, "WebGPU", None, 16),
     ];
 
@@ -100,14 +102,14 @@ impl Target {
         match self.family {
             Family::Nvidia { .. } => "cuda",
             Family::Amd(_) => "hip",
-            Family::Wgsl => "wgpu",
+            Family::Spirv | Family::Wgsl => "wgpu",
         }
     }
 
     pub(crate) fn plane_width(self) -> u32 {
         match self.family {
             Family::Amd(architecture) => architecture.plane_dim().expect("each target's is known"),
-            Family::Nvidia { .. } | Family::Wgsl => 32,
+            Family::Nvidia { .. } | Family::Spirv | Family::Wgsl => 32,
         }
     }
 
@@ -135,7 +137,7 @@ impl Target {
             min_tensor_cores_dim: None,
             num_cpu_cores: None,
             last_level_cache_size: None,
-            max_vector_size: if is_wgsl { 4 } else { usize::MAX },
+            max_vector_size: if self.runtime() == "wgpu" { 4 } else { usize::MAX },
             cube_mma_reserved_shared_memory: 0,
         };
         let identity = DeviceIdentity {
@@ -162,7 +164,7 @@ impl Target {
                     &mut device,
                 );
             }
-            Family::Amd(_) => {}
+            Family::Amd(_) | Family::Spirv => {}
             Family::Wgsl => {
                 device.register_address_type(AddressType::U32);
                 let numbers = [
@@ -177,7 +179,12 @@ impl Target {
             }
         }
         cubecl_cpp::register_supported_types(&mut device);
-        (device.features.memory_reinterpret, device.features.alignment) = (true, true);
+        let is_native = self.family != Family::Spirv;
+        (device.features.memory_reinterpret, device.features.alignment) = (is_native, is_native);
+        if !is_native {
+            let usage = TypeUsage::Buffer | TypeUsage::Conversion;
+            device.features.types.elem.insert(ElemType::Float(FloatKind::BF16), usage);
+        }
         device.features.plane.insert(Plane::Ops);
         device
     }
@@ -201,7 +208,7 @@ impl Target {
     pub(crate) fn cpp_options(self) -> CompilationOptions {
         let (grid_constants, amd_wmma) = match self.family {
             Family::Amd(architecture) => (false, architecture.wmma_generation()),
-            Family::Nvidia { .. } | Family::Wgsl => (true, None),
+            Family::Nvidia { .. } | Family::Spirv | Family::Wgsl => (true, None),
         };
         let supports_features =
             CppSupportedFeatures { grid_constants, fast_math: true, ..Default::default() };

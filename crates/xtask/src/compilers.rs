@@ -1,5 +1,5 @@
-//! What building kernels for absent GPUs needs: NVIDIA's `ptxas` and libdevice, and AMD's device
-//! libraries and run-time compiler.
+//! What building kernels for absent GPUs needs: NVIDIA's `ptxas` and libdevice, AMD's device
+//! libraries and run-time compiler, and Khronos's validator of SPIR-V.
 
 use crate::{conda, system};
 use std::env;
@@ -7,8 +7,13 @@ use std::path::Path;
 use std::process::Command;
 
 /// From conda-forge, since Debian's are too old for gfx942.
-const PACKAGES: [&str; 4] =
-    ["cuda-nvvm-tools=13.0", "cuda-nvcc-tools=13.0", "rocm-device-libs=6.4", "hip-runtime-amd=6.3"];
+const PACKAGES: [&str; 5] = [
+    "cuda-nvvm-tools=13.0",
+    "cuda-nvcc-tools=13.0",
+    "rocm-device-libs=6.4",
+    "hip-runtime-amd=6.3",
+    "spirv-tools",
+];
 
 struct Tool {
     variable: &'static str,
@@ -17,10 +22,11 @@ struct Tool {
     file: &'static str,
 }
 
-const TOOLS: [Tool; 3] = [
+const TOOLS: [Tool; 4] = [
     Tool { variable: "CUDA_PATH", folder: "", file: "bin/ptxas" },
     Tool { variable: "HIP_DEVICE_LIB_PATH", folder: "lib/amdgcn/bitcode", file: "ocml.bc" },
     Tool { variable: "ROCM_PATH", folder: "", file: "lib/libhiprtc.so" },
+    Tool { variable: "VULKAN_SDK", folder: "", file: "bin/spirv-val" },
 ];
 
 /// Uses those that the environment names, and installs the others. `hip` is a folder with another HIP library.

@@ -126,8 +126,11 @@ fn with_compilers() -> anyhow::Result<Command> {
         "--package",
         "turboquant-interpreter",
     ];
-    let mut tests =
-        cargo("test", &[&packages[..], &["--gfx950", "--features", "cuda,hip"]].concat())?;
+    let mut tests = cargo(
+        "test",
+        &[&packages[..], &["--gfx950", "--features", "cuda,hip,turboquant-compile/vulkan"]]
+            .concat(),
+    )?;
     compilers::configure(&mut tests, None)?;
     tests.env("TURBOQUANT_TEST_COMPILERS", "1");
     Ok(tests)

@@ -62,9 +62,10 @@ impl Capabilities {
         let hardware = &properties.hardware;
         let is_software = is_software(&properties.identity.name);
         let unknown = if is_software { 2 } else { UNKNOWN_COMPUTE_UNITS };
+        // Vulkan's bf16 has no arithmetic, and a driver may truncate to it, which would double an output's error.
         let is_supported = |precision: &Precision| {
             let usage = properties.features.type_usage(element_type(*precision));
-            usage.contains(TypeUsage::Buffer) && usage.contains(TypeUsage::Conversion)
+            usage.is_superset(TypeUsage::Buffer | TypeUsage::Conversion | TypeUsage::Arithmetic)
         };
         let geometry = Geometry::of(client);
         Self {

@@ -1,5 +1,6 @@
 //! The matrix instructions that a device has, for the routines that feed them from registers.
 
+use crate::attention::cooperative;
 use crate::common::element_type;
 use cubecl::cmma::MatrixLayout;
 use cubecl::features::MmaConfig;
@@ -12,6 +13,8 @@ pub enum Geometry {
     /// NVIDIA's `m16n8k16`, in 32 lanes.
     #[default]
     Mma,
+    /// The same, as Vulkan's cooperative matrices, and with none of CUDA's other instructions.
+    Cooperative,
     /// The same, made of plain arithmetic in each half of an AMD wave. It is slow, and only for tests.
     EmulatedMma,
     /// The same lanes with no matrix instruction: f32 arithmetic and shuffles, in planes of any multiple of 32.
@@ -24,7 +27,13 @@ pub enum Geometry {
 
 impl Geometry {
     pub(crate) fn of(client: &Client) -> Option<Self> {
-        if has_mma(client) { Some(Self::Mma) } else { mfma_of(client) }
+        if has_mma(client) {
+            Some(Self::Mma)
+        } else if has_cooperative_mma(client) {
+            Some(Self::Cooperative)
+        } else {
+            mfma_of(client)
+        }
     }
 
     pub(crate) fn is_mfma(self) -> bool {
@@ -57,24 +66,38 @@ impl Geometry {
 
     /// The 32-bit registers of a compute unit that has it.
     pub fn registers(self) -> usize {
-        if matches!(self, Self::Mma | Self::Fma) { 1 << 16 } else { 1 << 17 }
+        if matches!(self, Self::Mma | Self::Cooperative | Self::Fma) { 1 << 16 } else { 1 << 17 }
     }
 }
 
-fn has_mma(client: &Client) -> bool {
-    let has_product = |operands| {
+/// The `m16n8k16` of both 16-bit types.
+fn products() -> [MmaConfig; 2] {
+    [Precision::F16, Precision::Bf16].map(|operands| {
         let (operands, cd_type) = (element_type(operands), element_type(Precision::F32));
-        let product = MmaConfig { a_type: operands, b_type: operands, cd_type, m: 16, n: 8, k: 16 };
-        client.features().matmul.mma.contains(&product)
-    };
+        MmaConfig { a_type: operands, b_type: operands, cd_type, m: 16, n: 8, k: 16 }
+    })
+}
+
+fn has_mma(client: &Client) -> bool {
     let fragments = &client.target_properties().mma;
-    has_product(Precision::F16)
-        && has_product(Precision::Bf16)
+    products().iter().all(|product| client.features().matmul.mma.contains(product))
         && fragments.const_plane_size == 32
         && fragments.register_layout_a == MatrixLayout::RowMajor
         && fragments.register_layout_b == MatrixLayout::ColMajor
         && fragments.register_layout_acc == MatrixLayout::RowMajor
         && fragments.register_duplication_a == 1
+}
+
+fn has_cooperative_mma(client: &Client) -> bool {
+    let hardware = &client.properties().hardware;
+    let is_offered = |product: MmaConfig| {
+        let n = cooperative::columns(product.a_type) as u32;
+        client.features().matmul.cmma.contains(&MmaConfig { n, ..product })
+    };
+    cfg!(feature = "vulkan")
+        && (hardware.plane_size_min, hardware.plane_size_max) == (32, 32)
+        && products().into_iter().all(is_offered)
+        && cooperative::probe::has_nvidias_layout(client)
 }
 
 /// CubeCL has no feature for MFMA. LLVM ends the process at an intrinsic that the card lacks, so only the cards named

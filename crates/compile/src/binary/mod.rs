@@ -12,7 +12,7 @@ use crate::{CompileError, Kernel, Output};
 use std::path::Path;
 
 impl Kernel {
-    /// Writes its PTX or its AMD code object into `folder`. WGSL has none.
+    /// Writes its PTX or its AMD code object into `folder`. Under wgpu there is none.
     ///
     /// # Errors
     /// [`CompileError::Unavailable`] names what this build or machine lacks for it.
@@ -26,7 +26,7 @@ impl Kernel {
             Family::Nvidia { version } => nvidia::write(self, version, folder).map(Some),
             #[cfg(feature = "hip")]
             Family::Amd(_) => amd::write(self, folder).map(Some),
-            Family::Wgsl => Ok(None),
+            Family::Spirv | Family::Wgsl => Ok(None),
             #[allow(unreachable_patterns, reason = "a build may have both")]
             _ => {
                 Err(self

@@ -1,6 +1,7 @@
 //! Every kernel, for GPUs that are not here. `cargo xtask compile` runs these with the real compilers.
 
 mod hiprtc;
+mod spirv;
 
 use std::fs;
 use std::path::Path;
@@ -32,6 +33,12 @@ fn main() -> ExitCode {
     }
     with_tools(&mut suite, "both_tiers_fit_one_launch".into(), both_tiers_fit_one_launch);
     with_tools(&mut suite, "hips_own_compiler_takes_the_source".into(), hiprtc::takes_the_source);
+    for dim in [64, 128] {
+        with_tools(&mut suite, format!("spirv_has_cooperative_matrices::dim{dim}"), move || {
+            spirv::has_cooperative_matrices(dim)
+        });
+    }
+    with_tools(&mut suite, "spirv_has_room_for_any_group".into(), spirv::has_room_for_any_group);
     for (name, depth) in [("gfx942", 16), ("gfx950", 32)] {
         with_tools(&mut suite, format!("large_groups_do_not_spill::{name}"), move || {
             large_groups_do_not_spill(name)

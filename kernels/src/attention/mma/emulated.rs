@@ -47,8 +47,7 @@ fn dots(row: Results, left: Results, right: Results) -> Results {
 
 /// As PTX's `movmatrix` is specified.
 #[cube]
-pub(super) fn transpose(word: u32) -> u32 {
-    let geometry = comptime!(Geometry::EmulatedMma);
+pub(super) fn transpose(word: u32, #[comptime] geometry: Geometry) -> u32 {
     let (row, column) = (fragment_row(geometry) as u32, fragment_column(geometry) as u32);
     let low = shuffle::<u32>(word, 8 * column + row / 2, geometry) >> (row % 2 * 16);
     let high = shuffle::<u32>(word, 8 * column + 4 + row / 2, geometry) >> (row % 2 * 16);

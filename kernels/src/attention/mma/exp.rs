@@ -45,6 +45,24 @@ mod operation {
         }
     }
 
+    #[cfg(feature = "vulkan")]
+    #[op_interface_impl]
+    impl cubecl_spirv::ops::to_spirv_dialect::ToSpirvDialectOp for Exp2Op {
+        fn to_spirv_dialect(
+            &self,
+            ctx: &mut Context,
+            rewriter: &mut DialectConversionRewriter,
+            _: &OperandsInfo,
+        ) -> Result<()> {
+            let (input, result) = (self.input(ctx), self.get_result(ctx).get_type(ctx));
+            let result = cubecl_spirv::types::ty_to_spirv_dialect(ctx, result);
+            let power = pliron_spirv::ext::gl::Exp2Op::new(ctx, result, input);
+            rewriter.append_op(ctx, &power);
+            rewriter.replace_operation(ctx, self.get_operation(), power.get_operation());
+            Ok(())
+        }
+    }
+
     #[cfg(any(feature = "cuda", feature = "hip"))]
     #[op_interface_impl]
     impl cubecl_llvm::shared::to_llvm::ToLLVMDialect for Exp2Op {

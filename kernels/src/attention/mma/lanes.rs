@@ -101,6 +101,8 @@ pub(super) fn shuffle<T: Scalar>(value: T, lane: u32, #[comptime] geometry: Geom
     } else if comptime!(geometry == Geometry::Fma) {
         // WGSL has no lane number in a cube of two dimensions.
         plane_shuffle(value, (UNIT_POS % PLANE_DIM / 32 * 32) | (lane % 32))
+    } else if comptime!(geometry == Geometry::Cooperative) {
+        plane_shuffle(value, lane % 32)
     } else {
         plane_shuffle(value, lane)
     }

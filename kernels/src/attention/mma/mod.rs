@@ -1,4 +1,4 @@
-//! The decode routine for matrix instructions whose fragment layout is known: NVIDIA's `m16n8k16`, and AMD's MFMA.
+//! The decode routine for matrix instructions whose fragment layout is known: NVIDIA's `m16n8k16`, under CUDA or Vulkan, and AMD's MFMA.
 //!
 //! Codes go from global memory into registers, through the pair table, and straight into the
 //! operands of a matrix product: no decoded value is ever stored. Each plane walks its own span of
@@ -17,6 +17,7 @@
 //! loads one contiguous run of a row of codes, and the queries are permuted to match.
 
 mod amd;
+pub(crate) mod cooperative;
 mod emulated;
 mod epilogue;
 mod exact;

@@ -1,7 +1,7 @@
 //! Matrix products, in any geometry that has them.
 
 use super::tables::{Operand, bf16_operand};
-use super::{Results, amd, emulated};
+use super::{Results, amd, cooperative, emulated};
 use crate::Geometry;
 use crate::common::Quad;
 use crate::common::bits::{high_bf16, low_bf16};
@@ -31,6 +31,8 @@ fn multiply<F: Float>(
         amd::multiply::<F>(a, b, results);
     } else if comptime!(geometry == Geometry::EmulatedMma) {
         emulated::multiply::<F>(a, b, results);
+    } else if comptime!(geometry == Geometry::Cooperative) {
+        cooperative::multiply::<F>(a, b, results);
     } else {
         cmma::MmaDefinition::<F, F, f32>::new(16usize, 8usize, 16usize)
             .execute_inplace(a, b, results);

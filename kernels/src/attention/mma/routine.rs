@@ -28,7 +28,7 @@ pub(super) fn cube_dim(blueprint: Blueprint) -> CubeDim {
 pub(super) fn require_geometry(device: &Capabilities) -> Check {
     require(
         device.geometry.is_some(),
-        "NVIDIA's m16n8k16 tensor cores, or AMD's MFMA under CubeCL's LLVM compiler",
+        "NVIDIA's m16n8k16 tensor cores under CUDA or SPIR-V, or AMD's MFMA under CubeCL's LLVM compiler",
     )?;
     require(!device.has_few_bindings(), "9 buffers in a kernel")
 }
@@ -137,6 +137,14 @@ impl Implementation for Register {
         let plan = |rows, units| {
             AttentionPlan::new(Routine::RegisterMma, rows, units, if is_small { 32 } else { 16 })
         };
+        if device.geometry == Some(Geometry::Cooperative) {
+            // A compute unit runs one cube, so that has as many planes as the registers and 48 KiB of shared memory allow.
+            let most = if rows == 4 && !is_wide { 512 } else { 256 };
+            let sizes = [(rows, most), (rows, most / 2), (rows.min(8), 128), (4, 128)];
+            let with_copies =
+                |(rows, units)| [32, 16, 8].map(|copies| plan(rows, units).with_copies(copies));
+            return sizes.into_iter().flat_map(with_copies).collect();
+        }
         vec![plan(rows, 256).with_copies(32), plan(rows.min(8), 128).with_copies(16)]
     }
 

@@ -302,7 +302,7 @@ pub(super) fn transposed(weights: &Array<f32>, #[comptime] blueprint: Blueprint)
             if comptime!(geometry == Geometry::Mma) {
                 nvidia::transpose(word)
             } else {
-                emulated::transpose(word)
+                emulated::transpose(word, geometry)
             }
         };
     }

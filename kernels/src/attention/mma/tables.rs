@@ -11,7 +11,7 @@
 //! a code from its word, multiplies it by that, and adds the rest of the address.
 
 use super::lanes::{fragment_row, shuffle};
-use super::{Results, amd, lds, nvidia, value_run};
+use super::{Results, amd, cooperative, lds, nvidia, value_run};
 use crate::Geometry;
 use crate::async_copy::Words;
 use crate::attention::blueprint::Blueprint;
@@ -96,6 +96,8 @@ pub(super) fn bf16_operand(low: f32, high: f32, #[comptime] geometry: Geometry) 
     if comptime!(geometry == Geometry::Mfma16) {
         let (low, high) = (amd::round_to_high_half(low), amd::round_to_high_half(high));
         Operand::<bf16>::reinterpret(amd::permute(high, low, 0x0706_0302u32))
+    } else if comptime!(geometry == Geometry::Cooperative) {
+        Operand::<bf16>::reinterpret(cooperative::rounded_pair(low, high))
     } else {
         operand::<bf16>(low, high)
     }
@@ -292,7 +294,8 @@ fn fill_side<F: Float>(
             };
             // Each unit starts at another copy, and so at another bank.
             let point = own[pass];
-            if comptime!(copies >= 4) {
+            // SPIR-V cannot see a buffer's words as quads.
+            if comptime!(copies >= 4 && blueprint.geometry != Geometry::Cooperative) {
                 let quads = words.as_vectorized_mut().with_vector_size_mut::<Const<4>>();
                 #[unroll]
                 for quad in 0..comptime!(copies / 4) {

@@ -8,7 +8,7 @@ use crate::attention::routine::{Check, Implementation, Launch, launch_routine, r
 use crate::common::codes::Run;
 use crate::common::element_type;
 use crate::common::spec::Spec;
-use crate::{AttentionPlan, Capabilities, Routine};
+use crate::{AttentionPlan, Capabilities, Geometry, Routine};
 
 pub(in crate::attention) struct Latent;
 
@@ -16,6 +16,8 @@ impl Implementation for Latent {
     fn check_capabilities(&self, spec: Spec, device: &Capabilities) -> Check {
         require(spec.layout.variant().is_latent, "a latent")?;
         require_geometry(device)?;
+        // It reads the same shared memory at several widths, which SPIR-V cannot.
+        require(device.geometry != Some(Geometry::Cooperative), "CUDA or HIP")?;
         require(spec.values.table().is_some(), "a latent of at most 4 bits")?;
         require(spec.keys.part.padded_dim <= 64, "a RoPE part of at most 64 channels")?;
         require(spec.layout.page_tokens() >= 64, "pages of at least 64 tokens")

@@ -33,6 +33,10 @@ impl Implementation for Staged {
             require(widest_head(spec) <= 128, "a head dim of at most 128")?;
         }
         require_geometry(device)?;
+        // Two wider tiles are more than the shared memory that Vulkan gives.
+        if device.geometry == Some(Geometry::Cooperative) {
+            require(widest_head(spec) <= 128, "a head dim of at most 128 under Vulkan")?;
+        }
         require(!spec.keys.is_qjl(), "keys without QJL signs")?;
         require(widest_head(spec) <= 256, "a head dim of at most 256")
     }
@@ -81,7 +85,7 @@ impl Implementation for Staged {
             (true, ..=128, true) => &[(128, 256, 32)],
             (true, ..=128, false) => &[(128, 512, 32), (64, 256, 32)],
             (true, ..) => &[(64, 256, 32)],
-            (false, ..=128, true) => &[(128, 128, 32)],
+            (false, ..=128, true) => &[(128, 128, 32), (128, 256, 32)],
             (false, ..=128, false) => &[(128, 256, 64), (128, 256, 32), (32, 64, 32)],
             (false, ..) => &[(128, 256, 32), (32, 64, 32)],
         };
