@@ -20,6 +20,7 @@ mod arguments;
 pub mod async_copy;
 mod attention;
 mod common;
+mod cooperative;
 mod dequantize;
 mod device;
 mod error;

@@ -18,7 +18,6 @@ mod seen;
 mod sparse;
 mod work;
 
-pub(crate) use mma::cooperative;
 use turboquant_core::NO_LOGIT;
 
 /// The logit of a token that a row must not see. It has no weight even against [`NO_LOGIT`].

@@ -8,6 +8,7 @@ pub(crate) mod fields;
 pub(crate) mod intrinsic;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 pub(crate) mod lowering;
+pub(crate) mod operands;
 pub(crate) mod projection;
 pub(crate) mod ptx;
 pub(crate) mod registers;

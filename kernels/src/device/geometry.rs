@@ -1,7 +1,7 @@
 //! The matrix instructions that a device has, for the routines that feed them from registers.
 
-use crate::attention::cooperative;
 use crate::common::element_type;
+use crate::cooperative;
 use cubecl::cmma::MatrixLayout;
 use cubecl::features::MmaConfig;
 use cubecl::prelude::*;

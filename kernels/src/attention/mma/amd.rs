@@ -2,9 +2,8 @@
 
 #![allow(unused_variables, reason = "an intrinsic uses its arguments only when it is traced")]
 
-use super::Results;
-use super::tables::Operand;
 use crate::common::intrinsic::call;
+use crate::common::operands::{Operand, Results, set_results};
 use crate::common::{Quad, element_type};
 use cubecl::prelude::*;
 use turboquant_core::Precision;
@@ -48,13 +47,7 @@ pub(super) fn multiply<F: Float>(
             "16x16x16bf16.1k",
         );
     }
-    #[unroll]
-    for half in 0..2usize {
-        let mut pair = Results::empty();
-        pair.insert(0usize, sums.extract(comptime!(2 * half)));
-        pair.insert(1usize, sums.extract(comptime!(2 * half + 1)));
-        results[half] = pair;
-    }
+    set_results(results, sums);
 }
 
 /// `W` registers as one vector of `N`.

@@ -2,9 +2,9 @@
 
 use super::Results;
 use super::lanes::{fragment_column, fragment_row, shuffle};
-use super::tables::Operand;
 use crate::Geometry;
 use crate::common::opaque;
+use crate::common::operands::Operand;
 use cubecl::prelude::*;
 
 /// Adds `a × b` to two results, as PTX's `mma.m16n8k16` is specified. Register `2h + r` of `a` is of row

@@ -17,7 +17,6 @@
 //! loads one contiguous run of a row of codes, and the queries are permuted to match.
 
 mod amd;
-pub(crate) mod cooperative;
 mod emulated;
 mod epilogue;
 mod exact;
@@ -50,6 +49,7 @@ use super::blueprint::Blueprint;
 use super::work::{Call, Work};
 use crate::Geometry;
 use crate::common::codes::Run;
+use crate::common::operands::Results;
 use crate::common::registers;
 use crate::common::tokens::Strided;
 use cubecl::ir::FastMath;
@@ -58,9 +58,6 @@ use finish::{ExactParts, Finish};
 use scan::{Operands, Scan};
 use softmax::Softmax;
 use spans::Division;
-
-/// Two neighbouring results of a product.
-type Results = Vector<f32, Const<2>>;
 
 /// Those of a unit with which 16 planes share one of NVIDIA's compute units.
 const SHARING_REGISTERS: usize = 128;

@@ -1,10 +1,12 @@
 //! Matrix products, in any geometry that has them.
 
-use super::tables::{Operand, bf16_operand};
-use super::{Results, amd, cooperative, emulated};
+use super::tables::bf16_operand;
+use super::{Results, amd, emulated};
 use crate::Geometry;
 use crate::common::Quad;
 use crate::common::bits::{high_bf16, low_bf16};
+use crate::common::operands::Operand;
+use crate::cooperative;
 use cubecl::ir::FloatKind;
 use cubecl::prelude::*;
 use half::bf16;

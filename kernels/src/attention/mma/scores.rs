@@ -4,11 +4,12 @@ use super::lanes::{
     columns_max, fragment_column, operand_row, own_row, own_share, shares, shuffle,
 };
 use super::products::{accumulate, operands_of, part_of, zeros};
-use super::tables::{Operand, Tables, operand};
+use super::tables::Tables;
 use super::tile::Tile;
 use super::{block_rows, blocks, key_run, own_rows, scores_per_row};
 use crate::Geometry;
 use crate::attention::blueprint::Blueprint;
+use crate::common::operands::{Operand, operand};
 use crate::common::{Quad, largest_of};
 use cubecl::prelude::*;
 use half::f16;

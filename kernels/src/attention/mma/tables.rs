@@ -11,7 +11,7 @@
 //! a code from its word, multiplies it by that, and adds the rest of the address.
 
 use super::lanes::{fragment_row, shuffle};
-use super::{Results, amd, cooperative, lds, nvidia, value_run};
+use super::{Results, amd, lds, nvidia, value_run};
 use crate::Geometry;
 use crate::async_copy::Words;
 use crate::attention::blueprint::Blueprint;
@@ -19,13 +19,13 @@ use crate::common::bits::{fp8_to_f16_pair, high_bf16, low_bf16, low_f16, low_i8}
 use crate::common::codes::{bits_from, code_of};
 use crate::common::decoder::{Decoder, decode_pair, fill_tables, own_copy_byte};
 use crate::common::is_within;
+use crate::common::operands::{Operand, operand};
 use crate::common::spec::Coding;
+use crate::cooperative;
 use cubecl::prelude::*;
 use half::{bf16, f16};
 use turboquant_core::Side;
 
-/// One register of an operand.
-pub(super) type Operand<F> = Vector<F, Const<2>>;
 type Bytes = Vector<u8, Const<4>>;
 
 /// How a code finds its point, on NVIDIA's cards.
@@ -81,16 +81,7 @@ pub(super) fn keeps_its_word(blueprint: Blueprint) -> bool {
     blueprint.geometry.is_mfma() && run.code_bits == 8 && run.words() == 1
 }
 
-/// Rounds two floats into one register.
-#[cube]
-pub(super) fn operand<F: Float>(low: f32, high: f32) -> Operand<F> {
-    let mut pair = Results::empty();
-    pair.insert(0usize, low);
-    pair.insert(1usize, high);
-    Operand::<F>::cast_from(pair)
-}
-
-/// The same for bf16, where the rounding of a tie does not matter.
+/// Rounds two floats into one register of bf16, where the rounding of a tie does not matter.
 #[cube]
 pub(super) fn bf16_operand(low: f32, high: f32, #[comptime] geometry: Geometry) -> Operand<bf16> {
     if comptime!(geometry == Geometry::Mfma16) {

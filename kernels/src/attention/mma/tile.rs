@@ -5,12 +5,13 @@
 //! every fourth token, and each load of values covers four neighbouring ones.
 
 use super::lanes::{fragment_column, fragment_row, own_share, shuffle};
-use super::tables::{Operand, Tables, keeps_its_word};
+use super::tables::{Tables, keeps_its_word};
 use super::{amd, key_run, score_stride, scores_per_row, value_run};
 use crate::Geometry;
 use crate::attention::blueprint::Blueprint;
 use crate::common::codes::{Run, load_run, run_start, take_run};
 use crate::common::copy;
+use crate::common::operands::Operand;
 use cubecl::prelude::*;
 use half::bf16;
 use turboquant_core::Side;

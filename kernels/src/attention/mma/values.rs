@@ -2,11 +2,12 @@
 
 use super::lanes::fragment_row;
 use super::products::{accumulate, operands_of, part_of};
-use super::tables::{Operand, Tables};
+use super::tables::Tables;
 use super::tile::Tile;
 use super::{Results, blocks, fma, is_doubled, nvidia, sums_per_block, value_run};
 use crate::Geometry;
 use crate::attention::blueprint::Blueprint;
+use crate::common::operands::Operand;
 use cubecl::prelude::*;
 use half::bf16;
 

@@ -26,6 +26,7 @@ use crate::attention::blueprint::Blueprint;
 use crate::attention::queries::{SharedQueries, load_balance};
 use crate::attention::work::{Call, Work};
 use crate::common::codes::Run;
+use crate::common::operands::Operand;
 use crate::common::spec::Coding;
 use crate::common::tokens::Strided;
 use codes::Codes;
@@ -198,7 +199,7 @@ fn scores(
 fn add_rows_times<F: Float>(
     rows: &Array<u32>,
     #[comptime] step: usize,
-    other: &Array<tables::Operand<F>>,
+    other: &Array<Operand<F>>,
     results: &mut Array<Results>,
     #[comptime] first: usize,
     #[comptime] blueprint: Blueprint,

@@ -6,8 +6,8 @@ use super::fragments::{
 use super::tiling::Tiling;
 use crate::attention::mma::lanes::columns_max;
 use crate::attention::mma::products::{row_register, terms_of};
-use crate::attention::mma::tables::{Operand, operand};
 use crate::attention::work::{Call, Work};
+use crate::common::operands::{Operand, operand};
 use crate::common::tokens::Strided;
 use crate::common::{Quad, largest_of};
 use cubecl::prelude::*;

@@ -7,7 +7,7 @@ use crate::attention::mma::Results;
 use crate::attention::mma::exp::{exp, exp2};
 use crate::attention::mma::lanes::{columns_max, in_every_lane};
 use crate::attention::mma::products::zeros;
-use crate::attention::mma::tables::{Operand, operand};
+use crate::common::operands::{Operand, operand};
 use cubecl::prelude::*;
 use half::f16;
 use std::f32::consts::LOG2_E;

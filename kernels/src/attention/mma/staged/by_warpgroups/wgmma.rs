@@ -7,7 +7,7 @@
 
 use crate::async_copy::Words;
 use crate::attention::mma::Results;
-use crate::attention::mma::tables::Operand;
+use crate::common::operands::Operand;
 use crate::common::ptx::{MEMORY, pointer_to, ptx};
 use cubecl::ir::prelude::Value;
 use cubecl::prelude::*;

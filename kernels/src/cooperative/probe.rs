@@ -2,8 +2,7 @@
 //! small product on the device decides.
 
 use super::multiply;
-use crate::attention::mma::Results;
-use crate::attention::mma::tables::{Operand, operand};
+use crate::common::operands::{Operand, Results, operand};
 use crate::common::whole;
 use cubecl::prelude::*;
 use half::{bf16, f16};
@@ -46,7 +45,7 @@ fn elements() -> Vec<[f32; 2]> {
     (0..UNITS * PAIRS).map(|pair| [value(2 * pair), value(2 * pair + 1)]).collect()
 }
 
-/// Each lane's two pairs of results, as [`emulated::multiply`](crate::attention::mma::emulated) has them.
+/// Each lane's two pairs of results, as PTX specifies them.
 fn products(given: &[[f32; 2]]) -> Vec<[f32; 2]> {
     let result = |unit: usize, half: usize, within: usize| {
         let (row, column) = (unit / 4 * 4, unit / 32 * 32 + unit % 4 * 8 + 4 * within);

@@ -7,9 +7,8 @@ pub(crate) mod probe;
 #[cfg(feature = "vulkan")]
 mod spirv;
 
-use super::Results;
-use super::tables::Operand;
 use crate::common::Quad;
+use crate::common::operands::{Operand, Results, set_results};
 use cubecl::ir::FloatKind;
 use cubecl::prelude::*;
 
@@ -20,7 +19,7 @@ pub(crate) fn columns(operands: ElemType) -> usize {
 
 /// Rounds two floats to bf16, ties away from zero. Vulkan leaves the rounding of a conversion open, and NVIDIA's truncates.
 #[cube]
-pub(super) fn rounded_pair(low: f32, high: f32) -> u32 {
+pub(crate) fn rounded_pair(low: f32, high: f32) -> u32 {
     (with_half_a_step(low) >> 16) | (with_half_a_step(high) & 0xffff_0000u32)
 }
 
@@ -33,7 +32,7 @@ fn with_half_a_step(value: f32) -> u32 {
 
 /// Adds `a × b` to two results.
 #[cube]
-pub(super) fn multiply<F: Float>(
+pub(crate) fn multiply<F: Float>(
     a: &Array<Operand<F>>,
     b: &Array<Operand<F>>,
     results: &mut Array<Results>,
@@ -51,14 +50,7 @@ pub(super) fn multiply<F: Float>(
         elements.push(b[index / 2 % 2].extract(comptime!(index % 2)));
         addends.push(results[2 * index / count].extract(comptime!(index % 2)));
     }
-    let sums = product::<F>(elements, addends);
-    #[unroll]
-    for half in 0..2usize {
-        let mut pair = Results::empty();
-        pair.insert(0usize, sums.extract(comptime!(2 * half)));
-        pair.insert(1usize, sums.extract(comptime!(2 * half + 1)));
-        results[half] = pair;
-    }
+    set_results(results, product::<F>(elements, addends));
 }
 
 #[cube]
