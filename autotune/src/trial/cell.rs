@@ -124,7 +124,8 @@ impl Cell {
         let work = match key.call {
             Call::Store => Work::Store,
             Call::Prefill => Work::Prefill,
-            _ => Work::Decode,
+            // A model appends as it decodes, and the plan decides whether that takes a launch of its own.
+            _ => Work::Step,
         };
         let mut cell = Self::new(work, Batch::even(key.batch, key.context)?);
         (cell.format, cell.heads, cell.queries) = (key.format, key.heads, key.queries);

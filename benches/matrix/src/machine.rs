@@ -15,8 +15,21 @@ pub const COMMIT: &str = env!("TURBOQUANT_COMMIT");
 pub(crate) enum Api {
     Cuda,
     Hip,
+    /// wgpu when it compiles to SPIR-V, whose routines and times are not those of WGSL on the same card.
+    Vulkan,
     Wgpu,
     Cpu,
+}
+
+impl Api {
+    fn of(gpu: &Gpu) -> Self {
+        match gpu.runtime {
+            Runtime::Cuda => Self::Cuda,
+            Runtime::Hip => Self::Hip,
+            _ if gpu.device.client().name() == "wgpu<spirv>" => Self::Vulkan,
+            _ => Self::Wgpu,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -38,12 +51,7 @@ impl Machine {
     pub fn measure(gpu: Option<&Gpu>) -> anyhow::Result<Self> {
         Ok(Self {
             device: gpu.map_or_else(processor, |gpu| gpu.name.clone()),
-            runtime: match gpu.map(|gpu| gpu.runtime) {
-                Some(Runtime::Cuda) => Api::Cuda,
-                Some(Runtime::Hip) => Api::Hip,
-                Some(_) => Api::Wgpu,
-                None => Api::Cpu,
-            },
+            runtime: gpu.map_or(Api::Cpu, Api::of),
             driver: gpu.and_then(driver_of),
             commit: COMMIT.into(),
             dtype: precision_on(gpu).to_string(),
@@ -60,6 +68,7 @@ impl Machine {
         match self.runtime {
             Api::Cuda => format!("{}, CUDA", self.device),
             Api::Hip => format!("{}, HIP", self.device),
+            Api::Vulkan => format!("{}, Vulkan", self.device),
             Api::Wgpu => format!("{}, wgpu", self.device),
             Api::Cpu => self.device.clone(),
         }
