@@ -46,7 +46,9 @@ pub use {
     device::{Geometry, check_amd_architecture, check_device},
     inputs::{Attention, CacheBuffers, Chunk},
     kernels::Kernels,
-    plan::{Footprint, MAX_SPLITS, MAX_VECTOR_WORDS, STAGED_BYTES, STAGED_ROWS, vary},
+    plan::{
+        Footprint, MAX_SPLITS, MAX_VECTOR_WORDS, SHARING_REGISTERS, STAGED_BYTES, STAGED_ROWS, vary,
+    },
     rows::Rows,
     run::{Tier, run_tiers},
     step::{Bucket, COUNTED_ROWS, DeviceStep, MAX_SPLIT_TOKENS, PartPlan, SPLIT_STEP, StepPlan},

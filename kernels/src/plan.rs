@@ -99,11 +99,14 @@ pub const STAGED_ROWS: usize = 256;
 /// The scratch that a staged routine expands the codes into, at most. A longer context takes more slabs.
 pub const STAGED_BYTES: usize = 128 << 20;
 
+/// The registers of a unit with which 16 planes share one of NVIDIA's compute units.
+pub const SHARING_REGISTERS: usize = 128;
+
 /// What a cube of a plan takes of its compute unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Footprint {
-    /// Its shared memory.
+    /// Its shared memory, with what it takes to write a decode's output if it can.
     pub shared_bytes: usize,
     /// An estimate of each unit's registers, for the routines that keep their data there.
     pub registers: Option<usize>,

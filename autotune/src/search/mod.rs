@@ -65,6 +65,32 @@ pub(crate) struct Finding {
     pub tried: usize,
 }
 
+impl Finding {
+    /// The same, unless its plan is wrong or slower than `default` in the trials of another call that it would serve.
+    pub fn confirmed(
+        self,
+        default: Plan,
+        trials: &mut impl Trials,
+        faults: &mut Vec<Fault>,
+    ) -> Result<Self, TrialError> {
+        let mut races = Races { trials, faults, tried: Vec::new(), is_cut_short: false };
+        races.check(default)?;
+        if races.passes(self.plan) {
+            let timings = time_each(races.trials, &[default, self.plan])?;
+            if !is_faster(timings[0], timings[1]) {
+                return Ok(self);
+            }
+        }
+        Ok(Self { plan: default, best: self.default, ..self })
+    }
+}
+
+/// By more than noise could make it.
+fn is_faster(own: Timing, other: Timing) -> bool {
+    let noise = own.spread_us().max(other.spread_us()).max(LEAST_GAIN * other.median_us);
+    other.median_us - own.median_us > noise
+}
+
 impl Search {
     /// `known` is an earlier winner, to start from. Wrong plans are added to `faults`, even if the
     /// search then fails.
@@ -98,9 +124,7 @@ impl Search {
         // The leader's own samples flatter it, since they were chosen for being low.
         let timings = time_each(races.trials, &[space.default, leader])?;
         let (default, leading) = (timings[0], timings[1]);
-        let noise =
-            default.spread_us().max(leading.spread_us()).max(LEAST_GAIN * default.median_us);
-        let wins = default.median_us - leading.median_us > noise;
+        let wins = is_faster(leading, default);
         let (plan, best) = if wins { (leader, leading) } else { (space.default, default) };
         Ok(Finding { plan, default, best, complete: !races.is_cut_short, tried: races.tried.len() })
     }

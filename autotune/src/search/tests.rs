@@ -169,3 +169,19 @@ fn an_earlier_winner_outlasts_a_search_with_no_time() {
         known
     );
 }
+
+#[test]
+fn a_winner_must_not_lose_in_the_other_call_that_it_serves() {
+    let winner = plan(256, 32, 3);
+    let confirm = |mut other: Pretend| {
+        let (finding, mut faults) = (Pretend::new(bowl).search(Search::Guided).unwrap(), vec![]);
+        let finding = finding.confirmed(default(), &mut other, &mut faults).unwrap();
+        (finding.plan, finding.best.median_us, faults.len())
+    };
+    let as_fast = |given| if given == default() { 100.0 } else { 100.5 };
+    let slower = |given| if given == default() { 100.0 } else { 103.0 };
+    assert_eq!(confirm(Pretend::new(as_fast)), (winner, 100.0, 0));
+    assert_eq!(confirm(Pretend::new(slower)), (default(), 132.0, 0));
+    let refusals = vec![(winner, wrong())];
+    assert_eq!(confirm(Pretend { refusals, ..Pretend::new(bowl) }), (default(), 132.0, 1));
+}

@@ -3,7 +3,7 @@
 use super::TuneError;
 use super::on_device::{Deadlines, OnDevice};
 use crate::search::{Fault, Search, Trials, time_each};
-use crate::trial::{Timing, TrialError};
+use crate::trial::{Cell, Timing, TrialError};
 use cubecl::prelude::Client;
 use std::path::Path;
 use turboquant_core::PlanSource;
@@ -61,7 +61,7 @@ impl Checker {
     /// Checks the plan of `key`, which may be a neighbour's, and times it against the default and the
     /// winner of `search`.
     pub fn check(&self, key: Key, search: Option<Search>) -> Result<Checked, TrialError> {
-        OnDevice::with(&self.client, key, Deadlines::default(), |device, space| {
+        OnDevice::with(&self.client, &Cell::of(key)?, Deadlines::default(), |device, space| {
             let kernels = device.fixture.kernels();
             let own = self.loaded.profile.entries().iter().find(|entry| entry.key == key);
             own.map_or(Ok(()), |entry| entry.plan.check(kernels))?;

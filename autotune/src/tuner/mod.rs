@@ -9,8 +9,8 @@ mod tuning;
 pub use check::{Checked, Checker};
 pub use tuning::Tuning;
 
-use crate::search::Fault;
-use crate::trial::TrialError;
+use crate::search::{Fault, Finding};
+use crate::trial::{Cell, TrialError, Work};
 use cubecl::prelude::Client;
 use destination::Destination;
 use on_device::{Deadlines, OnDevice};
@@ -77,7 +77,7 @@ struct Task {
 enum Need {
     /// The profile has it.
     Nothing,
-    /// An earlier key of its family compiles the kernels.
+    /// An earlier key compiles its kernels.
     Search,
     CompileAndSearch,
 }
@@ -115,12 +115,15 @@ impl Tuner {
         let mut tasks = VecDeque::<Task>::new();
         for &key in keys {
             let known = profile.entries().iter().find(|entry| entry.key == key).copied();
-            let has_kin = tasks
-                .iter()
-                .any(|task| task.need != Need::Nothing && task.key.has_kernels_of(&key));
+            // A small batch's step stores in its attention's launch, which is another kernel.
+            let is_compiled = tasks.iter().any(|task| {
+                task.need != Need::Nothing
+                    && task.key.has_kernels_of(&key)
+                    && task.key.batch == key.batch
+            });
             let need = match known {
                 Some(entry) if entry.complete && !tuning.force => Need::Nothing,
-                _ if has_kin => Need::Search,
+                _ if is_compiled => Need::Search,
                 _ => Need::CompileAndSearch,
             };
             tasks.push_back(Task { key, known, need });
@@ -162,19 +165,12 @@ impl Tuner {
         let share = |end: Instant| now + end.saturating_duration_since(now + check) / shares * own;
         let deadlines = Deadlines { key: self.deadline.map(share), whole: self.deadline };
 
-        let (key, known) = (task.key, task.known.map(|entry| entry.plan));
-        let found = OnDevice::with(&self.client, key, deadlines, |device, space| {
-            device.longest_compile = check;
-            let found = self.tuning.search.run(space, known, device, faults);
-            self.longest_compile = Some(device.longest_compile);
-            found
-        });
-        let finding = match found {
+        let finding = match self.search(task, deadlines, faults) {
             Ok(finding) => finding,
             Err(error) => return Ok(Outcome::Failed(error)),
         };
         let entry = Entry::timed(
-            key,
+            task.key,
             finding.plan,
             finding.default.median_us,
             finding.best.median_us,
@@ -182,6 +178,30 @@ impl Tuner {
         );
         self.destination.save(&entry)?;
         Ok(Outcome::Measured { entry, tried: finding.tried })
+    }
+
+    fn search(
+        &mut self,
+        task: &Task,
+        deadlines: Deadlines,
+        faults: &mut Vec<Fault>,
+    ) -> Result<Finding, TrialError> {
+        let (cell, known) = (Cell::of(task.key)?, task.known.map(|entry| entry.plan));
+        let (finding, default) =
+            OnDevice::with(&self.client, &cell, deadlines, |device, space| {
+                device.longest_compile = self.longest_compile.unwrap_or_default();
+                let found = self.tuning.search.run(space, known, device, faults);
+                self.longest_compile = Some(device.longest_compile);
+                Ok((found?, space.default))
+            })?;
+        if cell.work != Work::Step || finding.plan == default {
+            return Ok(finding);
+        }
+        // A plan that gains only in its store would lose at the longer contexts that borrow it.
+        let alone = Cell { work: Work::Decode, ..cell };
+        OnDevice::with(&self.client, &alone, deadlines, |device, _| {
+            finding.confirmed(default, device, faults)
+        })
     }
 }
 

@@ -5,8 +5,8 @@ use crate::search::{Space, Trials};
 use crate::trial::{Cell, GpuFixture, Recording, TrialError};
 use cubecl::prelude::Client;
 use std::time::{Duration, Instant};
+use turboquant_runtime::plans::Plan;
 use turboquant_runtime::plans::profile::Identity;
-use turboquant_runtime::plans::{Key, Plan};
 
 /// When to stop. `None` is never.
 #[derive(Clone, Copy, Default)]
@@ -29,14 +29,14 @@ impl OnDevice {
     /// Runs `work` on caches of its own, and then gives their memory back.
     pub fn with<T>(
         client: &Client,
-        key: Key,
+        cell: &Cell,
         deadlines: Deadlines,
         work: impl FnOnce(&mut Self, &Space) -> Result<T, TrialError>,
     ) -> Result<T, TrialError> {
         let result = TrialError::catch(|| {
-            let (cell, lock) = (Cell::of(key)?, DeviceLock::new(&Identity::of(client)));
-            let fixture = GpuFixture::new(client, &cell)?;
-            let space = Space::new(fixture.kernels(), &cell)?;
+            let lock = DeviceLock::new(&Identity::of(client));
+            let fixture = GpuFixture::new(client, cell)?;
+            let space = Space::new(fixture.kernels(), cell)?;
             work(
                 &mut Self {
                     fixture,

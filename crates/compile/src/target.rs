@@ -240,10 +240,29 @@ mod tests {
     use super::*;
     use std::collections::HashSet;
     use turboquant_core::{
-        Format, HeadShape, Layout, Operation, PageTable, Precision, SparseValues,
+        Format, HeadShape, Layout, Masking, Operation, PageTable, Precision, QueryShape,
+        SparseValues, Workload,
     };
-    use turboquant_kernels::{Attention, CacheBuffers, Chunk, Kernels, Routine};
-    use turboquant_runtime::{Request, gpu::schedule};
+    use turboquant_kernels::{Attention, AttentionPlan, CacheBuffers, Chunk, Kernels, Routine};
+    use turboquant_runtime::{Request, gpu::schedule, plans::Occupancy};
+
+    /// An H100 runs two of these cubes on a compute unit. Their shared memory allows no third with 32 copies of the
+    /// tables, and the registers that `ptxas` gives them allow none with 16.
+    #[test]
+    fn small_cubes_get_the_splits_that_fill_waves() {
+        let device = "sm_90".parse::<Target>().unwrap().recorder();
+        let layout = Layout::new(Format::default(), HeadShape::new(8, 128)).unwrap();
+        let kernels = Kernels::new(&device.client, layout).unwrap();
+        let queries = QueryShape { group: 8, tokens: 1, masking: Masking::Causal };
+        for (tile, copies) in [(16, 32), (32, 32), (32, 16)] {
+            let plan = AttentionPlan::new(Routine::RegisterMma, 8, 128, tile).with_copies(copies);
+            let splits = [6, 20, 32].map(|sequences| {
+                let workload = Workload { sequences, context: 8192, queries, ..Workload::SMALLEST };
+                Occupancy::new(&kernels, plan, workload).unwrap().splits()
+            });
+            assert_eq!(splits, [5, 3, 1], "{plan}");
+        }
+    }
 
     /// That hash is all that CubeCL's cache on disk knows a kernel by.
     #[test]

@@ -4,7 +4,7 @@ use super::blueprint::Blueprint;
 use super::merge;
 use super::mma::tiers;
 use super::routine::{Launch, Store};
-use super::routines::{blueprint, implementation};
+use super::routines::{blueprint, can_finish, implementation};
 use super::work::partial_quads;
 use crate::KernelError;
 use crate::inputs::{Attention, Chunk};
@@ -46,26 +46,20 @@ pub(crate) enum NewTokens<'a> {
 fn blueprint_of(Site { launcher, step, part, .. }: Site, attention: &Attention) -> Blueprint {
     let (plan, queries) =
         part.attention.zip(step.outline.operation.queries(part.most_tokens)).expect(CHECKED);
-    let (plain, routine, device) = (
-        blueprint(launcher, plan).expect(CHECKED),
-        implementation(plan.routine),
-        &launcher.capabilities,
-    );
+    let plain = blueprint(launcher, plan).expect(CHECKED);
     let has_sights = step.outline.has_sights;
     let is_small =
         queries.rows() <= plan.rows && plan.splits <= MOST_FINISHED_SPLITS && !has_sights;
-    let fits =
-        || routine.shared_bytes(Blueprint { finishes: true, ..plain }) <= device.shared_bytes;
     let has_soft_cap = attention.soft_cap.is_some();
     Blueprint {
         sparse: attention.sparse_values.is_some(),
         has_soft_cap,
-        finishes: is_small && routine.can_finish(plain) && fits(),
+        finishes: is_small && can_finish(launcher, plan.routine, plain),
         options: [
             has_soft_cap,
             attention.sink_logits.is_some(),
             attention.log_sum_exp.is_some(),
-            device.has_few_bindings(),
+            launcher.capabilities.has_few_bindings(),
             has_sights,
         ],
         ..plain

@@ -69,13 +69,21 @@ pub(crate) fn footprint(
 ) -> Result<Footprint, KernelError> {
     let (routine, blueprint) = (implementation(plan.routine), blueprint(launcher, plan)?);
     let [keys, values] = routine.runs(blueprint).map(|run| run.vector_words());
+    let finishes = can_finish(launcher, plan.routine, blueprint);
     Ok(Footprint {
-        shared_bytes: routine.shared_bytes(blueprint),
+        shared_bytes: routine.shared_bytes(Blueprint { finishes, ..blueprint }),
         registers: routine.registers(blueprint),
         vector_words: keys.max(values),
         step_tokens: routine.step_tokens(blueprint),
         tile_bytes: routine.tile_bytes(blueprint),
     })
+}
+
+/// Whether its cubes could write the output themselves, in the shared memory that the device has.
+pub(super) fn can_finish(launcher: &Launcher, routine: Routine, blueprint: Blueprint) -> bool {
+    let (routine, finishing) = (implementation(routine), Blueprint { finishes: true, ..blueprint });
+    routine.can_finish(blueprint)
+        && routine.shared_bytes(finishing) <= launcher.capabilities.shared_bytes
 }
 
 pub(super) fn blueprint(

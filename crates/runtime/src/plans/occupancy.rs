@@ -1,7 +1,9 @@
 //! How a plan's cubes fill a device.
 
 use turboquant_core::Workload;
-use turboquant_kernels::{AttentionPlan, Footprint, KernelError, Kernels, MAX_SPLITS, Routine};
+use turboquant_kernels::{
+    AttentionPlan, Footprint, KernelError, Kernels, MAX_SPLITS, Routine, SHARING_REGISTERS,
+};
 
 /// Tokens that take a cube about as long as its start and end do.
 pub(crate) const OVERHEAD_TOKENS: usize = 384;
@@ -38,6 +40,11 @@ impl Occupancy {
         let registers = device.geometry.unwrap_or_default().registers();
         // Under wgpu a cube's limit of shared memory says nothing of a compute unit's.
         let resident = footprint.registers.map_or(by_units, |each| {
+            // That routine has no limit past these, and `ptxas` then takes nearly all that a unit may have.
+            let is_unlimited = device.register_mma
+                && plan.routine == Routine::RegisterMma
+                && each > SHARING_REGISTERS;
+            let each = if is_unlimited { MAX_UNIT_REGISTERS } else { each };
             let by_memory = device.shared_bytes / footprint.shared_bytes;
             by_units.min(by_memory).min(registers / (each * plan.units))
         });

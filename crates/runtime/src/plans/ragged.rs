@@ -58,7 +58,7 @@ pub fn for_contexts(
     plan.with_splits(best_splits(contexts, alone.splits(), alone.one_wave().max(1), room))
 }
 
-/// The tokens of a split, if cutting all contexts into that length is faster than the plan's even splits.
+/// The tokens of a split, if cutting all contexts into that length is as fast as the plan's even splits.
 pub(crate) fn split_tokens(
     kernels: &Kernels,
     plan: AttentionPlan,
@@ -86,7 +86,8 @@ fn best_tokens(contexts: &[usize], most: usize, wave: usize, room: usize) -> Opt
         (time(splits.collect(), wave), tokens)
     };
     let (best, tokens) = choices.into_iter().filter(suits).map(timed).min()?;
-    (best < even_time(contexts, most, wave)).then_some(tokens)
+    // The short rests fill whatever gaps the device really leaves, so these also win a near tie.
+    (32 * best < 33 * even_time(contexts, most, wave)).then_some(tokens)
 }
 
 /// The longest context would get `alone` by itself, and the device runs `wave` splits at once.
@@ -146,4 +147,6 @@ fn splits_of_one_length_balance_a_wave() {
     assert_eq!(best_tokens(&spread, most, 33, usize::MAX), Some(8192));
     assert_eq!(splits_by_tokens(&spread, 8192).sum::<usize>(), 39);
     assert_eq!(best_tokens(&spread, most, 33, 20), None);
+    let lopsided = [vec![131_072], vec![1024; 31]].concat();
+    assert_eq!(best_tokens(&lopsided, 25, 33, usize::MAX), Some(5376));
 }

@@ -48,6 +48,7 @@ mod walk;
 use super::blueprint::Blueprint;
 use super::work::{Call, Work};
 use crate::Geometry;
+use crate::SHARING_REGISTERS;
 use crate::common::codes::Run;
 use crate::common::operands::Results;
 use crate::common::registers;
@@ -58,9 +59,6 @@ use finish::{ExactParts, Finish};
 use scan::{Operands, Scan};
 use softmax::Softmax;
 use spans::Division;
-
-/// Those of a unit with which 16 planes share one of NVIDIA's compute units.
-const SHARING_REGISTERS: usize = 128;
 
 fn planes(blueprint: Blueprint) -> usize {
     blueprint.units / blueprint.geometry.lanes()

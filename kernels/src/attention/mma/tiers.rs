@@ -9,16 +9,15 @@ use super::scan::{Operands, Scan};
 use super::softmax::Softmax;
 use super::spans::{self, Division};
 use super::{
-    SHARING_REGISTERS, key_run, prefetch, scratch_words, shared_bytes, shares_compute_unit, tables,
-    value_run,
+    key_run, prefetch, scratch_words, shared_bytes, shares_compute_unit, tables, value_run,
 };
-use crate::Capabilities;
 use crate::attention::blueprint::Blueprint;
 use crate::attention::queries;
 use crate::attention::routine::Launch;
 use crate::attention::work::{Call, Work};
 use crate::common::tokens::Strided;
 use crate::common::{element_type, registers, whole};
+use crate::{Capabilities, SHARING_REGISTERS};
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 
