@@ -84,7 +84,7 @@ fn shipped_profiles_are_current_and_say_whether_they_were_measured() {
     assert_eq!(source("AMD Instinct MI355X", "hip"), Some(PlanSource::Shipped { measured: false }));
     assert_eq!(
         source("NVIDIA H100 80GB HBM3", "cuda"),
-        Some(PlanSource::Shipped { measured: false })
+        Some(PlanSource::Shipped { measured: true })
     );
     assert_eq!(source("NVIDIA H200", "cuda"), Some(PlanSource::Shipped { measured: true }));
     assert_eq!(
